@@ -1,1 +1,32 @@
-//! CPU tile engines.
+//! CPU tile engines: [`Engine::matmul`], [`copy`] and [`reduce`] on strided matrices.
+//!
+//! Every call runs on the calling thread and gives the same bits each time.
+//!
+//! ```
+//! use shmem_cpu::{Axis, Mat, MatMut, Tile, engines};
+//!
+//! let (rows, cols) = (Axis::strided(2, 2), Axis::strided(2, 1));
+//! let a = Mat::new(&[1.0f32, 2.0, 3.0, 4.0], rows, cols);
+//! let bias = Mat::new(&[0.5f32, 0.25], Axis::strided(2, 0), cols);
+//! let mut c = [0.0f32; 4];
+//! let tile = Tile { a, b: a.transposed(), addend: Some(bias), c: MatMut::new(&mut c, rows, cols) };
+//! engines()[0].matmul(tile);
+//! assert_eq!(c, [5.5, 11.25, 11.5, 25.25]);
+//! ```
+
+mod copy;
+mod elem;
+mod engine;
+mod mat;
+mod matmul;
+mod reduce;
+mod simd;
+#[cfg(test)]
+mod tests;
+
+pub use copy::copy;
+pub use elem::{Elem, Scalar};
+pub use engine::{Engine, engines, has_foreign_matrix_unit};
+pub use mat::{Axis, Mat, MatMut};
+pub use matmul::Tile;
+pub use reduce::reduce;

@@ -1,0 +1,129 @@
+//! The engines, and which of them this CPU runs.
+
+use std::sync::LazyLock;
+
+use half::{bf16, f16};
+
+use crate::matmul::{self, Widened};
+use crate::simd::{self, Simd};
+use crate::{Elem, Mat, MatMut, Tile, copy, reduce};
+
+/// A way to multiply tiles.
+pub trait Engine: Send + Sync {
+    /// A short name, such as `"avx2"`.
+    fn name(&self) -> &'static str;
+
+    /// Computes `c = a @ b + addend`, accumulating in f32 and rounding once, to nearest even.
+    ///
+    /// # Panics
+    /// If the shapes or types do not fit together.
+    fn matmul(&self, tile: Tile<'_>);
+
+    /// Measures, in a few milliseconds, how fast this core runs the engine's multiply instruction
+    /// for inputs of type `elem` on registers alone. `None` if the engine cannot tell.
+    fn peak_gflops(&self, _elem: Elem) -> Option<f64> {
+        None
+    }
+}
+
+/// The engines that this CPU runs, best first. Never empty.
+pub fn engines() -> &'static [&'static dyn Engine] {
+    static ENGINES: LazyLock<Vec<&dyn Engine>> = LazyLock::new(|| {
+        let specialised: [Option<&dyn Engine>; _] = [
+            #[cfg(target_arch = "x86_64")]
+            matmul::Bf16Pairs::detect().map(|engine| leak(engine) as _),
+        ];
+        specialised.into_iter().flatten().chain(isas().iter().map(|&isa| isa as _)).collect()
+    });
+    &ENGINES
+}
+
+/// Whether the CPU multiplies `elem` on a matrix unit that no engine here uses: AMX or Arm BF16.
+pub fn has_foreign_matrix_unit(elem: Elem) -> bool {
+    static UNITS: LazyLock<Vec<Elem>> = LazyLock::new(simd::matrix_unit_elems);
+    UNITS.contains(&elem)
+}
+
+/// Everything that is compiled once per instruction set.
+pub(crate) trait Isa: Engine {
+    fn copy(&self, src: Mat<'_>, dst: MatMut<'_>);
+    fn reduce(&self, parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: MatMut<'_>);
+}
+
+/// The instruction sets that this CPU runs, best first. Never empty.
+pub(crate) fn isas() -> &'static [&'static dyn Isa] {
+    fn isa(simd: impl Simd) -> &'static dyn Isa {
+        leak(Generic(simd))
+    }
+    static ISAS: LazyLock<Vec<&dyn Isa>> = LazyLock::new(|| {
+        let found = [
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx512::detect().map(isa),
+            #[cfg(target_arch = "x86_64")]
+            simd::Avx2::detect().map(isa),
+            #[cfg(target_arch = "aarch64")]
+            simd::Neon::detect().map(isa),
+            Some(isa(simd::Portable)),
+        ];
+        found.into_iter().flatten().collect()
+    });
+    &ISAS
+}
+
+/// Engines are zero-sized, so this allocates nothing.
+fn leak<T>(engine: T) -> &'static T {
+    Box::leak(Box::new(engine))
+}
+
+/// The engine that widens every input to f32.
+struct Generic<S>(S);
+
+impl<S: Simd> Engine for Generic<S> {
+    fn name(&self) -> &'static str {
+        S::NAME
+    }
+
+    fn matmul(&self, tile: Tile<'_>) {
+        match tile.a.elem() {
+            Elem::F16 => matmul::multiply(Widened::<S, f16>::new(self.0), tile),
+            Elem::BF16 => matmul::multiply(Widened::<S, bf16>::new(self.0), tile),
+            Elem::F32 => matmul::multiply(Widened::<S, f32>::new(self.0), tile),
+            Elem::Bytes(_) => panic!("matmul needs float inputs"),
+        }
+    }
+
+    fn peak_gflops(&self, elem: Elem) -> Option<f64> {
+        elem.is_float().then(|| matmul::peak_gflops(Widened::<S, f32>::new(self.0)))
+    }
+}
+
+impl<S: Simd> Isa for Generic<S> {
+    fn copy(&self, src: Mat<'_>, dst: MatMut<'_>) {
+        copy::copy_with(self.0, src, dst);
+    }
+
+    fn reduce(&self, parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: MatMut<'_>) {
+        reduce::reduce_with(self.0, parts, divisor, addend, dst);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Engine for matmul::Bf16Pairs {
+    fn name(&self) -> &'static str {
+        "avx512-bf16"
+    }
+
+    fn matmul(&self, tile: Tile<'_>) {
+        match tile.a.elem() {
+            Elem::BF16 => matmul::multiply(*self, tile),
+            _ => Generic(matmul::Product::simd(*self)).matmul(tile),
+        }
+    }
+
+    fn peak_gflops(&self, elem: Elem) -> Option<f64> {
+        match elem {
+            Elem::BF16 => Some(matmul::peak_gflops(*self)),
+            _ => Generic(matmul::Product::simd(*self)).peak_gflops(elem),
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Turning an operand into words that a kernel can stream.
+//!
+//! A source has K along its columns, whichever operand it is. Padding is zero in both operands,
+//! so it never meets an infinity in a lane that counts.
+
+use super::product::{Product, Vector};
+use super::scratch::padded_words;
+use crate::mat::pieces;
+use crate::simd::{MAX_LANES, Simd, gather, prefetch};
+use crate::{Axis, Elem, Mat};
+
+/// Packs so that the words of each row follow one another, with zeros up to a whole vector.
+/// The result has one f32 for each word.
+pub(super) fn pack_rows<'a, P: Product>(product: P, src: Mat<'_>, dst: &'a mut [f32]) -> Mat<'a> {
+    let (rows, words) = (src.rows().len(), src.cols().len().div_ceil(P::WORD_ELEMS));
+    let stride_words = padded_words(words);
+    assert!(src.elem() == P::ELEM && rows.next_multiple_of(P::LANES) * stride_words <= dst.len());
+    let layout = Layout::<false> { start: dst.as_mut_ptr(), stride_words };
+    // SAFETY: the assertion checks the type and the room.
+    product.enter(
+        #[inline(always)]
+        move || unsafe { pack(product, src, layout) },
+    );
+    Mat::new(dst, Axis::strided(rows, stride_words), Axis::strided(words, 1))
+}
+
+/// Like [`pack_rows`] without the zeros, and free if `src` already consists of whole words.
+pub(super) fn as_rows<'a, P: Product>(product: P, src: Mat<'a>, spare: &'a mut [f32]) -> Mat<'a> {
+    if is_rows_of_words::<P>(src) { src } else { pack_rows(product, src, spare) }
+}
+
+pub(super) fn is_rows_of_words<P: Product>(src: Mat<'_>) -> bool {
+    P::WORD_ELEMS * P::ELEM_BYTES == Elem::F32.size_bytes()
+        && src.cols().is_contiguous()
+        && src.cols().len().is_multiple_of(P::WORD_ELEMS)
+}
+
+/// An operand cut into panels of `LANES` rows. A panel has one vector for each word along K.
+#[derive(Copy, Clone)]
+pub(super) struct Panels<'a> {
+    pub words: &'a [f32],
+    pub count: usize,
+    pub depth_words: usize,
+    pub stride_words: usize,
+}
+
+pub(super) fn pack_panels<'a, P: Product>(
+    product: P,
+    src: Mat<'_>,
+    dst: &'a mut [f32],
+) -> Panels<'a> {
+    let count = src.rows().len().div_ceil(P::LANES);
+    let depth_words = src.cols().len().div_ceil(P::WORD_ELEMS);
+    let stride_words = padded_words(depth_words.next_multiple_of(P::LANES) * P::LANES);
+    assert!(src.elem() == P::ELEM && count * stride_words <= dst.len());
+    let layout = Layout::<true> { start: dst.as_mut_ptr(), stride_words };
+    // SAFETY: the assertion checks the type and the room.
+    product.enter(
+        #[inline(always)]
+        move || unsafe { pack(product, src, layout) },
+    );
+    Panels { words: dst, count, depth_words, stride_words }
+}
+
+/// A destination of panels, whose vectors run across K, or of rows, whose vectors run along it.
+#[derive(Copy, Clone)]
+struct Layout<const PANELS: bool> {
+    start: *mut f32,
+    stride_words: usize,
+}
+
+impl<const PANELS: bool> Layout<PANELS> {
+    /// The place of the vector that begins at this row and word.
+    #[inline(always)]
+    fn at<P: Product>(self, row: usize, word: usize) -> *mut f32 {
+        let (major, minor) = if PANELS { (row / P::LANES, word * P::LANES) } else { (row, word) };
+        self.start.wrapping_add(major * self.stride_words + minor)
+    }
+}
+
+/// Reads vectors in the direction in which `src` is contiguous, and transposes them if `dst`
+/// wants the other.
+///
+/// # Safety
+/// `src` holds `P::ELEM`, and `dst` has room for it in whole squares of `LANES` rows and words.
+#[inline(always)]
+unsafe fn pack<P: Product, const PANELS: bool>(product: P, src: Mat<'_>, dst: Layout<PANELS>) {
+    let simd = product.simd();
+    let (rows, depth) = src.shape();
+    let words = depth.div_ceil(P::WORD_ELEMS);
+    let mut square = [simd.splat(0.0); MAX_LANES];
+    let across = src.cols().stride_elems().filter(|_| src.is_column_major() && depth > 0);
+    // SAFETY: every load starts in a row of `src` (at or past its end only across K), and every
+    // store stays inside the squares that cover it.
+    unsafe {
+        match (across, PANELS) {
+            (None, false) => {
+                for i in 0..rows {
+                    for word in (0..words).step_by(P::LANES) {
+                        simd.write(dst.at::<P>(i, word), load_along(product, src, i, word));
+                    }
+                }
+            }
+            (None, true) => {
+                for i in (0..rows).step_by(P::LANES) {
+                    for word in (0..words).step_by(P::LANES) {
+                        for (n, v) in square[..P::LANES].iter_mut().enumerate() {
+                            *v = load_along(product, src, (i + n).min(rows - 1), word);
+                        }
+                        simd.transpose(&mut square);
+                        for (n, &v) in square[..P::LANES].iter().enumerate() {
+                            simd.write(dst.at::<P>(i, word + n), v);
+                        }
+                    }
+                }
+            }
+            (Some(stride), true) => {
+                for word in 0..words {
+                    for part in pieces(0..rows, P::LANES) {
+                        let v = load_across(product, src, stride, part.start, word);
+                        simd.write(dst.at::<P>(part.start, word), v);
+                    }
+                }
+            }
+            (Some(stride), false) => {
+                for word in (0..words).step_by(P::LANES) {
+                    for i in (0..rows).step_by(P::LANES) {
+                        for (n, v) in square[..P::LANES].iter_mut().enumerate() {
+                            *v = load_across(product, src, stride, i, word + n);
+                        }
+                        simd.transpose(&mut square);
+                        for (n, &v) in square[..P::LANES].iter().enumerate() {
+                            simd.write(dst.at::<P>(i + n, word), v);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The words of row `i` from `word` on.
+///
+/// # Safety
+/// `src` holds `P::ELEM`, and has that row and word.
+#[inline(always)]
+unsafe fn load_along<P: Product>(product: P, src: Mat<'_>, i: usize, word: usize) -> Vector<P> {
+    let k = word * P::WORD_ELEMS;
+    let count = src.cols().len() - k;
+    // SAFETY: no branch reads past the end of the row, and `gather` returns a whole vector.
+    unsafe {
+        if !src.cols().is_contiguous() {
+            let staging = gather(&{ src }, i, k..k + count.min(P::VECTOR_ELEMS));
+            return product.load_along(staging.as_ptr(), P::VECTOR_ELEMS);
+        }
+        let start =
+            src.as_ptr().add((src.rows().offset(i) + src.cols().offset(0) + k) * P::ELEM_BYTES);
+        if count >= P::VECTOR_ELEMS {
+            product.load_along(start, P::VECTOR_ELEMS)
+        } else {
+            product.load_along(start, count)
+        }
+    }
+}
+
+/// Word `word` of the rows from `i` on; zeros if it lies past the end of K.
+///
+/// # Safety
+/// `src` holds `P::ELEM` in contiguous columns that are `stride_elems` apart, and has row `i`.
+#[inline(always)]
+pub(super) unsafe fn load_across<P: Product>(
+    product: P,
+    src: Mat<'_>,
+    stride_elems: usize,
+    i: usize,
+    word: usize,
+) -> Vector<P> {
+    let k = word * P::WORD_ELEMS;
+    let (count, depth) = (src.rows().len() - i, src.cols().len().saturating_sub(k));
+    let stride_bytes = stride_elems.wrapping_mul(P::ELEM_BYTES);
+    let start =
+        src.as_ptr().wrapping_add(k.wrapping_mul(stride_bytes)).wrapping_add(i * P::ELEM_BYTES);
+    // Hardware does not see the pattern in short runs that lie pages apart.
+    prefetch(start.wrapping_add(stride_bytes.wrapping_mul(16)));
+    if P::WORD_ELEMS > 1 {
+        prefetch(start.wrapping_add(stride_bytes.wrapping_mul(17)));
+    }
+    // SAFETY: `count` rows and `depth` columns are left from `start` on.
+    unsafe {
+        if count >= P::LANES && depth >= P::WORD_ELEMS {
+            product.load_across(start, stride_bytes, P::WORD_ELEMS, P::LANES)
+        } else if depth > 0 {
+            product.load_across(start, stride_bytes, depth.min(P::WORD_ELEMS), count.min(P::LANES))
+        } else {
+            product.simd().splat(0.0)
+        }
+    }
+}

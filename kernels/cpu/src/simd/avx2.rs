@@ -1,0 +1,81 @@
+//! AVX2 with FMA and F16C.
+
+use std::arch::x86_64::*;
+
+use super::{QUIET_NAN, Simd, register_ops};
+
+/// Proof that the CPU has AVX2, FMA and F16C.
+#[derive(Copy, Clone)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub(crate) fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    const NAME: &'static str = "avx2";
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+    type Vector = __m256;
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves that the CPU has these features.
+        unsafe { with_avx2(body) }
+    }
+
+    register_ops! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, sum: __m256) -> __m256 { _mm256_fmadd_ps(a, b, sum) }
+
+        fn sum_lanes(v: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps::<1>(v));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn zip(a: __m256, b: __m256) -> [__m256; 2] {
+            let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+        }
+
+        fn unify_nans(v: __m256) -> __m256 {
+            _mm256_blendv_ps(v, _mm256_set1_ps(QUIET_NAN), _mm256_cmp_ps::<_CMP_UNORD_Q>(v, v))
+        }
+
+        fn widen_f16(v: __m256) -> __m256 {
+            _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_castps_si256(v)))
+        }
+
+        fn widen_bf16(v: __m256) -> __m256 {
+            let bits = _mm256_cvtepu16_epi32(_mm256_castsi256_si128(_mm256_castps_si256(v)));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits))
+        }
+
+        fn narrow_f16(v: __m256) -> __m256 {
+            let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v);
+            _mm256_castsi256_ps(_mm256_zextsi128_si256(halves))
+        }
+
+        fn narrow_bf16(v: __m256) -> __m256 {
+            let bits = _mm256_castps_si256(v);
+            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7FFF));
+            let wide = _mm256_srli_epi32::<16>(rounded);
+            let (low, high) = (_mm256_castsi256_si128(wide), _mm256_extracti128_si256::<1>(wide));
+            _mm256_castsi256_ps(_mm256_zextsi128_si256(_mm_packus_epi32(low, high)))
+        }
+    }
+}

@@ -1,0 +1,159 @@
+use super::operand::Layout::{self, *};
+use super::operand::{INPUTS, OUTPUTS, Operand, encode};
+use super::{FLOATS, Random};
+use crate::{Elem, Tile, engines};
+
+#[derive(Debug)]
+struct Case {
+    a: Operand,
+    b: Operand,
+    addend: Option<Operand>,
+    c: Operand,
+}
+
+/// Eighths up to 2: thousands of their products sum exactly in f32, in any order.
+fn eighths(random: &mut Random) -> f32 {
+    (random.below(33) as f32 - 16.0) / 8.0
+}
+
+impl Case {
+    /// Draws the layouts of `a`, `b` and `c` from those given, and the other types freely.
+    fn new(
+        random: &mut Random,
+        elem: Elem,
+        (m, k, n): (usize, usize, usize),
+        [a, b, c]: [&[Layout]; 3],
+        value: fn(&mut Random) -> f32,
+    ) -> Self {
+        let (addend_elem, c_elem) = (random.pick(&FLOATS), random.pick(&FLOATS));
+        Self {
+            a: Operand::any(random, elem, (m, k), a).filled(|| value(random)),
+            b: Operand::any(random, elem, (k, n), b).filled(|| value(random)),
+            addend: (random.below(3) > 0).then(|| {
+                Operand::any(random, addend_elem, (m, n), INPUTS).filled(|| value(random))
+            }),
+            c: Operand::any(random, c_elem, (m, n), c),
+        }
+    }
+
+    fn tile(&self) -> Tile<'_> {
+        let addend = self.addend.as_ref().map(Operand::mat);
+        Tile { a: self.a.mat(), b: self.b.mat(), addend, c: self.c.mat_mut() }
+    }
+
+    /// Each element of the result in f64, row by row.
+    fn reference(&self) -> Vec<f64> {
+        let k = self.a.mat().cols().len();
+        let a: Vec<f32> = self.a.indices().map(|(i, p)| self.a.get(i, p)).collect();
+        let n = self.b.mat().cols().len();
+        let b: Vec<f32> = (0..n * k).map(|at| self.b.get(at % k, at / k)).collect();
+        let element = |(i, j): (usize, usize)| {
+            let pairs = a[i * k..][..k].iter().zip(&b[j * k..][..k]);
+            let sum = pairs.fold(0.0, |sum, (&a, &b)| sum + f64::from(a) * f64::from(b));
+            sum + self.addend.as_ref().map_or(0.0, |addend| f64::from(addend.get(i, j)))
+        };
+        self.c.indices().map(element).collect()
+    }
+
+    fn check(mut self, is_right: impl Fn(&Operand, (usize, usize), f64) -> bool) {
+        let reference = self.reference();
+        for engine in engines() {
+            engine.matmul(self.tile());
+            for ((i, j), &wanted) in self.c.indices().zip(&reference) {
+                let (name, got) = (engine.name(), self.c.get(i, j));
+                assert!(
+                    is_right(&self.c, (i, j), wanted),
+                    "{name} ({i}, {j}): {got} != {wanted} in {self:?}"
+                );
+            }
+            self.c.assert_gaps_intact();
+        }
+    }
+
+    fn check_exactly(self) {
+        self.check(|c, (i, j), wanted| c.bytes(i, j) == encode(c.elem, wanted as f32));
+    }
+}
+
+const DENSE: &[Layout] = &[RowMajor, ColMajor];
+
+/// One shape for each kernel, with ragged edges.
+const KINDS: [(usize, usize, usize); 5] =
+    [(2, 67, 70), (70, 67, 3), (15, 35, 81), (50, 33, 71), (5, 3, 7)];
+
+/// Each kind of shape with each type and each pair of input layouts.
+fn for_each_kind(
+    layouts: &[Layout],
+    mut visit: impl FnMut(Elem, (usize, usize, usize), [&[Layout]; 3]),
+) {
+    for (elem, shape) in FLOATS.into_iter().flat_map(|elem| KINDS.map(|shape| (elem, shape))) {
+        for (a, b) in layouts.iter().flat_map(|&a| layouts.iter().map(move |&b| (a, b))) {
+            visit(elem, shape, [&[a], &[b], layouts]);
+        }
+    }
+}
+
+#[test]
+fn any_shape_and_layout_rounds_once() {
+    let random = &mut Random(1);
+    for _ in 0..1500 {
+        let (elem, shape) =
+            (random.pick(&FLOATS), (random.len(110), random.len(140), random.len(110)));
+        let inputs = random.pick(&[INPUTS, DENSE]);
+        Case::new(random, elem, shape, [inputs, inputs, OUTPUTS], eighths).check_exactly();
+    }
+}
+
+#[test]
+fn problems_larger_than_a_block() {
+    let random = &mut Random(2);
+    let long = [(3, 4201, 9), (2, 1100, 70), (2, 40, 4200), (50, 1101, 67), (49, 20, 1100)];
+    for (elem, shape) in FLOATS.into_iter().flat_map(|elem| long.map(|shape| (elem, shape))) {
+        for b in DENSE {
+            Case::new(random, elem, shape, [DENSE, &[*b], DENSE], eighths).check_exactly();
+        }
+    }
+}
+
+#[test]
+fn nan_and_infinity_reach_only_their_row_and_column() {
+    let random = &mut Random(3);
+    for_each_kind(DENSE, |elem, (m, k, n), layouts| {
+        for special in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN] {
+            let mut case = Case::new(random, elem, (m, k, n), layouts, eighths);
+            // The last elements are the ones next to the padding.
+            case.a.set(m - 1, k - 1, special);
+            case.b.set(random.pick(&[0, k - 1]), n - 1, special);
+            case.check_exactly();
+        }
+    });
+}
+
+#[test]
+fn full_precision_inputs_accumulate_in_f32() {
+    let random = &mut Random(4);
+    for_each_kind(DENSE, |elem, shape @ (m, k, n), layouts| {
+        // Nothing cancels among positive values, so the error is relative to the result.
+        let mut case = Case::new(random, elem, shape, layouts, |random| random.bits() as f32 / 4e9);
+        case.c = Operand::any(random, Elem::F32, (m, n), DENSE);
+        let tolerance = (k + 1) as f64 * f64::from(f32::EPSILON);
+        case.check(|c, (i, j), wanted| {
+            (f64::from(c.get(i, j)) - wanted).abs() <= wanted * tolerance
+        });
+    });
+}
+
+#[test]
+fn offsets_past_32_bits() {
+    let random = &mut Random(5);
+    for_each_kind(&[FarRows, FarCols], |elem, shape, layouts| {
+        Case::new(random, elem, shape, layouts, eighths).check_exactly();
+    });
+}
+
+#[test]
+#[should_panic(expected = "one K")]
+fn mismatched_depths_panic() {
+    let case = Case::new(&mut Random(6), Elem::F32, (4, 4, 4), [DENSE; 3], eighths);
+    engines()[0].matmul(Tile { b: case.b.mat().block(0..3, 0..4), ..case.tile() });
+}
