@@ -1,0 +1,110 @@
+//! Passes the heap's descriptor between the processes of a team.
+//!
+//! Each rank binds an abstract Unix socket before it publishes the name, so nobody else can hold
+//! that name. The descriptor is only ever sent to published names, and only accepted from one.
+//! There is nothing that an outsider could ask for.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+pub struct Port {
+    socket: OwnedFd,
+    pub name: String,
+}
+
+impl Port {
+    pub fn bind() -> io::Result<Self> {
+        let mut random = [0; 16];
+        getrandom(&mut random, GetRandomFlags::empty())?;
+        let name = format!("shmem-ops-{:032x}", u128::from_ne_bytes(random));
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None)?;
+        net::bind(&socket, &address(&name)?)?;
+        Ok(Self { socket, name })
+    }
+
+    /// Sends `file` to the port called `to`, or returns `None` if its queue is full.
+    pub fn send(&self, to: &str, file: BorrowedFd<'_>) -> io::Result<Option<()>> {
+        let files = [file];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(&files));
+        let body = [IoSlice::new(b"heap")];
+        match net::sendmsg_addr(&self.socket, &address(to)?, &body, &mut rights, SendFlags::empty())
+        {
+            // A closed port needs no file. The rendezvous reports why it closed.
+            Ok(_) | Err(Errno::CONNREFUSED) => Ok(Some(())),
+            Err(Errno::AGAIN) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The file that the port called `from` sent, if it is next in the queue.
+    pub fn receive(&self, from: &str) -> io::Result<Option<OwnedFd>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut rights = RecvAncillaryBuffer::new(&mut space);
+        let mut body = [0; 4];
+        let body = &mut [IoSliceMut::new(&mut body)];
+        let sender = match net::recvmsg(&self.socket, body, &mut rights, RecvFlags::CMSG_CLOEXEC) {
+            Err(Errno::AGAIN) => return Ok(None),
+            received => received?.address,
+        };
+        if sender != Some(address(from)?.into()) {
+            return Ok(None);
+        }
+        let file = rights.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        // The kernel drops a descriptor that it has no room for.
+        file.map(Some).ok_or_else(|| Errno::MFILE.into())
+    }
+}
+
+/// Whether the port called `name` is known to be closed.
+pub fn is_closed(name: &str) -> bool {
+    let probe = || {
+        let socket =
+            net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+        net::connect(socket, &address(name)?)
+    };
+    probe() == Err(Errno::CONNREFUSED)
+}
+
+fn address(name: &str) -> rustix::io::Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(name.as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_accepted_only_from_the_named_port() {
+        let [leader, member, other] = [(); 3].map(|()| Port::bind().unwrap());
+        let file = std::fs::File::open("/dev/null").unwrap();
+        other.send(&member.name, file.as_fd()).unwrap();
+        assert!(member.receive(&leader.name).unwrap().is_none());
+        leader.send(&member.name, file.as_fd()).unwrap();
+        assert!(member.receive(&leader.name).unwrap().is_some());
+    }
+
+    #[test]
+    fn a_dropped_port_is_seen_to_be_closed() {
+        let port = Port::bind().unwrap();
+        let name = port.name.clone();
+        assert!(!is_closed(&name));
+        drop(port);
+        assert!(is_closed(&name));
+    }
+}

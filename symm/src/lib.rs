@@ -1,0 +1,39 @@
+//! Teams of processes that share a symmetric heap, with one-sided transfers and signals.
+//!
+//! # The protocol
+//!
+//! Safety comments here and in the executors cite these rules by number.
+//!
+//! 1. Every rank owns a heap with the same layout: control words first, then two banks.
+//! 2. A producer writes its data, then sets the consumer's signal with release ordering. The
+//!    consumer reads the signal with acquire ordering, then the data.
+//! 3. A signal has one writer and a cache line to itself. Its value carries the call's epoch and
+//!    is never reset. Comparison survives wrap-around, because no signal is left to grow stale.
+//! 4. Within a call, memory is reused only after its readers have acknowledged it.
+//! 5. A rank starts a call by greeting every peer with the call's fingerprint. The call succeeds
+//!    only if every peer's greeting matches. Until then, data from a peer may be garbage, so it
+//!    is never used as an address or a count.
+//! 6. A rank starts call `e + 1` only after every peer has greeted it for call `e`, and so has
+//!    left call `e - 1`. Calls alternate between the banks, so the greeting acknowledges the
+//!    whole bank, and calls of any shapes can follow each other without a barrier.
+//! 7. Every wait spins briefly, then sleeps, and watches the deadline and the peers.
+
+mod call;
+mod connect;
+mod control;
+mod error;
+mod handoff;
+mod heap;
+mod signal;
+mod store;
+mod team;
+mod wait;
+
+pub use call::Call;
+pub use connect::{Config, Connection, Offer, connect, detect_host};
+pub use control::{MAX_RANKS, SIGNALS_PER_PEER};
+pub use error::{Error, Result};
+pub use heap::{BANKS, bank_of};
+pub use store::{MemoryStore, Store};
+pub use team::Team;
+pub use wait::{Awaited, Patience};

@@ -1,0 +1,105 @@
+//! Epoch-tagged signals, and the doorbell that their readers sleep on.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::time::Duration;
+
+use rustix::thread::futex;
+
+/// Writers renew all their signals this often, so that none grows stale enough to look new.
+pub const RENEWAL_EPOCHS: u64 = 1 << 10;
+
+/// Tags wrap at this epoch, so that every run exercises what would otherwise take 2^32 calls.
+const FIRST_WRAP_EPOCH: u32 = 500;
+
+/// A position in a team's history: the `count`th event of the call numbered `epoch`.
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    pub epoch: u64,
+    pub count: u32,
+}
+
+impl Stamp {
+    fn encode(self) -> u64 {
+        let tag = (self.epoch as u32).wrapping_sub(FIRST_WRAP_EPOCH);
+        u64::from(tag) << 32 | u64::from(self.count)
+    }
+}
+
+/// A word that only moves forward, and has one writer (rule 3).
+#[repr(transparent)]
+pub struct Signal(AtomicU64);
+
+impl Signal {
+    /// Publishes everything that this thread wrote before (rule 2).
+    pub fn set(&self, stamp: Stamp) {
+        self.0.store(stamp.encode(), Ordering::Release);
+    }
+
+    pub fn reached(&self, stamp: Stamp) -> bool {
+        self.lead_over(stamp) >= 0
+    }
+
+    /// The current value, given an epoch that is known to be near it.
+    pub fn read(&self, near_epoch: u64) -> Stamp {
+        let lead = self.lead_over(Stamp { epoch: near_epoch, count: 0 });
+        Stamp { epoch: near_epoch.wrapping_add_signed(lead >> 32), count: lead as u32 }
+    }
+
+    fn lead_over(&self, stamp: Stamp) -> i64 {
+        self.0.load(Ordering::Acquire).wrapping_sub(stamp.encode()) as i64
+    }
+}
+
+/// Wakes a rank's sleeping threads. Ringing costs no system call while none sleeps.
+#[repr(C)]
+pub struct Doorbell {
+    rings: AtomicU32,
+    sleepers: AtomicU32,
+}
+
+impl Doorbell {
+    /// Call after changing anything that a sleeper may be waiting for.
+    pub fn ring(&self) {
+        // Pairs with the fence in `sleep_unless`: either we see the sleeper, or it sees the change.
+        fence(Ordering::SeqCst);
+        if self.sleepers.load(Ordering::Relaxed) > 0 {
+            self.rings.fetch_add(1, Ordering::Release);
+            // It can only fail on a bad address.
+            let _ = futex::wake(&self.rings, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    /// Sleeps until a ring or for `at_most`, unless `ready` holds.
+    pub fn sleep_unless(&self, ready: impl FnOnce() -> bool, at_most: Duration) {
+        let rings = self.rings.load(Ordering::Acquire);
+        self.sleepers.fetch_add(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        if !ready() {
+            let timeout = futex::Timespec::try_from(at_most).ok();
+            // A ring, a timeout and a POSIX signal all mean the same: look again.
+            let _ = futex::wait(&self.rings, futex::Flags::empty(), rings, timeout.as_ref());
+        }
+        self.sleepers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn comparison_survives_wrap_around() {
+        let signal = Signal(AtomicU64::new(0));
+        let wrap = u64::from(FIRST_WRAP_EPOCH);
+        for epoch in [1, wrap - 1, wrap, wrap + (1 << 31) - 1, (1 << 32) - 1, wrap + (1 << 32)] {
+            signal.set(Stamp { epoch, count: 7 });
+            assert!(signal.reached(Stamp { epoch, count: 7 }));
+            assert!(signal.reached(Stamp { epoch: epoch - 1, count: u32::MAX }));
+            assert!(!signal.reached(Stamp { epoch, count: 8 }));
+            assert!(!signal.reached(Stamp { epoch: epoch + 1, count: 0 }));
+            assert!(!signal.reached(Stamp { epoch: epoch + RENEWAL_EPOCHS, count: 0 }));
+            let seen = signal.read(epoch + 3);
+            assert_eq!((seen.epoch, seen.count), (epoch, 7));
+        }
+    }
+}
