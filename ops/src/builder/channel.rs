@@ -1,0 +1,190 @@
+//! Messages between ranks, through rings of stages.
+//!
+//! A channel carries one message a round from each rank to each reader. The sender signals that a
+//! message is ready, and reuses its stage `depth` rounds later, once the readers have
+//! acknowledged it (protocol rules 2 and 4). Every rank opens the same channels in the same
+//! order, so all agree on where the stages are.
+
+use super::Builder;
+use super::lanes::Pool;
+use crate::plan::{Event, Flag};
+use crate::{Block, Buffer, Matrix, Region, Stage};
+
+/// Who reads a channel's messages.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    /// Only the rank that wrote them.
+    Local,
+    /// Each has one reader, and is put into its heap.
+    Unicast,
+    /// All ranks read each one: from the sender's heap if they can, or else from their own.
+    Broadcast,
+}
+
+#[derive(Clone, Copy)]
+pub struct Channel {
+    route: Route,
+    /// The largest message.
+    message: Matrix,
+    rounds: usize,
+    offset_bytes: usize,
+    stage_bytes: usize,
+    /// The signal that says "ready". The next one acknowledges.
+    first_signal: usize,
+}
+
+impl Channel {
+    fn ready(self, rank: usize, round: usize) -> Event {
+        Self::event(rank, self.first_signal, round)
+    }
+
+    fn ack(self, rank: usize, round: usize) -> Event {
+        Self::event(rank, self.first_signal + 1, round)
+    }
+
+    fn event(rank: usize, signal: usize, round: usize) -> Event {
+        let count = u32::try_from(round + 1).expect("no plan that long fits in memory");
+        Event { flag: Flag::Peer { rank, signal }, count }
+    }
+}
+
+impl Builder<'_> {
+    /// The largest message, if the bank is shared evenly between channels with these routes.
+    pub fn message_limit_bytes(&self, routes: &[Route]) -> usize {
+        let stages = routes.iter().map(|&route| self.rings(route) * self.profile.depth);
+        let align_bytes = self.profile.stage_align_bytes;
+        self.profile.bank_bytes / stages.sum::<usize>() / align_bytes * align_bytes
+    }
+
+    /// Opens a channel for `rounds` messages, each no larger than `message`.
+    pub fn channel(&mut self, route: Route, message: Matrix, rounds: usize) -> Channel {
+        let stage_bytes =
+            message.size_bytes().max(1).next_multiple_of(self.profile.stage_align_bytes);
+        let (offset_bytes, first_signal) = (self.staging_bytes, 2 * self.channels);
+        self.staging_bytes += stage_bytes * self.rings(route) * self.profile.depth;
+        self.channels += usize::from(route != Route::Local);
+        assert!(self.staging_bytes <= self.profile.bank_bytes, "the stages outgrew the bank");
+        Channel { route, message, rounds, offset_bytes, stage_bytes, first_signal }
+    }
+
+    /// A stage of this rank's own to fill: scratch space, or a message to broadcast.
+    pub fn stage(&mut self, channel: Channel, round: usize, size: Block) -> Region {
+        self.outbox(channel, round, self.rank, size)
+    }
+
+    /// The best place to build a message for `to`. Over shared memory that is its destination.
+    pub fn outbox(&mut self, channel: Channel, round: usize, to: usize, size: Block) -> Region {
+        if to == self.rank || self.profile.shared_memory {
+            return self.claim(channel, round, to, size);
+        }
+        let stage = self.locate(channel, round, self.rank, self.ranks() + to, size);
+        self.hazards.claim(stage, []);
+        stage
+    }
+
+    /// Delivers `message` to the peer `to`.
+    pub fn send(&mut self, channel: Channel, round: usize, to: usize, message: Region) {
+        let stage = self.deliver(channel, round, to, message);
+        self.announce(channel, round, to, stage);
+    }
+
+    /// Delivers `message` to every peer.
+    pub fn broadcast(&mut self, channel: Channel, round: usize, message: Region) {
+        let mut peers = self.rotation().skip(1).peekable();
+        if !self.profile.shared_memory {
+            peers.for_each(|peer| self.send(channel, round, peer, message));
+        } else if peers.peek().is_some() {
+            let stage = self.deliver(channel, round, self.rank, message);
+            peers.for_each(|peer| self.announce(channel, round, peer, stage));
+        }
+    }
+
+    /// The message that the peer `from` sends in this round. Steps that read it wait for it.
+    pub fn receive(&mut self, channel: Channel, round: usize, from: usize, size: Block) -> Region {
+        let stage = self.destination(channel, round, from, self.rank, size);
+        self.hazards.receive(stage, channel.ready(from, round));
+        stage
+    }
+
+    /// Lets the peer `from` reuse the stage of its message, once the reads so far are done.
+    pub fn release(&mut self, channel: Channel, round: usize, from: usize) {
+        // The last messages are acknowledged by the next call's greeting (rule 6).
+        if round + self.profile.depth < channel.rounds {
+            let stage = self.destination(channel, round, from, self.rank, Block::sized(0, 0));
+            let lane = self.lanes.fixed(Pool::Receive, from);
+            self.lanes.wait(lane, self.hazards.before_release(stage));
+            self.lanes.signal(lane, channel.ack(from, round));
+        }
+    }
+
+    /// Puts `message` where `to` will look for it, unless it was built there.
+    fn deliver(&mut self, channel: Channel, round: usize, to: usize, message: Region) -> Region {
+        if message == self.destination(channel, round, self.rank, to, message.block) {
+            return message;
+        }
+        let stage = self.claim(channel, round, to, message.block);
+        self.copy_on(Pool::Send, message, stage);
+        stage
+    }
+
+    fn announce(&mut self, channel: Channel, round: usize, to: usize, stage: Region) {
+        let lane = self.lanes.fixed(Pool::Send, to);
+        self.lanes.wait(lane, self.hazards.before_read(stage));
+        self.lanes.signal(lane, channel.ready(to, round));
+    }
+
+    /// The destination of a message to `to`, ordered after the readers of its last content.
+    fn claim(&mut self, channel: Channel, round: usize, to: usize, size: Block) -> Region {
+        let stage = self.destination(channel, round, self.rank, to, size);
+        let reads = |&peer: &usize| peer == to || self.is_read_in_place(channel.route);
+        let readers: Vec<_> = self.rotation().skip(1).filter(reads).collect();
+        let last_use = round.checked_sub(self.profile.depth);
+        let acks = readers.into_iter().filter_map(|peer| Some(channel.ack(peer, last_use?)));
+        self.hazards.claim(stage, acks);
+        stage
+    }
+
+    /// Where `to` reads the message from `from`.
+    fn destination(
+        &self,
+        channel: Channel,
+        round: usize,
+        from: usize,
+        to: usize,
+        size: Block,
+    ) -> Region {
+        match self.rings(channel.route) {
+            1 => self.locate(channel, round, from, 0, size),
+            _ => self.locate(channel, round, to, from, size),
+        }
+    }
+
+    fn locate(
+        &self,
+        channel: Channel,
+        round: usize,
+        rank: usize,
+        ring: usize,
+        size: Block,
+    ) -> Region {
+        let Matrix { rows, cols, elem } = channel.message;
+        let index = ring * self.profile.depth + round % self.profile.depth;
+        let offset_bytes = channel.offset_bytes + index * channel.stage_bytes;
+        let buffer = Buffer::Heap(Stage { rank, offset_bytes, stride_elems: cols });
+        Region { buffer, elem, block: Block::sized(rows, cols) }.part(size.at_origin())
+    }
+
+    fn is_read_in_place(&self, route: Route) -> bool {
+        route == Route::Broadcast && self.profile.shared_memory
+    }
+
+    /// How many rings each heap holds: one for each sender, and without shared memory one more
+    /// for each reader, to build its messages in.
+    fn rings(&self, route: Route) -> usize {
+        match route {
+            _ if route == Route::Local || self.is_read_in_place(route) => 1,
+            Route::Unicast if !self.profile.shared_memory => 2 * self.ranks(),
+            _ => self.ranks(),
+        }
+    }
+}

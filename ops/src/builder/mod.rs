@@ -1,0 +1,167 @@
+//! Turns a planner's sequential program into lanes.
+//!
+//! A planner says what happens, in an order that would be right on one core. The builder cuts
+//! each action into steps, deals them to lanes, and adds the waits and signals that keep that
+//! order wherever two steps touch the same stage. Every lane is a subsequence of the program, so
+//! if the programs of all ranks cannot deadlock, neither can the lanes.
+
+mod channel;
+mod hazards;
+mod lanes;
+mod tiling;
+
+pub use channel::{Channel, Route};
+use hazards::Hazards;
+use lanes::{Lanes, Pool};
+pub use tiling::{Cut, Grid};
+
+use crate::plan::Step;
+use crate::{Block, Buffer, Operand, Plan, Problem, Profile, Region, Span};
+
+/// Below this many rows a matmul's time is that of reading the weight, which is the same for all.
+const MEMORY_BOUND_ROWS: usize = 16;
+
+/// One rank's plan, under construction.
+pub struct Builder<'a> {
+    pub problem: &'a Problem,
+    pub profile: &'a Profile,
+    pub rank: usize,
+    lanes: Lanes,
+    hazards: Hazards,
+    parts: Vec<Region>,
+    channels: usize,
+    staging_bytes: usize,
+    /// The work so far, in units that are each worth a core.
+    shares: f64,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(problem: &'a Problem, profile: &'a Profile, rank: usize) -> Self {
+        Self {
+            problem,
+            profile,
+            rank,
+            lanes: Lanes::new(profile),
+            hazards: Hazards::default(),
+            parts: Vec::new(),
+            channels: 0,
+            staging_bytes: 0,
+            shares: 0.0,
+        }
+    }
+
+    pub fn finish(self) -> Plan {
+        Plan {
+            operands: self.problem.operands,
+            lanes: self.lanes.finish(),
+            parts: self.parts,
+            staging_bytes: self.staging_bytes,
+            useful_cores: (self.shares as usize).max(1),
+        }
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.profile.ranks
+    }
+
+    /// The whole of an operand, if the call has it.
+    pub fn optional(&self, operand: Operand) -> Option<Region> {
+        self.problem.operands[operand as usize].map(|matrix| Region {
+            buffer: Buffer::Operand(operand),
+            elem: matrix.elem,
+            block: Block::sized(matrix.rows, matrix.cols),
+        })
+    }
+
+    pub fn operand(&self, operand: Operand) -> Region {
+        self.optional(operand).expect("the pattern has this operand")
+    }
+
+    /// The bias for a block of the result.
+    pub fn bias(&self, block: Block) -> Option<Region> {
+        self.optional(Operand::Bias).map(|bias| bias.part(block))
+    }
+
+    /// Every rank, starting with this one, so that no two ranks pick the same peer at once.
+    pub fn rotation(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
+        (self.rank..self.ranks()).chain(0..self.rank)
+    }
+
+    /// The same in runs of `size` adjacent ranks, starting with the run that holds this one.
+    pub fn batches(&self, size: usize) -> impl DoubleEndedIterator<Item = Span> + use<> {
+        let (ranks, own) = (self.ranks(), self.rank / size);
+        let batch = move |index| Span { start: index * size, len: size.min(ranks - index * size) };
+        (own..ranks.div_ceil(size)).chain(0..own).map(batch)
+    }
+
+    /// `dst = a @ b + addend`, shared out over the cube lanes.
+    pub fn matmul(&mut self, a: Region, b: Region, addend: Option<Region>, dst: Region) {
+        let rows = dst.height().max(MEMORY_BOUND_ROWS) as f64;
+        let flops = 2.0 * rows * a.width() as f64 * dst.width() as f64;
+        let lanes = self.share(Pool::Cube, flops / self.profile.share_flops as f64);
+        for tile in Grid::for_lanes(dst.block, lanes, self.profile).blocks() {
+            let (a, b, addend) =
+                (a.rows(tile.rows), b.cols(tile.cols), addend.map(|x| x.part(tile)));
+            self.push(Pool::Cube, Step::Matmul { a, b, addend, dst: dst.part(tile) });
+        }
+    }
+
+    /// `dst = src`.
+    pub fn copy(&mut self, src: Region, dst: Region) {
+        self.copy_on(Pool::Receive, src, dst);
+    }
+
+    /// `dst = sum(parts) / divisor + addend`.
+    pub fn reduce(
+        &mut self,
+        parts: &[Region],
+        divisor: usize,
+        addend: Option<Region>,
+        dst: Region,
+    ) {
+        for strip in self.strips(Pool::Receive, dst, parts.len()) {
+            let start = self.parts.len();
+            self.parts.extend(parts.iter().map(|part| part.part(strip)));
+            let (parts, addend) = (Span { start, len: parts.len() }, addend.map(|x| x.part(strip)));
+            self.push(Pool::Receive, Step::Reduce { parts, divisor, addend, dst: dst.part(strip) });
+        }
+    }
+
+    fn copy_on(&mut self, pool: Pool, src: Region, dst: Region) {
+        for strip in self.strips(pool, dst, 1) {
+            self.push(pool, Step::Copy { src: src.part(strip), dst: dst.part(strip) });
+        }
+    }
+
+    /// Shares out a vector action that reads `dst`'s size `inputs` times.
+    fn strips(
+        &mut self,
+        pool: Pool,
+        dst: Region,
+        inputs: usize,
+    ) -> impl Iterator<Item = Block> + use<> {
+        let read_bytes = (dst.size_bytes() * inputs) as f64;
+        let lanes = self.share(pool, read_bytes / self.profile.share_bytes as f64);
+        Grid::strips(dst.block, lanes, self.profile.granule).blocks()
+    }
+
+    /// Counts some work, and says how many of the pool's lanes it deserves.
+    fn share(&mut self, pool: Pool, shares: f64) -> usize {
+        self.shares += shares;
+        (shares as usize).clamp(1, self.lanes.count(pool))
+    }
+
+    /// Adds a step to the pool's next lane, after whatever it depends on.
+    fn push(&mut self, pool: Pool, step: Step) {
+        let dst = step.writes().expect("the step does work");
+        if dst.block.elems() == 0 {
+            return;
+        }
+        let lane = self.lanes.next(pool);
+        let inputs = step.reads(&self.parts).flat_map(|src| self.hazards.before_read(src));
+        self.lanes.wait(lane, inputs.chain(self.hazards.before_write(dst)));
+        let done = self.lanes.run(lane, step);
+        step.reads(&self.parts).for_each(|src| self.hazards.read(src, done));
+        self.hazards.write(dst, done);
+    }
+}

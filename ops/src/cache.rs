@@ -1,0 +1,64 @@
+//! Keeps the most recently used plans, within a budget of memory.
+
+use std::sync::Arc;
+
+use lru::LruCache;
+
+use crate::{Plan, Problem, Profile, planners};
+
+pub struct PlanCache {
+    rank: usize,
+    plans: LruCache<(Problem, Profile), Arc<Plan>>,
+    size_bytes: usize,
+    limit_bytes: usize,
+}
+
+impl PlanCache {
+    pub fn new(rank: usize, limit_bytes: usize) -> Self {
+        Self { rank, plans: LruCache::unbounded(), size_bytes: 0, limit_bytes }
+    }
+
+    pub fn get(&mut self, problem: Problem, profile: Profile) -> Arc<Plan> {
+        let key = (problem, profile);
+        if let Some(plan) = self.plans.get(&key) {
+            return Arc::clone(plan);
+        }
+        let plan = Arc::new(planners::plan(&key.0, &key.1, self.rank));
+        self.size_bytes += plan.size_bytes();
+        self.plans.put(key, Arc::clone(&plan));
+        // The newest stays even if it alone is too large, as it is the likeliest to be next.
+        while self.size_bytes > self.limit_bytes && self.plans.len() > 1 {
+            let (_, oldest) = self.plans.pop_lru().expect("there are two or more");
+            self.size_bytes -= oldest.size_bytes();
+        }
+        plan
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shmem_cpu::Elem;
+
+    use super::*;
+    use crate::{Matrix, Pattern};
+
+    fn get(cache: &mut PlanCache, cols: usize) -> Arc<Plan> {
+        let x = Some(Matrix { rows: 1, cols, elem: Elem::F32 });
+        let pattern = Pattern::AllReduce { average: false };
+        let problem = Problem { pattern, operands: [x, None, None, x, None], turns: 0 };
+        cache.get(problem, Profile::cpu(2, 1 << 20, 1, 0))
+    }
+
+    #[test]
+    fn keeps_what_is_in_use_and_stays_within_its_budget() {
+        let mut cache = PlanCache::new(0, 32 << 10);
+        let (busy, idle) = (get(&mut cache, 1), get(&mut cache, 2));
+        for cols in 3..1000 {
+            get(&mut cache, cols);
+            assert!(Arc::ptr_eq(&busy, &get(&mut cache, 1)));
+            let held_bytes: usize = cache.plans.iter().map(|(_, plan)| plan.size_bytes()).sum();
+            assert!(held_bytes <= 32 << 10);
+        }
+        assert!(!Arc::ptr_eq(&idle, &get(&mut cache, 2)));
+    }
+}

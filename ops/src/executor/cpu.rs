@@ -1,0 +1,239 @@
+//! Runs a plan on CPU threads.
+//!
+//! No thread belongs to a lane. Each takes any lane that can move, vector lanes first because
+//! peers are waiting for them, and hands it back when it blocks. So any number of threads
+//! finishes any plan, even if the pool runs them one after another.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+
+use shmem_cpu::{Engine, Tile};
+use shmem_symm::{Awaited, Call, Error, Result};
+use smallvec::SmallVec;
+
+use super::memory::Memory;
+use crate::Plan;
+use crate::layout::View;
+use crate::plan::{Core, Event, Flag, Step};
+use crate::problem::PerOperand;
+
+/// The caller's thread pool.
+pub trait Threads {
+    /// How many threads a call may use.
+    fn count(&self) -> usize;
+
+    /// Calls `job` once with each index below `workers`, in parallel if it can, and waits.
+    fn run(&self, workers: usize, job: &(dyn Fn(usize) + Sync));
+}
+
+/// That many threads, started anew for each call, for callers without a pool.
+pub struct ScopedThreads(pub usize);
+
+impl Threads for ScopedThreads {
+    fn count(&self) -> usize {
+        self.0
+    }
+
+    fn run(&self, workers: usize, job: &(dyn Fn(usize) + Sync)) {
+        std::thread::scope(|scope| {
+            for worker in 1..workers {
+                scope.spawn(move || job(worker));
+            }
+            job(0);
+        });
+    }
+}
+
+/// Runs `plan` as this rank's part of the call `link`.
+///
+/// # Safety
+/// The plan, with its peers', must be one that the verifier accepts. The views must be of live
+/// memory that nothing else writes, with outputs that nothing else reads or overlaps.
+pub unsafe fn run(
+    plan: &Plan,
+    views: &PerOperand<View>,
+    link: &Call<'_>,
+    engine: &dyn Engine,
+    threads: &dyn Threads,
+) -> Result<()> {
+    let run = Run {
+        plan,
+        memory: Memory { views, link },
+        engine,
+        workers: threads.count().min(plan.useful_cores),
+        lanes: plan.lanes.iter().map(|_| LaneState::default()).collect(),
+        failure: OnceLock::new(),
+    };
+    match run.workers {
+        1 => run.work(0),
+        workers => threads.run(workers, &|worker| run.work(worker)),
+    }
+    match run.failure.get() {
+        Some(error) => Err(error.clone()),
+        None if run.is_over() => Ok(()),
+        None => Err(Error::Local("the thread pool did not run the call".into())),
+    }
+}
+
+struct Run<'a> {
+    plan: &'a Plan,
+    memory: Memory<'a>,
+    engine: &'a dyn Engine,
+    workers: usize,
+    lanes: SmallVec<[LaneState; 3]>,
+    failure: OnceLock<Error>,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct LaneState {
+    /// Whether a thread holds the lane. Taking it acquires the previous holder's writes.
+    taken: AtomicBool,
+    next_step: AtomicUsize,
+    /// The value of [`Flag::Lane`].
+    count: AtomicU32,
+}
+
+impl Run<'_> {
+    fn work(&self, worker: usize) {
+        let link = self.memory.link;
+        let can_move = || (0..self.lanes.len()).any(|lane| self.can_move(lane));
+        let work = || {
+            while !self.is_over() {
+                if !self.preference(worker).any(|lane| self.advance(lane)) {
+                    link.wait_until(|| can_move() || self.is_over(), || self.holdup())?;
+                }
+            }
+            Ok(())
+        };
+        // A panic must neither unwind into the pool nor leave the other threads waiting.
+        let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
+            Err(Error::Local(format!("internal error: {text}")))
+        });
+        if let Err(error) = result {
+            // The first error is the cause.
+            let _ = self.failure.set(error);
+            link.wake();
+        }
+    }
+
+    /// Vector lanes, then cube lanes. Each worker starts elsewhere, and so tends to keep its own.
+    fn preference(&self, worker: usize) -> impl Iterator<Item = usize> {
+        let cubes = self.plan.lanes.partition_point(|lane| lane.core == Core::Cube);
+        let from =
+            move |first, count| (0..count).map(move |index| first + (worker + index) % count);
+        from(cubes, self.lanes.len() - cubes).chain(from(0, cubes))
+    }
+
+    /// Runs `lane` until it blocks, or for one matmul. Says whether it got the lane.
+    fn advance(&self, lane: usize) -> bool {
+        let state = &self.lanes[lane];
+        if !self.can_move(lane) || state.taken.swap(true, Ordering::Acquire) {
+            return false;
+        }
+        let mut multiplied = false;
+        while let Some(step) = self.next_step(lane).filter(|step| self.is_ready(step)) {
+            let multiplies = matches!(step, Step::Matmul { .. });
+            if multiplies && multiplied {
+                break;
+            }
+            multiplied |= multiplies;
+            self.execute(step);
+            state.next_step.store(state.next_step.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        }
+        state.taken.store(false, Ordering::Release);
+        self.wake_workers();
+        true
+    }
+
+    fn execute(&self, step: &Step) {
+        match *step {
+            Step::Wait(_) => {}
+            Step::Signal(Event { flag: Flag::Peer { rank, signal }, count }) => {
+                self.memory.link.signal(rank, signal, count);
+            }
+            Step::Signal(Event { flag: Flag::Lane(lane), count }) => {
+                self.lanes[lane].count.store(count, Ordering::Release);
+                self.wake_workers();
+            }
+            _ => self.compute(step),
+        }
+    }
+
+    fn compute(&self, step: &Step) {
+        let locate = |region| self.memory.locate(region);
+        let sources: SmallVec<[_; 4]> = step.reads(&self.plan.parts).map(locate).collect();
+        let target = locate(step.writes().expect("the step does work"));
+        // SAFETY: `run`'s caller keeps the operands alive, and the plan's waits order this step
+        // against every other that touches these regions (protocol rules 2, 4 and 6). A peer that
+        // disagrees may still write a stage, but those bytes are only ever summed or copied into
+        // results that are then thrown away (rule 5).
+        let (reads, dst) = unsafe {
+            (
+                sources.iter().map(|source| source.read()).collect::<SmallVec<[_; 4]>>(),
+                target.write(),
+            )
+        };
+        match *step {
+            Step::Matmul { .. } => {
+                let addend = reads.get(2).copied();
+                self.engine.matmul(Tile { a: reads[0], b: reads[1], addend, c: dst });
+            }
+            Step::Reduce { parts, divisor, .. } => {
+                let addend = reads.get(parts.len).copied();
+                shmem_cpu::reduce(&reads[..parts.len], divisor as f32, addend, dst);
+            }
+            _ => shmem_cpu::copy(reads[0], dst),
+        }
+    }
+
+    fn wake_workers(&self) {
+        if self.workers > 1 {
+            self.memory.link.wake();
+        }
+    }
+
+    fn next_step(&self, lane: usize) -> Option<&Step> {
+        self.plan.lanes[lane].steps.get(self.lanes[lane].next_step.load(Ordering::Relaxed))
+    }
+
+    fn is_ready(&self, step: &Step) -> bool {
+        match *step {
+            Step::Wait(Event { flag: Flag::Lane(lane), count }) => {
+                self.lanes[lane].count.load(Ordering::Acquire) >= count
+            }
+            _ => awaited(step).is_none_or(|awaited| self.memory.link.test(awaited)),
+        }
+    }
+
+    fn can_move(&self, lane: usize) -> bool {
+        !self.lanes[lane].taken.load(Ordering::Acquire)
+            && self.next_step(lane).is_some_and(|step| self.is_ready(step))
+    }
+
+    fn is_over(&self) -> bool {
+        self.failure.get().is_some()
+            || (0..self.lanes.len()).all(|lane| self.next_step(lane).is_none())
+    }
+
+    /// The peer's signal that this rank is stuck on, unless one of its own threads is busy.
+    fn holdup(&self) -> Option<Awaited> {
+        if self.lanes.iter().any(|lane| lane.taken.load(Ordering::Acquire)) {
+            return None;
+        }
+        let waits = (0..self.lanes.len()).filter_map(|lane| awaited(self.next_step(lane)?));
+        waits.into_iter().find(|&awaited| !self.memory.link.test(awaited))
+    }
+}
+
+fn awaited(step: &Step) -> Option<Awaited> {
+    match *step {
+        Step::Wait(Event { flag: Flag::Peer { rank, signal }, count }) => {
+            Some(Awaited { rank, signal, count })
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,54 @@
+//! A team of ranks that runs operators.
+
+use shmem_cpu::{Elem, Engine};
+use shmem_symm::{Result, Team};
+
+use crate::cache::PlanCache;
+use crate::executor::cpu::{self, Threads};
+use crate::semantics::Call;
+use crate::{Isa, Operand, Profile, Settings};
+
+const PLAN_CACHE_BYTES: usize = 16 << 20;
+
+/// One rank's part in a group.
+pub struct Group {
+    /// The ranks. A call that is refused, or run by other means, takes its turn here too.
+    pub team: Team,
+    settings: Settings,
+    plans: PlanCache,
+}
+
+impl Group {
+    /// Runs operators on `team`.
+    pub fn new(team: Team, settings: Settings) -> Self {
+        Self { plans: PlanCache::new(team.rank(), PLAN_CACHE_BYTES), team, settings }
+    }
+
+    /// Runs a call whose tensors are on the CPU. `framework` is the caller's own matmul, if it
+    /// has one, for matrix units that we have no engine for.
+    ///
+    /// # Safety
+    /// The tensors that `call` was made from must be alive and as described. Nothing else may
+    /// write them, or read the results, until this returns.
+    pub unsafe fn run(
+        &mut self,
+        call: &Call,
+        threads: &dyn Threads,
+        framework: Option<&dyn Engine>,
+    ) -> Result<()> {
+        let (ranks, bank_bytes) = (self.team.size(), self.team.bank_bytes());
+        let profile = Profile::cpu(ranks, bank_bytes, threads.count(), self.settings.comm_threads);
+        let elem = call.views[Operand::B as usize].as_ref().map_or(Elem::F32, |b| b.elem);
+        let engine = match (self.settings.isa, framework) {
+            (Isa::Engine(engine), _) => engine,
+            (Isa::Torch, Some(framework)) => framework,
+            (Isa::Best, Some(framework)) if shmem_cpu::has_foreign_matrix_unit(elem) => framework,
+            _ => shmem_cpu::engines()[0],
+        };
+        self.team.call(&call.fingerprint, |link| {
+            let plan = self.plans.get(call.problem(), profile);
+            // SAFETY: the plan is a planner's, for these views, and the caller vouches for them.
+            unsafe { cpu::run(&plan, &call.views, link, engine, threads) }
+        })
+    }
+}

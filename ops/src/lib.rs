@@ -1,0 +1,31 @@
+//! Fused compute-communication operators.
+//!
+//! A call goes through three stages, each ignorant of the next:
+//!
+//! 1. [`semantics`] checks a request, and reduces it to a [`Problem`] on plain matrices.
+//! 2. [`planners`] turn the problem into a [`Plan`] for a [`Profile`].
+//! 3. An executor runs the plan, without knowing which operator it came from.
+//!
+//! [`Group`] ties them to a team of ranks, and [`verify`] proves plans correct in tests.
+
+mod builder;
+mod cache;
+pub mod executor;
+mod group;
+pub mod layout;
+pub mod plan;
+pub mod planners;
+mod problem;
+mod profile;
+mod region;
+pub mod semantics;
+mod settings;
+pub mod tensor;
+pub mod verify;
+
+pub use group::Group;
+pub use plan::Plan;
+pub use problem::{Matrix, Operand, Pattern, PerOperand, Problem};
+pub use profile::Profile;
+pub use region::{Block, Buffer, Region, Span, Stage};
+pub use settings::{Backend, Isa, Settings};

@@ -1,0 +1,124 @@
+//! `allgather_matmul`: each rank broadcasts a chunk of rows, multiplies it while it travels, and
+//! multiplies its peers' chunks as they arrive, straight from their stages.
+
+use shmem_cpu::Elem;
+
+use crate::builder::{Builder, Channel, Cut, Grid, Route};
+use crate::{Block, Matrix, Operand, Region, Span};
+
+/// How many rows share a pass over the weight when they have to be cut along K.
+const LONG_ROWS: usize = 16;
+
+pub fn plan(plan: &mut Builder) {
+    let (a, profile) = (plan.operand(Operand::A), plan.profile);
+    let row_bytes = (a.width() * a.elem.size_bytes()).max(1);
+    let limit_bytes = plan.message_limit_bytes(&[Route::Broadcast, Route::Local]);
+    let room_rows = limit_bytes / row_bytes;
+    if room_rows == 0 {
+        return long_rows(plan, limit_bytes);
+    }
+    let chunk_rows = profile.chunk_rows.max(profile.chunk_bytes / row_bytes).min(room_rows);
+    let cut = Cut::new(a.height(), chunk_rows, plan.problem.turns, profile.granule);
+    let message = Matrix { rows: cut.longest(), cols: a.width(), elem: a.elem };
+    let channel = plan.channel(Route::Broadcast, message, cut.count);
+    let batch_ranks = (profile.batch_rows.min(room_rows) / a.height()).min(plan.ranks());
+    if cut.count == 1 && batch_ranks > 1 {
+        return few_rows(plan, channel, batch_ranks);
+    }
+
+    for (round, rows) in cut.pieces().enumerate() {
+        let chunk = a.rows(rows).block;
+        exchange(plan, channel, round, chunk, true, |plan, rank, arrived| {
+            multiply(plan, arrived, rows.shifted(rank * a.height()));
+        });
+    }
+}
+
+/// Shards so short that reading the weight is the cost: several ranks' rows share one pass.
+fn few_rows(plan: &mut Builder, channel: Channel, batch_ranks: usize) {
+    let a = plan.operand(Operand::A);
+    let batch = Matrix { rows: batch_ranks * a.height(), cols: a.width(), elem: a.elem };
+    let scratch = plan.channel(Route::Local, batch, plan.ranks().div_ceil(batch_ranks));
+    plan.broadcast(channel, 0, a);
+    for (index, ranks) in plan.batches(batch_ranks).enumerate() {
+        let rows = Span { start: ranks.start * a.height(), len: ranks.len * a.height() };
+        let stacked = plan.stage(scratch, index, Block::sized(rows.len, a.width()));
+        for rank in ranks.iter() {
+            let shard = if rank == plan.rank { a } else { plan.receive(channel, 0, rank, a.block) };
+            plan.copy(shard, stacked.part(a.block.down((rank - ranks.start) * a.height())));
+        }
+        keep(plan, stacked, Block { rows, cols: a.block.cols });
+        multiply(plan, stacked, rows);
+    }
+}
+
+/// Rows too long for a stage travel in pieces, whose products add up in fp32 scratch space.
+fn long_rows(plan: &mut Builder, limit_bytes: usize) {
+    let [a, b, out] = [Operand::A, Operand::B, Operand::Out].map(|operand| plan.operand(operand));
+    let (ranks, granule) = (plan.ranks(), plan.profile.granule);
+    let room_sums = limit_bytes / Elem::F32.size_bytes() / ranks;
+    let rows = Cut::new(a.height(), LONG_ROWS.min(room_sums), plan.problem.turns, 1);
+    let cols = Cut::new(b.width(), room_sums / rows.longest(), 1, granule);
+    let depths =
+        Cut::new(a.width(), limit_bytes / a.elem.size_bytes() / rows.longest(), 1, granule);
+    let tiles = Grid { rows, cols };
+    let rounds = tiles.count() * depths.count;
+    let channel =
+        plan.channel(Route::Broadcast, Grid { rows, cols: depths }.largest(a.elem), rounds);
+    let all_sums = Matrix { rows: ranks * rows.longest(), cols: cols.longest(), elem: Elem::F32 };
+    let scratch = plan.channel(Route::Local, all_sums, rounds);
+
+    let mut round = 0;
+    for tile in tiles.blocks() {
+        let mut earlier: Option<Region> = None;
+        for depth in depths.pieces() {
+            let size = Block::sized(all_sums.rows, all_sums.cols);
+            let sums = (depth.end() < a.width()).then(|| plan.stage(scratch, round, size));
+            let chunk = Block { rows: tile.rows, cols: depth };
+            exchange(plan, channel, round, chunk, tile.cols.start == 0, |plan, rank, arrived| {
+                let place = tile.down(rank * a.height());
+                let own = |sums: Region| sums.part(tile.at_origin().down(rank * tile.rows.len));
+                let addend = earlier.map(own).or(plan.bias(place));
+                let weight = b.part(Block { rows: depth, cols: tile.cols });
+                plan.matmul(arrived, weight, addend, sums.map_or(out.part(place), own));
+            });
+            (earlier, round) = (sums, round + 1);
+        }
+    }
+}
+
+/// Broadcasts a chunk of `a`, and hands every rank's to `consume`, starting with our own.
+fn exchange(
+    plan: &mut Builder,
+    channel: Channel,
+    round: usize,
+    chunk: Block,
+    first_time: bool,
+    consume: impl Fn(&mut Builder, usize, Region),
+) {
+    let a = plan.operand(Operand::A);
+    plan.broadcast(channel, round, a.part(chunk));
+    for rank in plan.rotation() {
+        let own = rank == plan.rank;
+        let arrived = if own { a.part(chunk) } else { plan.receive(channel, round, rank, chunk) };
+        if first_time {
+            keep(plan, arrived, chunk.down(rank * a.height()));
+        }
+        consume(plan, rank, arrived);
+        if !own {
+            plan.release(channel, round, rank);
+        }
+    }
+}
+
+/// Copies gathered rows to the second output, if the caller wants it.
+fn keep(plan: &mut Builder, arrived: Region, place: Block) {
+    if let Some(gathered) = plan.optional(Operand::Exchanged) {
+        plan.copy(arrived, gathered.part(place));
+    }
+}
+
+fn multiply(plan: &mut Builder, arrived: Region, rows: Span) {
+    let (b, dst) = (plan.operand(Operand::B), plan.operand(Operand::Out).rows(rows));
+    plan.matmul(arrived, b, plan.bias(dst.block), dst);
+}

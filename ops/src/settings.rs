@@ -1,0 +1,111 @@
+//! The `SHMEM_OPS_*` environment variables, which a group reads when it connects.
+
+use std::time::Duration;
+
+use shmem_cpu::Engine;
+use shmem_symm::Offer;
+
+/// What runs the calls.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Backend {
+    /// Fused where possible.
+    Auto,
+    /// The process group and the framework's matmul.
+    Serial,
+}
+
+/// What multiplies tiles on a CPU.
+#[derive(Clone, Copy)]
+pub enum Isa {
+    /// The best for each element type.
+    Best,
+    /// One of our engines.
+    Engine(&'static dyn Engine),
+    /// The framework's matmul.
+    Torch,
+}
+
+/// A group's settings.
+#[derive(Clone)]
+pub struct Settings {
+    /// Staging memory for each rank.
+    pub workspace_bytes: usize,
+    /// The longest wait for a peer, if not the process group's.
+    pub timeout: Option<Duration>,
+    /// What multiplies tiles.
+    pub isa: Isa,
+    /// How many threads are kept free for vector lanes.
+    pub comm_threads: usize,
+    /// Ranks with the same value share memory.
+    pub host: String,
+    /// What runs the calls.
+    pub backend: Backend,
+}
+
+impl Settings {
+    /// Reads the environment. The error names the variable, its value and what would do.
+    pub fn from_env() -> Result<Self, String> {
+        Self::parse(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    /// Reads settings from any source. An empty value counts as none.
+    pub fn parse(source: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
+        let reader = Reader(&source);
+        let engines = shmem_cpu::engines();
+        let names: Vec<_> = engines.iter().map(|engine| engine.name()).chain(["torch"]).collect();
+        let isas = format!("one of {} on this CPU", names.join(", "));
+
+        let workspace_bytes =
+            reader.read("WORKSPACE_MB", "a whole number of MiB, 1 or more", |text| {
+                text.parse::<usize>().ok().filter(|&mib| mib >= 1)?.checked_mul(1 << 20)
+            })?;
+        let timeout = reader.read("TIMEOUT_S", "a number of seconds above 0", |text| {
+            let seconds = text.parse::<f64>().ok().filter(|&seconds| seconds > 0.0)?;
+            Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+        })?;
+        let isa = reader.read("ISA", &isas, |text| match &*text.to_lowercase() {
+            "torch" => Some(Isa::Torch),
+            name => engines.iter().find(|engine| engine.name() == name).map(|&e| Isa::Engine(e)),
+        })?;
+        let comm_threads =
+            reader.read("COMM_THREADS", "a whole number, 0 or more", |text| text.parse().ok())?;
+        let host = reader.read("HOST", "a name", |text| Some(text.to_owned()))?;
+        let backend =
+            reader.read("BACKEND", "auto or serial", |text| match &*text.to_lowercase() {
+                "auto" => Some(Backend::Auto),
+                "serial" => Some(Backend::Serial),
+                _ => None,
+            })?;
+        Ok(Self {
+            workspace_bytes: workspace_bytes.unwrap_or(64 << 20),
+            timeout,
+            isa: isa.unwrap_or(Isa::Best),
+            comm_threads: comm_threads.unwrap_or(0),
+            host: host.unwrap_or_else(shmem_symm::detect_host),
+            backend: backend.unwrap_or(Backend::Auto),
+        })
+    }
+
+    /// What a rank with these settings brings to a team.
+    pub fn offer(&self) -> Offer {
+        let declined =
+            (self.backend == Backend::Serial).then(|| "SHMEM_OPS_BACKEND is serial".into());
+        Offer { workspace_bytes: self.workspace_bytes, host: self.host.clone(), declined }
+    }
+}
+
+struct Reader<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Reader<'_> {
+    fn read<T>(
+        &self,
+        suffix: &str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>, String> {
+        let name = format!("SHMEM_OPS_{suffix}");
+        let text = self.0(&name).filter(|text| !text.trim().is_empty());
+        let invalid = |text| format!("{name} is {text:?}, but must be {expected}");
+        text.map(|text| parse(text.trim()).ok_or_else(|| invalid(text))).transpose()
+    }
+}

@@ -1,0 +1,99 @@
+//! Tensors as the caller's framework describes them.
+
+use std::fmt;
+
+use shmem_cpu::Elem;
+use smallvec::SmallVec;
+
+/// A list with an entry for each dimension.
+pub type Dims = SmallVec<[usize; 5]>;
+
+/// An element type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DType {
+    /// Its name in torch.
+    pub name: &'static str,
+    /// How kernels treat it.
+    pub elem: Elem,
+}
+
+impl DType {
+    /// IEEE half precision.
+    pub const F16: Self = Self { name: "float16", elem: Elem::F16 };
+    /// Brain floating point.
+    pub const BF16: Self = Self { name: "bfloat16", elem: Elem::BF16 };
+    /// IEEE single precision.
+    pub const F32: Self = Self { name: "float32", elem: Elem::F32 };
+
+    /// A type that can be moved, but not computed with.
+    pub const fn opaque(name: &'static str, size_bytes: u8) -> Self {
+        Self { name, elem: Elem::Bytes(size_bytes) }
+    }
+
+    /// Whether kernels can compute with it.
+    pub fn is_float(self) -> bool {
+        [Self::F16, Self::BF16, Self::F32].contains(&self)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+/// Where a tensor's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Device {
+    /// The kind of device, by its name in torch.
+    pub kind: &'static str,
+    /// Which one, where there can be several.
+    pub index: Option<usize>,
+}
+
+impl Device {
+    /// The host.
+    pub const CPU: Self = Self { kind: "cpu", index: None };
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kind)?;
+        self.index.map_or(Ok(()), |index| write!(f, ":{index}"))
+    }
+}
+
+/// A strided tensor that somebody else owns.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    /// The address of its first element.
+    pub data: *mut u8,
+    /// What it holds.
+    pub dtype: DType,
+    /// Where it is.
+    pub device: Device,
+    /// The length of each dimension.
+    pub shape: Dims,
+    /// The distance between neighbours in each dimension.
+    pub strides_elems: Dims,
+}
+
+impl Tensor {
+    /// A row-major tensor.
+    pub fn contiguous(data: *mut u8, dtype: DType, device: Device, shape: Dims) -> Self {
+        let mut strides_elems = shape.clone();
+        let mut next_elems = 1_usize;
+        for (stride_elems, &len) in strides_elems.iter_mut().zip(&shape).rev() {
+            *stride_elems = next_elems;
+            // Only an empty tensor can overflow here, and its strides are never used.
+            next_elems = next_elems.saturating_mul(len.max(1));
+        }
+        Self { data, dtype, device, shape, strides_elems }
+    }
+}
+
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}

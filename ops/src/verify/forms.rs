@@ -1,0 +1,79 @@
+//! What can be checked of a step without running it: its lane, its shapes and its bounds.
+
+use shmem_symm::SIGNALS_PER_PEER;
+
+use super::Place;
+use crate::plan::{Core, Event, Flag, Step};
+use crate::{Buffer, Plan, Profile, Region};
+
+type Verdict = Result<(), &'static str>;
+
+fn require(condition: bool, complaint: &'static str) -> Verdict {
+    if condition { Ok(()) } else { Err(complaint) }
+}
+
+pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdict {
+    let dst = match *step {
+        Step::Signal(Event { flag: Flag::Lane(lane), .. }) => {
+            return require(lane == place.lane, "it sets another lane's flag");
+        }
+        Step::Wait(Event { flag, .. }) | Step::Signal(Event { flag, .. }) => {
+            let exists = match flag {
+                Flag::Lane(lane) => lane < plan.lanes.len(),
+                Flag::Peer { rank, signal } => {
+                    rank < profile.ranks && rank != place.rank && signal < SIGNALS_PER_PEER
+                }
+            };
+            return require(exists, "there is no such flag");
+        }
+        Step::Matmul { dst, .. } | Step::Copy { dst, .. } | Step::Reduce { dst, .. } => dst,
+    };
+    let on_cube = plan.lanes[place.lane].core == Core::Cube;
+    require(on_cube == matches!(step, Step::Matmul { .. }), "it is on the wrong kind of core")?;
+    require(shapes_fit(step, plan, dst), "its regions do not fit together")?;
+
+    let accesses = step.reads(&plan.parts).map(|src| (src, false)).chain([(dst, true)]);
+    for (region, writes) in accesses {
+        require(is_in_bounds(region, plan, profile), "a region is out of bounds")?;
+        match region.buffer {
+            Buffer::Operand(operand) => {
+                require(operand.is_output() == writes, "it writes an input or reads an output")?;
+            }
+            Buffer::Heap(stage) => require(
+                stage.rank == place.rank
+                    || profile.shared_memory
+                    || matches!(step, Step::Copy { .. }),
+                "only a put or a get can reach another rank",
+            )?,
+        }
+    }
+    Ok(())
+}
+
+fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
+    let like_dst = |region: Region| region.block.at_origin() == dst.block.at_origin();
+    match *step {
+        Step::Matmul { a, b, addend, .. } => {
+            (a.height(), a.width(), b.width()) == (dst.height(), b.height(), dst.width())
+                && a.elem == b.elem
+                && addend.is_none_or(like_dst)
+        }
+        Step::Copy { src, .. } => like_dst(src) && src.elem == dst.elem,
+        _ => step.reads(&plan.parts).all(like_dst),
+    }
+}
+
+fn is_in_bounds(region: Region, plan: &Plan, profile: &Profile) -> bool {
+    let (rows, cols) = (region.block.rows.end(), region.block.cols.end());
+    match region.buffer {
+        Buffer::Operand(operand) => plan.operands[operand as usize].is_some_and(|matrix| {
+            rows <= matrix.rows && cols <= matrix.cols && region.elem == matrix.elem
+        }),
+        Buffer::Heap(_) => region.in_heap().is_some_and(|(stage, bytes)| {
+            stage.rank < profile.ranks
+                && cols <= stage.stride_elems
+                && bytes.start.is_multiple_of(region.elem.size_bytes())
+                && bytes.end() <= profile.bank_bytes
+        }),
+    }
+}

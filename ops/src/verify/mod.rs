@@ -1,0 +1,236 @@
+//! Proves a sequence of calls correct for every timing, given all ranks' plans.
+//!
+//! Flags only rise and each has one writer, so whether a wait ends does not depend on timing, and
+//! one simulated run decides deadlock. That run carries a vector clock along each lane, which
+//! tells whether two steps are ordered in every run or only in this one.
+
+mod clock;
+mod forms;
+mod ledger;
+
+use std::collections::HashMap;
+use std::fmt;
+
+use clock::{Clock, Moment};
+use ledger::Ledger;
+
+use crate::plan::{Event, Flag, Step};
+use crate::{Buffer, Operand, Plan, Profile, Region, Span};
+
+/// A step of one of the plans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The index of the call.
+    pub call: usize,
+    /// The rank.
+    pub rank: usize,
+    /// The index of the lane.
+    pub lane: usize,
+    /// The index of the step.
+    pub step: usize,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { call, rank, lane, step } = self;
+        write!(f, "call {call}, rank {rank}, lane {lane}, step {step}")
+    }
+}
+
+/// What is wrong with some plans.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Flaw {
+    /// A step makes no sense by itself.
+    #[error("{0}: {1}")]
+    Malformed(Place, &'static str),
+    /// A wait never ends.
+    #[error("{0} waits for ever")]
+    Deadlock(Place),
+    /// Two steps touch the same bytes, one of them writing, in no fixed order.
+    #[error("{0} races with {1}")]
+    Race(Place, Place),
+    /// A step reads bytes of the heap that nothing wrote in this call.
+    #[error("{0} reads what nothing has written")]
+    Uninitialised(Place),
+    /// An element of a result is produced twice.
+    #[error("{0} produces an element that {1} produced too")]
+    ProducedTwice(Place, Place),
+    /// An element of a result is never produced.
+    #[error("rank {rank} leaves part of {operand:?} unwritten")]
+    Unproduced {
+        /// The rank.
+        rank: usize,
+        /// The result.
+        operand: Operand,
+    },
+}
+
+/// Checks back-to-back calls, each given as its plans in rank order.
+pub fn verify(calls: &[Vec<Plan>], profile: &Profile) -> Result<(), Flaw> {
+    verify_with_banks(calls, profile, |call| shmem_symm::bank_of(call as u64 + 1))
+}
+
+/// The same, with call `i` in the bank `bank_of(i)` and not where the protocol puts it.
+pub fn verify_with_banks(
+    calls: &[Vec<Plan>],
+    profile: &Profile,
+    bank_of: impl Fn(usize) -> usize,
+) -> Result<(), Flaw> {
+    let lanes = calls.iter().flatten().map(|plan| plan.lanes.len()).max().unwrap_or(0);
+    let mut heaps = vec![Ledger::default(); profile.ranks];
+    let mut starts = vec![Clock::new(profile.ranks * lanes); profile.ranks];
+    for (call, plans) in calls.iter().enumerate() {
+        let bank_start_bytes = bank_of(call) * profile.bank_bytes;
+        let (signals, results) = Default::default();
+        let mut run = Run { plans, profile, bank_start_bytes, heaps: &mut heaps, signals, results };
+        let cursors = run.simulate(call, &starts, lanes)?;
+        run.check_results()?;
+
+        // A rank moves on when its own lanes are done and every peer has greeted it (rule 6).
+        let mut greetings = starts[0].clone();
+        starts.iter().for_each(|start| greetings.join(start));
+        starts.fill(greetings);
+        cursors.iter().for_each(|cursor| starts[cursor.place.rank].join(&cursor.clock));
+    }
+    Ok(())
+}
+
+/// A lane's position in the simulation.
+struct Cursor {
+    place: Place,
+    /// Its index in every clock.
+    id: usize,
+    clock: Clock,
+}
+
+/// A flag as both ends see it: the writer's rank, and the flag as the writer names it.
+type Wire = (usize, Flag);
+
+struct Run<'a> {
+    plans: &'a [Plan],
+    profile: &'a Profile,
+    bank_start_bytes: usize,
+    heaps: &'a mut [Ledger],
+    /// Each flag's writer, and the counts that it has set, with what it knew at the time.
+    signals: HashMap<Wire, (usize, Vec<(u32, Clock)>)>,
+    results: HashMap<(usize, Operand), Ledger>,
+}
+
+impl Run<'_> {
+    fn simulate(
+        &mut self,
+        call: usize,
+        starts: &[Clock],
+        lanes: usize,
+    ) -> Result<Vec<Cursor>, Flaw> {
+        let plans = self.plans;
+        let cursor = |rank: usize, lane| Cursor {
+            place: Place { call, rank, lane, step: 0 },
+            id: rank * lanes + lane,
+            clock: starts[rank].clone(),
+        };
+        let lanes_of =
+            |rank: usize| (0..plans[rank].lanes.len()).map(move |lane| cursor(rank, lane));
+        let mut cursors: Vec<_> = (0..plans.len()).flat_map(lanes_of).collect();
+        let next = |place: Place| plans[place.rank].lanes[place.lane].steps.get(place.step);
+
+        let mut moved = true;
+        while std::mem::take(&mut moved) {
+            for cursor in &mut cursors {
+                while let Some(step) = next(cursor.place) {
+                    if !self.attempt(step, cursor)? {
+                        break;
+                    }
+                    cursor.place.step += 1;
+                    moved = true;
+                }
+            }
+        }
+        match cursors.iter().find(|cursor| next(cursor.place).is_some()) {
+            Some(stuck) => Err(Flaw::Deadlock(stuck.place)),
+            None => Ok(cursors),
+        }
+    }
+
+    /// Runs a step, unless it is a wait that cannot end yet.
+    fn attempt(&mut self, step: &Step, cursor: &mut Cursor) -> Result<bool, Flaw> {
+        let (place, plan) = (cursor.place, &self.plans[cursor.place.rank]);
+        let malformed = |why| Flaw::Malformed(place, why);
+        forms::check(step, plan, place, self.profile).map_err(malformed)?;
+        match *step {
+            Step::Wait(Event { flag, count }) => {
+                let wire = match flag {
+                    Flag::Lane(_) => (place.rank, flag),
+                    Flag::Peer { rank, signal } => (rank, Flag::Peer { rank: place.rank, signal }),
+                };
+                let history = self.signals.get(&wire).map_or(&[][..], |(_, history)| history);
+                match history.get(history.partition_point(|&(set, _)| set < count)) {
+                    None => return Ok(false),
+                    Some((set, clock)) if *set == count => cursor.clock.join(clock),
+                    Some(_) => return Err(malformed("it waits for a count that is skipped")),
+                }
+            }
+            Step::Signal(Event { flag, count }) => {
+                let entry = self.signals.entry((place.rank, flag));
+                let (writer, history) = entry.or_insert((place.lane, Vec::new()));
+                if *writer != place.lane || history.last().map_or(0, |last| last.0) >= count {
+                    return Err(malformed("a flag must have one writer, and only rise"));
+                }
+                history.push((count, cursor.clock.clone()));
+            }
+            _ => {
+                let now = cursor.clock.tick(cursor.id, place);
+                for region in step.reads(&plan.parts) {
+                    self.read(region, now, &cursor.clock)?;
+                }
+                self.write(step.writes().expect("the step does work"), now, &cursor.clock)?;
+            }
+        }
+        Ok(true)
+    }
+
+    fn read(&mut self, region: Region, now: Moment, clock: &Clock) -> Result<(), Flaw> {
+        let Buffer::Heap(stage) = region.buffer else { return Ok(()) };
+        let mut runs = self.runs(region, now.place.rank);
+        runs.try_for_each(|bytes| self.heaps[stage.rank].read(bytes, now, clock))
+    }
+
+    fn write(&mut self, region: Region, now: Moment, clock: &Clock) -> Result<(), Flaw> {
+        let rank = now.place.rank;
+        self.runs(region, rank).try_for_each(|bytes| match region.buffer {
+            Buffer::Heap(stage) => self.heaps[stage.rank].write(bytes, now, clock),
+            Buffer::Operand(operand) => {
+                self.results.entry((rank, operand)).or_default().produce(bytes, now)
+            }
+        })
+    }
+
+    /// A region's contiguous runs of bytes, within its heap or its operand.
+    fn runs(&self, region: Region, rank: usize) -> impl Iterator<Item = Span> + use<> {
+        let (base_bytes, stride_elems) = match region.buffer {
+            Buffer::Heap(stage) => (self.bank_start_bytes + stage.offset_bytes, stage.stride_elems),
+            Buffer::Operand(operand) => {
+                (0, self.plans[rank].operands[operand as usize].expect("it is in bounds").cols)
+            }
+        };
+        let (block, elem_bytes) = (region.block, region.elem.size_bytes());
+        let rows_per_run = if block.cols.len == stride_elems { block.rows.len.max(1) } else { 1 };
+        block.rows.iter().step_by(rows_per_run).map(move |row| Span {
+            start: base_bytes + (row * stride_elems + block.cols.start) * elem_bytes,
+            len: rows_per_run * block.cols.len * elem_bytes,
+        })
+    }
+
+    fn check_results(&self) -> Result<(), Flaw> {
+        for (rank, plan) in self.plans.iter().enumerate() {
+            for operand in Operand::ALL.into_iter().filter(|operand| operand.is_output()) {
+                let due_bytes = plan.operands[operand as usize].map_or(0, |out| out.size_bytes());
+                if self.results.get(&(rank, operand)).map_or(0, Ledger::written_bytes) != due_bytes
+                {
+                    return Err(Flaw::Unproduced { rank, operand });
+                }
+            }
+        }
+        Ok(())
+    }
+}
