@@ -19,8 +19,11 @@ mod elem;
 mod engine;
 mod mat;
 mod matmul;
+mod prefetch;
 mod reduce;
+mod scratch;
 mod simd;
+mod sums;
 #[cfg(test)]
 mod tests;
 

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use super::Product;
 use crate::Elem;
-use crate::simd::{Avx512, Simd};
+use crate::simd::{Avx512, QUAD_LANES, Simd};
 
 /// Proof that the CPU has AVX-512 BF16.
 #[derive(Copy, Clone)]
@@ -54,6 +54,12 @@ impl Product for Bf16Pairs {
     unsafe fn load_along(self, src: *const u8, count: usize) -> __m512 {
         // SAFETY: the caller vouches for the elements.
         unsafe { self.0.load_bytes(src, 2 * count) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_quad(self, src: *const u8) -> __m512 {
+        // SAFETY: the caller vouches for the elements.
+        unsafe { self.0.load_repeated(src, 4 * QUAD_LANES) }
     }
 
     #[inline(always)]

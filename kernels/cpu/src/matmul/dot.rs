@@ -1,130 +1,137 @@
 //! Few rows of `a` against a `b` that is contiguous along K: dot products, reading `b` once, in place.
+//!
+//! The sums are kept transposed, with a row for each column of `b`.
 
 use super::pack::pack_rows;
-use super::prefetch::Ahead;
 use super::product::{Product, Vector};
-use super::scratch::{Scratch, padded_words};
-use super::{Tile, even_step, tune};
+use super::{Tile, even_step, quads};
 use crate::Mat;
 use crate::mat::pieces;
-use crate::simd::Simd;
+use crate::scratch::Scratch;
+use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, prefetch_to_l1};
 
-/// The columns of a register tile.
-const TILE_COLS: usize = 4;
-const BLOCK_COLS: usize = 4096;
-const BLOCK_WORDS: usize = 2048;
+const BLOCK_COLS: usize = 256 * quads::TILE_COLS;
+const BLOCK_WORDS: usize = 4096;
+/// The independent sums of each dot product, which hide the multiply's latency.
+const CHAINS: usize = 4;
+/// About what memory delivers in the time that it takes to answer.
+const LEAD_BYTES: usize = 4096;
 
-/// Whether this kernel can take the tile, and beats outer products, which would leave lanes idle.
+/// Whether this kernel can take the tile, and beats outer products.
 pub(super) fn suits<P: Product>(tile: &Tile<'_>) -> bool {
     let (m, k, _) = tile.shape();
+    // Outer products round the rows up to whole vectors, which matters less the more there are.
+    let pads_less = m.next_multiple_of(P::LANES / QUAD_LANES) < m.next_multiple_of(P::LANES);
+    let is_few = m <= quads::tile_rows::<P>() || (m <= 3 * quads::tile_rows::<P>() && pads_less);
     // Each result ends in a sum over lanes, which a short K does not repay.
-    tile.b.rows().is_contiguous() && m <= tune(4, P::LANES * 3 / 4) && k >= m * P::VECTOR_ELEMS / 2
+    tile.b.rows().is_contiguous() && is_few && k >= 4 * m * P::WORD_ELEMS
 }
 
 pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<'_>) {
     assert!(tile.b.rows().is_contiguous());
     let (m, k, n) = tile.shape();
-    let tile_rows = even_step(m, P::Simd::REGISTERS / 8, 1);
+    let streams = m <= P::TILE_VECTORS && k >= 2 * CHAINS * P::VECTOR_ELEMS;
+    // A stream reloads all of `a` for each row of `b`, so `a` must stay in the level 1 cache.
+    let shares = if streams { m } else { m.div_ceil(quads::tile_rows::<P>()) };
+    let depth_elems =
+        even_step(k, BLOCK_WORDS / shares.next_power_of_two() * P::WORD_ELEMS, P::VECTOR_ELEMS);
+    // Sums are added a whole vector at a time, starting from any row of `a`.
+    let stride_words = if m <= quads::tile_rows::<P>() {
+        P::LANES
+    } else {
+        m.next_multiple_of(P::LANES) + P::LANES
+    };
     for block in pieces(0..n, BLOCK_COLS).map(|cols| tile.block(0..m, cols)) {
         let n = block.b.cols().len();
-        let stride_words = padded_words(n);
-        scratch.sums[..m * stride_words].fill(0.0);
-        for depth in pieces(0..k, even_step(k, BLOCK_WORDS * P::WORD_ELEMS, P::VECTOR_ELEMS)) {
+        let sums = &mut scratch.sums[..(n + quads::TILE_COLS) * stride_words];
+        sums.fill(0.0);
+        for depth in pieces(0..k, depth_elems) {
             let a = pack_rows(product, block.a.block(0..m, depth.clone()), scratch.rows);
-            let b = block.b.transposed().block(0..n, depth.clone());
-            let steps = m.div_ceil(tile_rows) * depth.len().div_ceil(P::VECTOR_ELEMS);
-            let lead = tune(5, 4);
-            product.enter(
-                #[inline(always)]
-                || {
-                    for cols in pieces(0..n, TILE_COLS) {
-                        let next = b.block(
-                            n.min(cols.start + lead)..n.min(cols.end + lead),
-                            0..depth.len(),
-                        );
-                        let ahead =
-                            &mut scratch.prefetcher.plan(&[(lead > 0).then_some(next)], steps);
-                        let b = b.block(cols.clone(), 0..depth.len());
-                        for rows in pieces(0..m, tile_rows) {
-                            let out = &mut scratch.sums[rows.start * stride_words + cols.start..];
-                            let a = a.block(rows, 0..a.cols().len());
-                            // SAFETY: `a` is packed, and `b` is checked above; they have the same depth.
-                            unsafe {
-                                match a.rows().len() {
-                                    1 => add_dots::<P, 1>(product, a, b, out, stride_words, ahead),
-                                    2 => add_dots::<P, 2>(product, a, b, out, stride_words, ahead),
-                                    3 => add_dots::<P, 3>(product, a, b, out, stride_words, ahead),
-                                    _ => add_dots::<P, 4>(product, a, b, out, stride_words, ahead),
-                                }
-                            }
-                        }
-                    }
-                },
-            );
+            let b = block.b.transposed().block(0..n, depth);
+            // SAFETY: `a` is packed, `b` is checked above, and they have the same depth.
+            unsafe {
+                match m {
+                    1 if streams => add_dots::<P, 1>(product, a, b, sums),
+                    2 if streams => add_dots::<P, 2>(product, a, b, sums),
+                    3 if streams => add_dots::<P, 3>(product, a, b, sums),
+                    4 if streams => add_dots::<P, 4>(product, a, b, sums),
+                    _ => quads::add_dots(product, a, b, sums, stride_words, scratch.panels),
+                }
+            }
         }
-        block.finish(product.simd(), scratch.sums, stride_words);
+        block.transposed().finish(product.simd(), sums, stride_words, scratch.spare);
     }
 }
 
-/// Adds the dot product of row `r` of `a` and row `c` of `b` to `out[r * stride_words + c]`.
-/// Missing rows of `b` repeat its last row.
+/// Adds the dot product of row `j` of `b` and row `i` of `a` to `out[j * LANES + i]`.
+/// It reads one row of `b` at a time, because a single stream is what memory serves fastest.
 ///
 /// # Safety
 /// `a` is `ROWS` rows from [`pack_rows`]. `b` has contiguous rows of `P::ELEM`, of the same depth.
-#[inline(always)]
 unsafe fn add_dots<P: Product, const ROWS: usize>(
     product: P,
     a: Mat<'_>,
     b: Mat<'_>,
     out: &mut [f32],
-    stride_words: usize,
-    ahead: &mut Ahead<'_>,
 ) {
-    let simd = product.simd();
-    let (cols, depth) = b.shape();
-    let a_rows: [*const f32; ROWS] = std::array::from_fn(|r| a.at(r, 0).cast());
-    let b_rows: [*const u8; TILE_COLS] = std::array::from_fn(|c| b.at(c.min(cols - 1), 0));
-    let mut sums = [[simd.splat(0.0); TILE_COLS]; ROWS];
-    let whole = depth / P::VECTOR_ELEMS;
-    for vector in 0..whole {
-        ahead.step();
-        // SAFETY: the rows have this many whole vectors.
-        unsafe { step(product, a_rows, b_rows, vector, P::VECTOR_ELEMS, &mut sums) };
-    }
-    if let count @ 1.. = depth % P::VECTOR_ELEMS {
-        // SAFETY: `b` has `count` more elements, and `a` is padded to a whole vector.
-        unsafe { step(product, a_rows, b_rows, whole, count, &mut sums) };
-    }
-    for (r, row) in sums.into_iter().enumerate() {
-        for (out, sum) in out[r * stride_words..][..TILE_COLS].iter_mut().zip(row) {
-            *out += simd.sum_lanes(sum);
-        }
-    }
+    product.enter(
+        #[inline(always)]
+        move || {
+            let (simd, (n, depth)) = (product.simd(), b.shape());
+            let a_rows: [*const f32; ROWS] = std::array::from_fn(|i| a.at(i, 0).cast());
+            let (step_elems, lead_rows) =
+                (CHAINS * P::VECTOR_ELEMS, LEAD_BYTES.div_ceil(depth * P::ELEM_BYTES));
+            for (j, out) in (0..n).zip(out.chunks_exact_mut(P::LANES)) {
+                let (b_row, ahead) = (b.at(j, 0), b.at((j + lead_rows).min(n - 1), 0));
+                let mut sums = [[simd.splat(0.0); ROWS]; CHAINS];
+                for k in (0..depth / step_elems).map(|step| step * step_elems) {
+                    for offset_bytes in (0..step_elems * P::ELEM_BYTES).step_by(CACHE_LINE_BYTES) {
+                        prefetch_to_l1(ahead.wrapping_add(k * P::ELEM_BYTES + offset_bytes));
+                    }
+                    for (chain, sums) in sums.iter_mut().enumerate() {
+                        let k = k + chain * P::VECTOR_ELEMS;
+                        // SAFETY: the step ends inside the rows.
+                        unsafe { step(product, a_rows, b_row, k, P::VECTOR_ELEMS, sums) };
+                    }
+                }
+                for rest in pieces(depth - depth % step_elems..depth, P::VECTOR_ELEMS) {
+                    // SAFETY: the piece ends inside `b`, and `a` is padded to whole vectors.
+                    unsafe { step(product, a_rows, b_row, rest.start, rest.len(), &mut sums[0]) };
+                }
+
+                let mut rows = [simd.splat(0.0); ROWS];
+                for (i, row) in rows.iter_mut().enumerate() {
+                    *row = simd
+                        .add(simd.add(sums[0][i], sums[1][i]), simd.add(sums[2][i], sums[3][i]));
+                }
+                let mut dots = quads::sum_quads(simd, rows);
+                for _ in 0..(P::LANES / QUAD_LANES).ilog2() {
+                    dots = simd.add_pairs(dots, simd.splat(0.0));
+                }
+                // SAFETY: `out` is one vector long.
+                unsafe { simd.write(out.as_mut_ptr(), simd.add(simd.read(out.as_ptr()), dots)) };
+            }
+        },
+    );
 }
 
 /// # Safety
-/// At index `vector`, the rows of `a` have a whole vector and those of `b` have `count` elements.
+/// From element `k` on, `b_row` has `count` elements and each of `a_rows` has a whole vector.
 #[inline(always)]
 unsafe fn step<P: Product, const ROWS: usize>(
     product: P,
     a_rows: [*const f32; ROWS],
-    b_rows: [*const u8; TILE_COLS],
-    vector: usize,
+    b_row: *const u8,
+    k: usize,
     count: usize,
-    sums: &mut [[Vector<P>; TILE_COLS]; ROWS],
+    sums: &mut [Vector<P>; ROWS],
 ) {
-    let mut b_words = [product.simd().splat(0.0); TILE_COLS];
-    for (v, b_row) in b_words.iter_mut().zip(b_rows) {
-        // SAFETY: the caller vouches for the elements.
-        *v = unsafe {
-            product.load_along(b_row.add(vector * P::VECTOR_ELEMS * P::ELEM_BYTES), count)
-        };
-    }
-    for (row, a_row) in sums.iter_mut().zip(a_rows) {
-        // SAFETY: the caller vouches for the vector.
-        let a_words = unsafe { product.simd().read(a_row.add(vector * P::LANES)) };
-        for (sum, b_words) in row.iter_mut().zip(b_words) {
-            *sum = product.mul_add(a_words, b_words, *sum);
+    // SAFETY: the caller vouches for the elements.
+    unsafe {
+        let b_words = product.load_along(b_row.add(k * P::ELEM_BYTES), count);
+        for (sum, a_row) in sums.iter_mut().zip(a_rows) {
+            *sum =
+                product.mul_add(b_words, product.simd().read(a_row.add(k / P::WORD_ELEMS)), *sum);
         }
     }
 }

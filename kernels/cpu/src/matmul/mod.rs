@@ -6,9 +6,9 @@ mod bf16_pairs;
 mod dot;
 mod outer;
 mod pack;
-mod prefetch;
+
 mod product;
-mod scratch;
+mod quads;
 
 use std::ops::Range;
 
@@ -17,7 +17,9 @@ pub(crate) use bf16_pairs::Bf16Pairs;
 pub(crate) use product::{Product, Widened, peak_gflops};
 
 use crate::reduce::reduce_with;
+use crate::scratch::with_scratch;
 use crate::simd::Simd;
+use crate::sums::Sums;
 use crate::{Axis, Mat, MatMut};
 
 /// The operands of `c = a @ b + addend`.
@@ -61,10 +63,8 @@ impl Tile<'_> {
     }
 
     /// The epilogue: rounds rows of finished sums, plus the addend, into `c`.
-    fn finish(self, simd: impl Simd, sums: &[f32], stride_words: usize) {
-        let (m, n) = self.c.shape();
-        let sums = Mat::new(sums, Axis::strided(m, stride_words), Axis::strided(n, 1));
-        reduce_with(simd, &[sums], 1.0, self.addend, self.c);
+    fn finish(self, simd: impl Simd, sums: &mut [f32], stride_words: usize, spare: &mut [f32]) {
+        Sums::new(simd, sums, self.c.shape(), stride_words).finish(self.addend, self.c, spare);
     }
 }
 
@@ -85,16 +85,13 @@ pub(crate) fn multiply<P: Product>(product: P, tile: Tile<'_>) {
     }
     // The kernels treat their operands differently, so each may take the transposed problem.
     let (wide, tall) = if m <= n { (tile, tile.transposed()) } else { (tile.transposed(), tile) };
-    scratch::with_scratch(|scratch| {
+    with_scratch(|scratch| {
         if dot::suits::<P>(&wide) {
             dot::multiply(product, wide, scratch);
         } else if axpy::suits::<P>(&wide) {
             axpy::multiply(product, wide, scratch);
         } else {
-            let is_wide_cheaper = match tune(8, 2) {
-                2 => outer::cost::<P>(&wide) < outer::cost::<P>(&tall),
-                w => w == 1,
-            };
+            let is_wide_cheaper = outer::cost::<P>(&wide) < outer::cost::<P>(&tall);
             outer::multiply(product, if is_wide_cheaper { wide } else { tall }, scratch);
         }
     });
@@ -104,8 +101,4 @@ pub(crate) fn multiply<P: Product>(product: P, tile: Tile<'_>) {
 /// `unit` allow. `max` is such a multiple.
 fn even_step(len: usize, max: usize, unit: usize) -> usize {
     len.div_ceil(len.div_ceil(max)).next_multiple_of(unit)
-}
-
-fn tune(_: usize, default: usize) -> usize {
-    default
 }

@@ -4,10 +4,13 @@
 //! so it never meets an infinity in a lane that counts.
 
 use super::product::{Product, Vector};
-use super::scratch::padded_words;
-use crate::mat::pieces;
+use crate::scratch::{WORD_BYTES, padded_words};
+
 use crate::simd::{MAX_LANES, Simd, gather, prefetch};
-use crate::{Axis, Elem, Mat};
+use crate::{Axis, Mat};
+
+/// How far along K a source whose vectors run across K is prefetched.
+const LEAD_WORDS: usize = 16;
 
 /// Packs so that the words of each row follow one another, with zeros up to a whole vector.
 /// The result has one f32 for each word.
@@ -29,8 +32,9 @@ pub(super) fn as_rows<'a, P: Product>(product: P, src: Mat<'a>, spare: &'a mut [
     if is_rows_of_words::<P>(src) { src } else { pack_rows(product, src, spare) }
 }
 
+/// Whether the rows of `src` are already what [`pack_rows`] would make of them.
 pub(super) fn is_rows_of_words<P: Product>(src: Mat<'_>) -> bool {
-    P::WORD_ELEMS * P::ELEM_BYTES == Elem::F32.size_bytes()
+    P::WORD_ELEMS * P::ELEM_BYTES == WORD_BYTES
         && src.cols().is_contiguous()
         && src.cols().len().is_multiple_of(P::WORD_ELEMS)
 }
@@ -89,6 +93,7 @@ unsafe fn pack<P: Product, const PANELS: bool>(product: P, src: Mat<'_>, dst: La
     let (rows, depth) = src.shape();
     let words = depth.div_ceil(P::WORD_ELEMS);
     let mut square = [simd.splat(0.0); MAX_LANES];
+
     let across = src.cols().stride_elems().filter(|_| src.is_column_major() && depth > 0);
     // SAFETY: every load starts in a row of `src` (at or past its end only across K), and every
     // store stays inside the squares that cover it.
@@ -105,6 +110,9 @@ unsafe fn pack<P: Product, const PANELS: bool>(product: P, src: Mat<'_>, dst: La
                 for i in (0..rows).step_by(P::LANES) {
                     for word in (0..words).step_by(P::LANES) {
                         for (n, v) in square[..P::LANES].iter_mut().enumerate() {
+                            prefetch(
+                                src.at((i + n + P::LANES).min(rows - 1), word * P::WORD_ELEMS),
+                            );
                             *v = load_along(product, src, (i + n).min(rows - 1), word);
                         }
                         simd.transpose(&mut square);
@@ -116,9 +124,12 @@ unsafe fn pack<P: Product, const PANELS: bool>(product: P, src: Mat<'_>, dst: La
             }
             (Some(stride), true) => {
                 for word in 0..words {
-                    for part in pieces(0..rows, P::LANES) {
-                        let v = load_across(product, src, stride, part.start, word);
-                        simd.write(dst.at::<P>(part.start, word), v);
+                    for i in (0..rows).step_by(P::LANES) {
+                        prefetch_across::<P>(src, stride, i, word + LEAD_WORDS);
+                        simd.write(
+                            dst.at::<P>(i, word),
+                            load_across(product, src, stride, i, word),
+                        );
                     }
                 }
             }
@@ -126,6 +137,7 @@ unsafe fn pack<P: Product, const PANELS: bool>(product: P, src: Mat<'_>, dst: La
                 for word in (0..words).step_by(P::LANES) {
                     for i in (0..rows).step_by(P::LANES) {
                         for (n, v) in square[..P::LANES].iter_mut().enumerate() {
+                            prefetch_across::<P>(src, stride, i, word + n + LEAD_WORDS);
                             *v = load_across(product, src, stride, i, word + n);
                         }
                         simd.transpose(&mut square);
@@ -178,13 +190,7 @@ pub(super) unsafe fn load_across<P: Product>(
     let k = word * P::WORD_ELEMS;
     let (count, depth) = (src.rows().len() - i, src.cols().len().saturating_sub(k));
     let stride_bytes = stride_elems.wrapping_mul(P::ELEM_BYTES);
-    let start =
-        src.as_ptr().wrapping_add(k.wrapping_mul(stride_bytes)).wrapping_add(i * P::ELEM_BYTES);
-    // Hardware does not see the pattern in short runs that lie pages apart.
-    prefetch(start.wrapping_add(stride_bytes.wrapping_mul(16)));
-    if P::WORD_ELEMS > 1 {
-        prefetch(start.wrapping_add(stride_bytes.wrapping_mul(17)));
-    }
+    let start = address_across::<P>(src, stride_elems, i, k);
     // SAFETY: `count` rows and `depth` columns are left from `start` on.
     unsafe {
         if count >= P::LANES && depth >= P::WORD_ELEMS {
@@ -195,4 +201,29 @@ pub(super) unsafe fn load_across<P: Product>(
             product.simd().splat(0.0)
         }
     }
+}
+
+/// Asks for what [`load_across`] will read. Hardware sees no pattern in runs that lie pages apart.
+#[inline(always)]
+pub(super) fn prefetch_across<P: Product>(
+    src: Mat<'_>,
+    stride_elems: usize,
+    i: usize,
+    word: usize,
+) {
+    for n in 0..P::WORD_ELEMS {
+        prefetch(address_across::<P>(src, stride_elems, i, word * P::WORD_ELEMS + n));
+    }
+}
+
+/// `src.at(i, k)` for contiguous columns, without looking at the layout again.
+#[inline(always)]
+pub(super) fn address_across<P: Product>(
+    src: Mat<'_>,
+    stride_elems: usize,
+    i: usize,
+    k: usize,
+) -> *const u8 {
+    src.as_ptr()
+        .wrapping_add(k.wrapping_mul(stride_elems).wrapping_add(i).wrapping_mul(P::ELEM_BYTES))
 }

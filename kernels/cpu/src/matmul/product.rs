@@ -7,7 +7,7 @@ use std::hint::black_box;
 use std::marker::PhantomData;
 use std::time::Instant;
 
-use crate::simd::Simd;
+use crate::simd::{QUAD_LANES, Simd};
 use crate::{Elem, Scalar};
 
 pub(crate) type Vector<P> = <<P as Product>::Simd as Simd>::Vector;
@@ -25,6 +25,9 @@ pub(crate) trait Product: Copy {
     /// The elements along K in one vector of words.
     const VECTOR_ELEMS: usize = Self::LANES * Self::WORD_ELEMS;
 
+    /// The vectors on one side of a register tile whose other side is six.
+    const TILE_VECTORS: usize = Self::Simd::REGISTERS / 8;
+
     fn simd(self) -> Self::Simd;
 
     /// Like [`Simd::enter`], with the multiply instruction enabled too.
@@ -38,6 +41,12 @@ pub(crate) trait Product: Copy {
     /// # Safety
     /// `count <= VECTOR_ELEMS`, and that many elements at `src` are readable.
     unsafe fn load_along(self, src: *const u8, count: usize) -> Vector<Self>;
+
+    /// Makes [`QUAD_LANES`] words of elements that are consecutive along K, and repeats them.
+    ///
+    /// # Safety
+    /// That many words' elements at `src` are readable.
+    unsafe fn load_quad(self, src: *const u8) -> Vector<Self>;
 
     /// Makes one word for each of `count` consecutive elements across K, padded with zeros.
     /// The words take `depth` such runs, `stride_bytes` apart.
@@ -87,6 +96,12 @@ impl<S: Simd, T: Scalar> Product for Widened<S, T> {
     unsafe fn load_along(self, src: *const u8, count: usize) -> S::Vector {
         // SAFETY: the caller vouches for the elements.
         unsafe { self.0.load(T::ELEM, src, count) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_quad(self, src: *const u8) -> S::Vector {
+        // SAFETY: the caller vouches for the elements.
+        self.0.widen(T::ELEM, unsafe { self.0.load_repeated(src, QUAD_LANES * Self::ELEM_BYTES) })
     }
 
     #[inline(always)]

@@ -40,10 +40,9 @@ impl Simd for Avx2 {
         fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, sum: __m256) -> __m256 { _mm256_fmadd_ps(a, b, sum) }
 
-        fn sum_lanes(v: __m256) -> f32 {
-            let four = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps::<1>(v));
-            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        fn add_pairs(a: __m256, b: __m256) -> __m256 {
+            let by_halves = _mm256_castps_pd(_mm256_hadd_ps(a, b));
+            _mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(by_halves))
         }
 
         fn zip(a: __m256, b: __m256) -> [__m256; 2] {
@@ -76,6 +75,19 @@ impl Simd for Avx2 {
             let wide = _mm256_srli_epi32::<16>(rounded);
             let (low, high) = (_mm256_castsi256_si128(wide), _mm256_extracti128_si256::<1>(wide));
             _mm256_castsi256_ps(_mm256_zextsi128_si256(_mm_packus_epi32(low, high)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_repeated(self, src: *const u8, len_bytes: usize) -> __m256 {
+        // SAFETY: `self` proves the features, and each arm reads exactly `len_bytes`.
+        unsafe {
+            _mm256_castsi256_ps(match len_bytes {
+                2 => _mm256_set1_epi16(src.cast::<i16>().read_unaligned()),
+                4 => _mm256_set1_epi32(src.cast::<i32>().read_unaligned()),
+                8 => _mm256_set1_epi64x(src.cast::<i64>().read_unaligned()),
+                _ => _mm256_broadcastsi128_si256(_mm_loadu_si128(src.cast())),
+            })
         }
     }
 }

@@ -46,7 +46,12 @@ impl Simd for Avx512 {
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, sum: __m512) -> __m512 { _mm512_fmadd_ps(a, b, sum) }
-        fn sum_lanes(v: __m512) -> f32 { _mm512_reduce_add_ps(v) }
+
+        fn add_pairs(a: __m512, b: __m512) -> __m512 {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            _mm512_add_ps(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b))
+        }
 
         fn zip(a: __m512, b: __m512) -> [__m512; 2] {
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
@@ -91,6 +96,19 @@ impl Simd for Avx512 {
                 32 => _mm512_zextps256_ps512(_mm256_loadu_ps(src.cast())),
                 _ => _mm512_castsi512_ps(_mm512_maskz_loadu_epi16(mask(len_bytes), src.cast())),
             }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_repeated(self, src: *const u8, len_bytes: usize) -> __m512 {
+        // SAFETY: `self` proves the features, and each arm reads exactly `len_bytes`.
+        unsafe {
+            _mm512_castsi512_ps(match len_bytes {
+                2 => _mm512_set1_epi16(src.cast::<i16>().read_unaligned()),
+                4 => _mm512_set1_epi32(src.cast::<i32>().read_unaligned()),
+                8 => _mm512_set1_epi64(src.cast::<i64>().read_unaligned()),
+                _ => _mm512_broadcast_i32x4(_mm_loadu_si128(src.cast())),
+            })
         }
     }
 

@@ -12,7 +12,7 @@ mod cpu;
 mod neon;
 mod portable;
 
-pub(crate) use cpu::{CACHE_LINE_BYTES, l2_bytes, matrix_unit_elems, prefetch};
+pub(crate) use cpu::{CACHE_LINE_BYTES, l2_bytes, matrix_unit_elems, prefetch, prefetch_to_l1};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
@@ -25,6 +25,9 @@ use crate::{Elem, Mat};
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
+
+/// The lanes in a quad: 128 bits, the widest piece that every instruction set can repeat.
+pub(crate) const QUAD_LANES: usize = 4;
 
 /// Room for one vector in memory.
 pub(crate) type Staging = [u8; 4 * MAX_LANES];
@@ -46,7 +49,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + sum`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
-    fn sum_lanes(self, v: Self::Vector) -> f32;
+    /// `a0+a1 a2+a3 ... b0+b1 b2+b3 ...`.
+    fn add_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a0 b0 a1 b1 ...`, as two vectors.
     fn zip(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
     /// Replaces every NaN by [`QUIET_NAN`].
@@ -73,6 +77,25 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         v
     }
 
+    /// Fills a vector with copies of a few bytes.
+    ///
+    /// # Safety
+    /// `len_bytes` is 2, 4, 8 or 16, and that many bytes at `src` are readable.
+    #[inline(always)]
+    unsafe fn load_repeated(self, src: *const u8, len_bytes: usize) -> Self::Vector {
+        let mut v = self.splat(0.0);
+        for copy in 0..size_of_val(&v) / len_bytes {
+            // SAFETY: the caller vouches for `src`, and the copies tile the vector.
+            unsafe {
+                src.copy_to_nonoverlapping(
+                    (&raw mut v).cast::<u8>().add(copy * len_bytes),
+                    len_bytes,
+                )
+            };
+        }
+        v
+    }
+
     /// Writes the start of a vector.
     ///
     /// # Safety
@@ -90,13 +113,17 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     unsafe fn load(self, elem: Elem, src: *const u8, count: usize) -> Self::Vector {
         // SAFETY: the caller vouches for these bytes.
-        unsafe {
-            match elem {
-                Elem::F16 => self.widen_f16(self.load_bytes(src, 2 * count)),
-                Elem::BF16 => self.widen_bf16(self.load_bytes(src, 2 * count)),
-                Elem::F32 => self.load_bytes(src, 4 * count),
-                Elem::Bytes(_) => unreachable!(),
-            }
+        self.widen(elem, unsafe { self.load_bytes(src, count * elem.size_bytes()) })
+    }
+
+    /// Converts the floats at the start of the vector to f32.
+    #[inline(always)]
+    fn widen(self, elem: Elem, v: Self::Vector) -> Self::Vector {
+        match elem {
+            Elem::F16 => self.widen_f16(v),
+            Elem::BF16 => self.widen_bf16(v),
+            Elem::F32 => v,
+            Elem::Bytes(_) => unreachable!(),
         }
     }
 

@@ -33,7 +33,7 @@ impl Simd for Neon {
         fn add(a: Vector, b: Vector) -> Vector { vaddq_f32(a, b) }
         fn div(a: Vector, b: Vector) -> Vector { vdivq_f32(a, b) }
         fn mul_add(a: Vector, b: Vector, sum: Vector) -> Vector { vfmaq_f32(sum, a, b) }
-        fn sum_lanes(v: Vector) -> f32 { vaddvq_f32(v) }
+        fn add_pairs(a: Vector, b: Vector) -> Vector { vpaddq_f32(a, b) }
         fn zip(a: Vector, b: Vector) -> [Vector; 2] { [vzip1q_f32(a, b), vzip2q_f32(a, b)] }
         fn unify_nans(v: Vector) -> Vector { vbslq_f32(vceqq_f32(v, v), v, vdupq_n_f32(QUIET_NAN)) }
 

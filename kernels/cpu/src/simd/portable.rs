@@ -58,8 +58,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn sum_lanes(self, v: Vector) -> f32 {
-        (v[0] + v[2]) + (v[1] + v[3])
+    fn add_pairs(self, a: Vector, b: Vector) -> Vector {
+        [a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]]
     }
 
     #[inline(always)]

@@ -78,8 +78,8 @@ impl Case {
 const DENSE: &[Layout] = &[RowMajor, ColMajor];
 
 /// One shape for each kernel, with ragged edges.
-const KINDS: [(usize, usize, usize); 5] =
-    [(2, 67, 70), (70, 67, 3), (15, 35, 81), (50, 33, 71), (5, 3, 7)];
+const KINDS: [(usize, usize, usize); 7] =
+    [(2, 291, 70), (70, 67, 3), (15, 131, 81), (21, 171, 23), (50, 33, 71), (13, 9, 50), (5, 3, 7)];
 
 /// Each kind of shape with each type and each pair of input layouts.
 fn for_each_kind(
@@ -98,7 +98,7 @@ fn any_shape_and_layout_rounds_once() {
     let random = &mut Random(1);
     for _ in 0..1500 {
         let (elem, shape) =
-            (random.pick(&FLOATS), (random.len(110), random.len(140), random.len(110)));
+            (random.pick(&FLOATS), (random.len(110), random.len(330), random.len(110)));
         let inputs = random.pick(&[INPUTS, DENSE]);
         Case::new(random, elem, shape, [inputs, inputs, OUTPUTS], eighths).check_exactly();
     }
@@ -107,12 +107,28 @@ fn any_shape_and_layout_rounds_once() {
 #[test]
 fn problems_larger_than_a_block() {
     let random = &mut Random(2);
-    let long = [(3, 4201, 9), (2, 1100, 70), (2, 40, 4200), (50, 1101, 67), (49, 20, 1100)];
+    let long = [
+        (3, 4201, 9),
+        (5, 8203, 7),
+        (43, 2100, 45),
+        (2, 1100, 70),
+        (1, 40, 8300),
+        (38, 9, 600),
+        (50, 1101, 67),
+        (49, 20, 1100),
+        (530, 5, 540),
+    ];
     for (elem, shape) in FLOATS.into_iter().flat_map(|elem| long.map(|shape| (elem, shape))) {
         for b in DENSE {
             Case::new(random, elem, shape, [DENSE, &[*b], DENSE], eighths).check_exactly();
         }
     }
+}
+
+#[test]
+fn more_sums_than_the_scratch_memory_holds() {
+    let layouts: [&[Layout]; 3] = [&[RowMajor], &[RowMajor], &[RowMajor]];
+    Case::new(&mut Random(7), Elem::F32, (12_400, 513, 32), layouts, eighths).check_exactly();
 }
 
 #[test]
@@ -144,11 +160,13 @@ fn full_precision_inputs_accumulate_in_f32() {
 }
 
 #[test]
-fn offsets_past_32_bits() {
+fn offsets_past_31_bits() {
     let random = &mut Random(5);
-    for_each_kind(&[FarRows, FarCols], |elem, shape, layouts| {
-        Case::new(random, elem, shape, layouts, eighths).check_exactly();
-    });
+    for shape in KINDS {
+        for [ab, c] in [[FarRows, FarCols], [FarCols, FarRows]] {
+            Case::new(random, Elem::BF16, shape, [&[ab], &[ab], &[c]], eighths).check_exactly();
+        }
+    }
 }
 
 #[test]

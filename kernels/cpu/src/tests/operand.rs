@@ -24,7 +24,7 @@ pub(super) enum Layout {
     SameRows,
     SameCols,
     Constant,
-    /// Row-major, with the last row more than 2^32 elements from the first.
+    /// Row-major, with the last row more than 2^31 elements from the first.
     FarRows,
     FarCols,
 }
@@ -51,7 +51,7 @@ impl Operand {
     pub fn new(random: &mut Random, elem: Elem, (m, n): (usize, usize), layout: Layout) -> Self {
         let even = |len, stride| ((0..len).map(|i| i * stride).collect(), Some(stride));
         let table = |len, stride| ((0..len).map(|i| ((len - i) ^ 1) * stride).collect(), None);
-        let far = |len: usize| even(len, (1 << 32) / (len.max(2) - 1) + 1);
+        let far = |len: usize| even(len, (1 << 31) / (len.max(2) - 1) + 1);
         let axes: [(Vec<usize>, _); 2] = match layout {
             RowMajor => [even(m, n), even(n, 1)],
             ColMajor => [even(m, 1), even(n, m)],
@@ -68,7 +68,7 @@ impl Operand {
         };
         let last = axes[0].0.iter().max().zip(axes[1].0.iter().max());
         let len_bytes = last.map_or(0, |(row, col)| (row + col + 1) * elem.size_bytes());
-        let open_bytes = len_bytes.next_multiple_of(GUARD_BYTES);
+        let open_bytes = len_bytes.max(1).next_multiple_of(GUARD_BYTES);
         let skip_bytes = random.pick(&[0, open_bytes - len_bytes]);
         let map_bytes = open_bytes + 2 * GUARD_BYTES;
         // SAFETY: everything touched lies inside the fresh mapping.
