@@ -90,6 +90,18 @@ impl Tensor {
         }
         Self { data, dtype, device, shape, strides_elems }
     }
+
+    /// How much storage it needs, if it starts `offset_elems` into that storage.
+    pub fn reach_bytes(&self, offset_elems: usize) -> usize {
+        if self.shape.contains(&0) {
+            return 0;
+        }
+        let spans = self.shape.iter().zip(&self.strides_elems);
+        let spans = spans.map(|(len, &stride_elems)| (len - 1).saturating_mul(stride_elems));
+        spans
+            .fold(offset_elems + 1, usize::saturating_add)
+            .saturating_mul(self.dtype.elem.size_bytes())
+    }
 }
 
 impl fmt::Display for Tensor {

@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::time::Duration;
 
 /// The result of anything that involves peers.
@@ -76,6 +77,13 @@ impl Error {
     /// Whether the ranks are still in step, so that the next call can succeed.
     pub fn is_recoverable(&self) -> bool {
         matches!(self, Self::Setup { .. } | Self::Disagreement(_) | Self::Refused { .. })
+    }
+
+    /// The error for a panic that was caught.
+    pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or_default();
+        Self::Local(format!("internal error: {text}"))
     }
 
     /// A disagreement, told in rank order so that both ranks report the same text.

@@ -54,7 +54,7 @@ impl Team {
         let call = Call::new(self, Some(fingerprint));
         let run = || body(&call).and_then(|value| call.agree().map(|()| value));
         let result = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
-            self.give_up(&Error::Local("internal error".into()));
+            self.give_up(&Error::from_panic(&*panic));
             resume_unwind(panic)
         });
         self.all_started = result.is_ok();

@@ -108,11 +108,8 @@ impl Run<'_> {
             Ok(())
         };
         // A panic must neither unwind into the pool nor leave the other threads waiting.
-        let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
-            Err(Error::Local(format!("internal error: {text}")))
-        });
+        let result = catch_unwind(AssertUnwindSafe(work))
+            .unwrap_or_else(|panic| Err(Error::from_panic(&*panic)));
         if let Err(error) = result {
             // The first error is the cause.
             let _ = self.failure.set(error);

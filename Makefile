@@ -1,0 +1,63 @@
+# Every target sets up what it needs in .venv/. It takes Rust, a C++ compiler, make and Python.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+BIN := $(VENV)/bin
+CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp')
+
+export PIP_QUIET := 1
+export VIRTUAL_ENV := $(VENV)
+export PYO3_PYTHON := $(BIN)/python
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo bench test build lint format test-rust test-neon test-python test-install wheel
+
+demo: build
+	$(BIN)/shmem-ops demo
+
+bench: build
+	$(BIN)/shmem-ops bench
+
+test: lint test-rust test-neon test-python
+
+build: $(VENV)/.build-tools
+	$(BIN)/maturin develop --release --quiet
+
+wheel: $(VENV)/.build-tools
+	$(BIN)/maturin build --release --out dist
+
+lint: $(VENV)/.test-tools
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --quiet -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/mypy
+
+format: $(VENV)/.test-tools
+	cargo fmt --all
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+test-rust:
+	cargo test --workspace --exclude shmem-torch --quiet
+
+test-neon: $(VENV)/.build-tools
+	kernels/cpu/test-neon.sh
+
+test-python: build $(VENV)/.test-tools
+	$(BIN)/pytest
+
+# Downloads two more releases of torch, so it is not part of `make test`.
+test-install: wheel
+	PYTHON=$(PYTHON) tests/install.sh
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%-tools: requirements/%.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r $<
+	touch $@
+
+$(VENV)/.test-tools: $(VENV)/.build-tools

@@ -1,0 +1,34 @@
+"""Fused compute-communication operators for PyTorch.
+
+Importing the package registers the operators under ``torch.ops.shmem``. The functions here are
+the same operators, typed and documented. A group connects on its first use, and is released when
+its process group is destroyed.
+"""
+
+import torch  # noqa: F401  # Loads libtorch, which the extension links to.
+
+from shmem_ops import _native
+from shmem_ops._functional import (
+    all_gather,
+    all_reduce,
+    allgather_matmul,
+    matmul_allreduce,
+    matmul_reduce_scatter,
+    reduce_scatter,
+)
+
+__version__ = _native.__version__
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "allgather_matmul",
+    "matmul_allreduce",
+    "matmul_reduce_scatter",
+    "reduce_scatter",
+    "stats",
+]
+
+
+def stats() -> dict[str, dict[str, int]]:
+    """How this process's calls ran: ``{operator: {"fused": calls, "serial": calls}}``."""
+    return {name: {"fused": fused, "serial": serial} for name, fused, serial in _native.counts()}

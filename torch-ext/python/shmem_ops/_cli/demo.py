@@ -1,0 +1,51 @@
+"""Run a tensor-parallel MLP, check it against the serial version, and print the speed-up."""
+
+import argparse
+import statistics
+from types import ModuleType
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import shmem_ops
+from shmem_ops import _native
+from shmem_ops._cli import launch, rivals, timing
+
+_TOKENS_PER_RANK = 128
+_HIDDEN = 1024
+_INNER_PER_RANK = 2048
+
+add_arguments = launch.add_arguments
+
+
+def run(options: argparse.Namespace) -> None:
+    launch.on_ranks(_demo, options)
+
+
+@torch.inference_mode()
+def _demo(_: argparse.Namespace) -> None:
+    ranks = dist.get_world_size()
+    torch.manual_seed(dist.get_rank())
+    x = torch.randn(_TOKENS_PER_RANK, _HIDDEN).bfloat16()
+    up = (torch.randn(_INNER_PER_RANK, _HIDDEN) / _HIDDEN**0.5).bfloat16()
+    down = (torch.randn(_HIDDEN, _INNER_PER_RANK) / _INNER_PER_RANK**0.5).bfloat16()
+
+    def mlp(operators: ModuleType) -> Tensor:
+        inner, _gathered = operators.allgather_matmul(x, up.t())
+        y: Tensor = operators.matmul_reduce_scatter(torch.nn.functional.gelu(inner), down.t())
+        return y
+
+    launch.say(
+        f"Tensor-parallel MLP on {ranks} ranks: {ranks * _TOKENS_PER_RANK} tokens, "
+        f"{_HIDDEN} -> {ranks * _INNER_PER_RANK} -> {_HIDDEN}, bfloat16, "
+        f"on the CPU ({_native.engines()[0]})"
+    )
+    difference = rivals.check("the fused MLP", mlp(shmem_ops), mlp(rivals))
+    path = "fused" if shmem_ops.stats()["allgather_matmul"]["fused"] else "on its serial path"
+    launch.say(f"shmem-ops ran {path}, and matches serial (largest difference {difference:.2g})")
+
+    times = timing.race({"fused": lambda: mlp(shmem_ops), "serial": lambda: mlp(rivals)}, 15)
+    launch.say(f"  Gloo + matmul {statistics.median(times['serial']) * 1e3:7.2f} ms")
+    launch.say(f"  shmem-ops     {statistics.median(times['fused']) * 1e3:7.2f} ms")
+    launch.say(f"  speed-up      {timing.paired_ratio(times['serial'], times['fused']):7.2f}x")

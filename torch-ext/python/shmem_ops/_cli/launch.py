@@ -1,0 +1,76 @@
+"""Runs a command on several ranks: those of ``torchrun``, or new local processes."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import ProcessException, start_processes
+
+Body = Callable[[argparse.Namespace], None]
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks", type=positive, default=2, help="ranks to start, unless under torchrun (2)"
+    )
+    parser.add_argument("--threads", type=positive, default=1, help="threads for each rank (1)")
+
+
+def rank_count(options: argparse.Namespace) -> int:
+    return int(os.environ["WORLD_SIZE"]) if _under_launcher() else int(options.ranks)
+
+
+def on_ranks(body: Body, options: argparse.Namespace) -> None:
+    """Calls ``body`` on every rank, with the default process group ready."""
+    if _under_launcher():
+        _rank_main(int(os.environ.get("LOCAL_RANK", os.environ["RANK"])), body, options, None)
+        return
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (body, options, Path(folder, "store"))
+        try:
+            start_processes(_rank_main, arguments, options.ranks)
+        except ProcessException as failure:
+            cause = str(failure).strip().splitlines()[-1]
+            raise SystemExit(f"rank {failure.error_index} failed: {cause}") from None
+
+
+def say(text: str) -> None:
+    """Prints once for all ranks."""
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def _under_launcher() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _rank_main(index: int, body: Body, options: argparse.Namespace, store: Path | None) -> None:
+    # Before the process group starts its threads, which inherit the affinity.
+    _pin(index, int(os.environ.get("LOCAL_WORLD_SIZE", rank_count(options))), options.threads)
+    torch.set_num_threads(options.threads)
+    own: dict[str, Any] = {}
+    if store is not None:
+        own = {"init_method": store.as_uri(), "rank": index, "world_size": options.ranks}
+    dist.init_process_group("gloo", **own)
+    body(options)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _pin(index: int, local_ranks: int, threads: int) -> None:
+    """Gives the rank cores of its own, if there are enough."""
+    cores = sorted(os.sched_getaffinity(0))
+    if local_ranks * threads <= len(cores):
+        os.sched_setaffinity(0, cores[index * threads : (index + 1) * threads])

@@ -1,0 +1,83 @@
+//! One call, from the dispatcher's stack to its results.
+
+use std::error::Error;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+
+use shmem_ops::semantics::Call;
+use shmem_ops::tensor::Device;
+
+use crate::arguments::Arguments;
+use crate::bridge::ffi;
+use crate::groups::{self, Link};
+use crate::host::Torch;
+use crate::operators::{OPERATORS, Operator};
+use crate::tensors::Results;
+
+/// Every failure ends as the text of a `RuntimeError`.
+pub type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
+
+pub fn dispatch(index: usize, stack: Pin<&mut ffi::Stack>) -> Result<(), String> {
+    let operator = &OPERATORS[index];
+    let outcome = catch_unwind(AssertUnwindSafe(|| run(operator, stack)));
+    let outcome =
+        outcome.unwrap_or_else(|panic| Err(shmem_symm::Error::from_panic(&*panic).into()));
+    outcome.map_err(|error| message(operator.name, &error.to_string()))
+}
+
+/// Takes this rank's turn in a call that never reached the dispatcher's kernel.
+pub fn refuse(operator: &str, group: &str, reason: &str) -> String {
+    if let Ok(group) = groups::find(group) {
+        group.refuse(&message(operator, reason));
+    }
+    message(operator, reason)
+}
+
+fn message(operator: &str, reason: &str) -> String {
+    format!("shmem.{operator}: {reason}")
+}
+
+fn run(operator: &Operator, mut stack: Pin<&mut ffi::Stack>) -> Result<()> {
+    let arguments = Arguments::take(&operator.parameters, stack.as_mut())?;
+    let group = groups::find(arguments.str("group"))?;
+    let mut results = Results::beside(arguments.first_tensor());
+    let call = (operator.request)(&arguments)
+        .and_then(|request| request.check(group.size, &mut results))
+        .inspect_err(|refusal| group.refuse(&message(operator.name, &refusal.0)))?;
+
+    group.with_link(|link| match run_fused(link, &call)? {
+        None => {
+            operator.fused_calls.add();
+            Ok(())
+        }
+        Some(reason) => {
+            group.python.run_serially(operator.name, &reason, &arguments, &results.tensors)?;
+            operator.serial_calls.add();
+            Ok(())
+        }
+    })?;
+    for (index, tensor) in results.tensors.iter().enumerate() {
+        stack.as_mut().put_result(index, tensor)?;
+    }
+    Ok(())
+}
+
+/// Runs the call, or says why it has to run serially. Either way all ranks are making it.
+fn run_fused(link: Link<'_>, call: &Call) -> Result<Option<String>> {
+    match link {
+        Link::Team(group) if call.device == Device::CPU => {
+            // SAFETY: the arguments and results are held until the call returns. As with any
+            // torch operator, it is for the program not to write to an argument meanwhile.
+            unsafe { group.run(call, &Torch, Some(&Torch)) }?;
+            Ok(None)
+        }
+        Link::Team(group) => {
+            group.team.call(&call.fingerprint, |_| Ok(()))?;
+            Ok(Some(format!("there is no fused back end for {} tensors", call.device.kind)))
+        }
+        Link::Apart { python, reason } => {
+            python.agree(Ok(&call.fingerprint))?;
+            Ok(Some(reason.into()))
+        }
+    }
+}

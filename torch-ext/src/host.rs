@@ -1,0 +1,65 @@
+//! What torch does for the CPU executor: it lends its threads, and its matmul.
+
+use shmem_cpu::{Axis, Elem, Engine, Tile};
+use shmem_ops::executor::cpu::Threads;
+use shmem_ops::tensor::DType;
+
+use crate::bridge::ffi::{self, Blob};
+use crate::tensors;
+
+pub struct Torch;
+
+pub struct Job<'a>(&'a (dyn Fn(usize) + Sync));
+
+impl Job<'_> {
+    pub fn run(&self, worker: usize) {
+        self.0(worker);
+    }
+}
+
+impl Threads for Torch {
+    fn count(&self) -> usize {
+        ffi::thread_count().unwrap_or(1).max(1)
+    }
+
+    fn run(&self, workers: usize, job: &(dyn Fn(usize) + Sync)) {
+        if ffi::parallel_for(workers, &Job(job)).is_err() {
+            // One worker finishes whatever the pool left.
+            job(0);
+        }
+    }
+}
+
+impl Engine for Torch {
+    fn name(&self) -> &'static str {
+        "torch"
+    }
+
+    fn matmul(&self, mut tile: Tile<'_>) {
+        match blobs(&mut tile) {
+            // SAFETY: the blobs describe the tile's matrices, and we hold its `c` exclusively.
+            Some(([a, b, addend, c], dtype)) => unsafe { ffi::matmul(&a, &b, &addend, &c, dtype) }
+                .unwrap_or_else(|error| panic!("torch's matmul failed: {error}")),
+            None => shmem_cpu::engines()[0].matmul(tile),
+        }
+    }
+}
+
+/// The tile as torch takes it: evenly strided, not empty, and all of one type.
+fn blobs(tile: &mut Tile<'_>) -> Option<([Blob; 4], i32)> {
+    let dtype =
+        [DType::BF16, DType::F16, DType::F32].into_iter().find(|t| t.elem == tile.a.elem())?;
+    let level = |axis: Axis<'_>| match axis {
+        Axis::Strided { len: len @ 1.., stride_elems } => Some((len as i64, stride_elems as i64)),
+        _ => None,
+    };
+    let blob = |address: usize, elem: Elem, rows: Axis<'_>, cols: Axis<'_>| {
+        let (rows, cols) = (level(rows)?, level(cols)?);
+        let (shape, strides_elems) = ([rows.0, cols.0], [rows.1, cols.1]);
+        (elem == dtype.elem).then_some(Blob { address, shape, strides_elems })
+    };
+    let input = |m: shmem_cpu::Mat<'_>| blob(m.as_ptr() as usize, m.elem(), m.rows(), m.cols());
+    let addend = tile.addend.map_or(Some(Blob::default()), input)?;
+    let c = blob(tile.c.as_mut_ptr() as usize, tile.c.elem(), tile.c.rows(), tile.c.cols())?;
+    Some(([input(tile.a)?, input(tile.b)?, addend, c], tensors::code(dtype)))
+}

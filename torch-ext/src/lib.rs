@@ -1,0 +1,61 @@
+//! `shmem_ops._native`: registers the operators with torch, and keeps the process's groups.
+
+mod arguments;
+mod bridge;
+mod dispatch;
+mod groups;
+mod host;
+mod operators;
+mod python;
+mod tensors;
+
+#[pyo3::pymodule]
+mod _native {
+    use pyo3::exceptions::{PyImportError, PyValueError};
+    use pyo3::prelude::*;
+
+    use crate::bridge::ffi;
+    use crate::operators::OPERATORS;
+    use crate::{dispatch, groups, tensors};
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        for (index, operator) in OPERATORS.iter().enumerate() {
+            ffi::define(index, operator.name, &operator.schema)
+                .map_err(|error| PyImportError::new_err(error.to_string()))?;
+        }
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+
+    /// Each operator's name, with its counts of fused and of serial calls.
+    #[pyfunction]
+    fn counts() -> Vec<(&'static str, u64, u64)> {
+        OPERATORS.iter().map(|op| (op.name, op.fused_calls.get(), op.serial_calls.get())).collect()
+    }
+
+    /// Lets go of the group with this name, or of all groups.
+    #[pyfunction]
+    fn release(name: Option<&str>) {
+        groups::release(name);
+    }
+
+    /// Takes this rank's turn in a call that Python refused. Returns the message to raise.
+    #[pyfunction]
+    fn refuse(py: Python<'_>, operator: &str, group: &str, reason: &str) -> String {
+        py.detach(|| dispatch::refuse(operator, group, reason))
+    }
+
+    /// The tile engines that this CPU runs, best first.
+    #[pyfunction]
+    fn engines() -> Vec<&'static str> {
+        shmem_cpu::engines().iter().map(|engine| engine.name()).collect()
+    }
+
+    /// Measures this core's peak arithmetic rate for the type that torch calls `dtype`.
+    #[pyfunction]
+    fn peak_gflops(dtype: &str) -> PyResult<f64> {
+        let dtype = tensors::named(dtype).filter(|dtype| dtype.is_float());
+        let peak = dtype.and_then(|dtype| shmem_cpu::engines()[0].peak_gflops(dtype.elem));
+        peak.ok_or_else(|| PyValueError::new_err("no engine multiplies that type"))
+    }
+}

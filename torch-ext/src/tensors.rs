@@ -1,0 +1,128 @@
+//! Translates between torch's tensors and the operators' descriptions of them.
+
+use cxx::UniquePtr;
+use rustix::mm::{Advice, madvise};
+use shmem_ops::semantics::{Allocator, Refusal};
+use shmem_ops::tensor::{DType, Device, Dims, Tensor};
+use smallvec::SmallVec;
+
+use crate::bridge::ffi;
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// By `c10::ScalarType`, whose numbers are part of torch's file format and so never change.
+const DTYPES: [(i32, DType); 22] = [
+    (15, DType::BF16),
+    (5, DType::F16),
+    (6, DType::F32),
+    (0, DType::opaque("uint8", 1)),
+    (1, DType::opaque("int8", 1)),
+    (2, DType::opaque("int16", 2)),
+    (3, DType::opaque("int32", 4)),
+    (4, DType::opaque("int64", 8)),
+    (7, DType::opaque("float64", 8)),
+    (8, DType::opaque("complex32", 4)),
+    (9, DType::opaque("complex64", 8)),
+    (10, DType::opaque("complex128", 16)),
+    (11, DType::opaque("bool", 1)),
+    (23, DType::opaque("float8_e5m2", 1)),
+    (24, DType::opaque("float8_e4m3fn", 1)),
+    (25, DType::opaque("float8_e5m2fnuz", 1)),
+    (26, DType::opaque("float8_e4m3fnuz", 1)),
+    (27, DType::opaque("uint16", 2)),
+    (28, DType::opaque("uint32", 4)),
+    (29, DType::opaque("uint64", 8)),
+    (44, DType::opaque("float8_e8m0fnu", 1)),
+    (45, DType::opaque("float4_e2m1fn_x2", 1)),
+];
+
+/// By `c10::DeviceType`. torch_npu takes the slot for private use.
+const DEVICES: [(i32, &str); 6] =
+    [(0, "cpu"), (1, "cuda"), (12, "xpu"), (13, "mps"), (14, "meta"), (20, "npu")];
+
+/// The type with this code, which the argument called `name` has.
+pub fn dtype(name: &str, code: i32) -> Result<DType, Refusal> {
+    DTYPES.iter().find(|entry| entry.0 == code).map(|entry| entry.1).ok_or_else(|| {
+        Refusal(format!("{name} has a quantised or bit dtype, but must have a plain numeric one"))
+    })
+}
+
+pub fn named(name: &str) -> Option<DType> {
+    DTYPES.iter().map(|entry| entry.1).find(|dtype| dtype.name == name)
+}
+
+pub fn code(dtype: DType) -> i32 {
+    DTYPES.iter().find(|entry| entry.1 == dtype).expect("every type came from the table").0
+}
+
+/// Describes the argument called `name`, if its elements are all there to be read.
+pub fn describe(name: &str, tensor: &ffi::Tensor) -> Result<Tensor, Refusal> {
+    let Some(raw) = ffi::describe(tensor).ok().filter(|raw| raw.strided) else {
+        return Err(Refusal(format!("{name} is sparse or opaque, but must be a dense tensor")));
+    };
+    let kind = DEVICES.iter().find(|entry| entry.0 == raw.device_type);
+    let kind = kind.map_or("another device", |entry| entry.1);
+    let index = usize::try_from(raw.device_index).ok().filter(|_| kind != Device::CPU.kind);
+    let dims = |values: &[i64]| values.iter().map(|&value| value as usize).collect();
+    let tensor = Tensor {
+        data: raw.address as *mut u8,
+        dtype: dtype(name, raw.dtype)?,
+        device: Device { kind, index },
+        shape: dims(raw.shape),
+        strides_elems: dims(raw.strides_elems),
+    };
+    if kind == "meta" {
+        return Err(Refusal(format!("{name} is on device meta, but must be on one that has data")));
+    }
+    // A sharded parameter, for one, keeps its shape while its storage is freed.
+    if tensor.reach_bytes(raw.offset_elems as usize) > raw.storage_bytes as usize {
+        return Err(Refusal(format!(
+            "{name} is {tensor}, but its storage of {} bytes is too small to hold that",
+            raw.storage_bytes
+        )));
+    }
+    Ok(tensor)
+}
+
+/// A call's results, made on the device of its first argument.
+pub struct Results<'a> {
+    neighbour: &'a ffi::Tensor,
+    pub tensors: SmallVec<[UniquePtr<ffi::Tensor>; 2]>,
+}
+
+impl<'a> Results<'a> {
+    pub fn beside(neighbour: &'a ffi::Tensor) -> Self {
+        Self { neighbour, tensors: SmallVec::new() }
+    }
+}
+
+impl Allocator for Results<'_> {
+    fn allocate(&mut self, shape: &[usize], dtype: DType) -> Result<*mut u8, Refusal> {
+        let form = Tensor::contiguous(std::ptr::null_mut(), dtype, Device::CPU, shape.into());
+        let signed = |dims: &Dims| dims.iter().map(|&n| n as i64).collect::<SmallVec<[_; 5]>>();
+        let tensor = ffi::empty(
+            &signed(&form.shape),
+            &signed(&form.strides_elems),
+            code(dtype),
+            self.neighbour,
+        )
+        .map_err(|_| Refusal(format!("there is not enough memory for its result, {form}")))?;
+        let made = describe("the result", &tensor)?;
+        if made.device == Device::CPU {
+            ask_for_huge_pages(made.data, made.reach_bytes(0));
+        }
+        self.tensors.push(tensor);
+        Ok(made.data)
+    }
+}
+
+/// A large result is often fresh from the kernel, and small pages would cost a fault each.
+fn ask_for_huge_pages(data: *mut u8, len_bytes: usize) {
+    let skipped_bytes = data.align_offset(HUGE_PAGE_BYTES);
+    let whole_bytes = len_bytes.saturating_sub(skipped_bytes) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    if whole_bytes > 0 {
+        // SAFETY: the range is within a tensor of ours, and this advice changes no content.
+        let _ =
+            unsafe { madvise(data.add(skipped_bytes).cast(), whole_bytes, Advice::LinuxHugepage) };
+    }
+}
