@@ -48,6 +48,9 @@ pub enum Flag {
         /// Which of the pair's signals it is.
         signal: usize,
     },
+    /// The cross-core flags within a block, where there is a [`crate::Profile::flag_limit`]. With
+    /// B blocks, cube lane `b` signals and waits for both of the lanes `B + b` and `2B + b`.
+    Partners,
 }
 
 /// A flag's reaching a count.

@@ -35,6 +35,13 @@ pub struct Profile {
     pub send_lanes: usize,
     /// How many vector lanes sum and unpack what arrives.
     pub receive_lanes: usize,
+    /// If a cube lane can synchronise only with the two vector lanes of its block: how many sets
+    /// their flags can count. The lanes that send and receive are then one of each such pair.
+    pub flag_limit: Option<usize>,
+    /// Whether a matmul step can take an addend, and a depth of 0. If not, vector lanes do those.
+    pub cube_adds: bool,
+    /// A matmul is not cut into tiles smaller than this just to occupy more lanes.
+    pub min_tile: [usize; 2],
     /// The largest matmul step, in rows and columns of its result.
     pub max_tile: [usize; 2],
     /// The least data that is worth another core.
@@ -65,9 +72,58 @@ impl Profile {
             cube_lanes: threads.saturating_sub(comm_threads).max(1),
             send_lanes: vector_lanes,
             receive_lanes: vector_lanes,
+            flag_limit: None,
+            cube_adds: true,
+            min_tile: [1, 1],
             max_tile: [1024, 16384],
             share_bytes: 128 << 10,
             share_flops: 4 << 20,
         }
+    }
+
+    /// Atlas A2 cards with two or more `blocks` each, and a link of its own between each pair.
+    ///
+    /// The sizes follow from the vendor's figures. None has been tuned on a device.
+    pub fn a2(ranks: usize, bank_bytes: usize, blocks: usize) -> Self {
+        assert!(blocks >= 2, "one block has no lanes to both send and receive");
+        // Up to half of the workers, and the same number for every link if there are enough.
+        let (half, links) = (blocks / 2, (ranks - 1).max(1));
+        let send_lanes = if half < links { half } else { half / links * links };
+        Self {
+            ranks,
+            bank_bytes,
+            shared_memory: false,
+            depth: 2,
+            stage_align_bytes: 512,
+            chunk_bytes: 512 << 10,
+            product_bytes: 2 << 20,
+            chunk_rows: 256,
+            batch_rows: 128,
+            one_shot_bytes: 512 << 10,
+            granule: 128,
+            cube_lanes: blocks,
+            send_lanes,
+            receive_lanes: blocks - send_lanes,
+            flag_limit: Some(15),
+            cube_adds: false,
+            min_tile: [128, 128],
+            max_tile: [128, 256],
+            share_bytes: 32 << 10,
+            share_flops: 1 << 20,
+        }
+    }
+
+    /// Atlas A3 dies. They have A2's cores, but one port to a switch, which any one peer can fill.
+    /// So every sending lane is of use, however many peers there are.
+    pub fn a3(ranks: usize, bank_bytes: usize, blocks: usize) -> Self {
+        let a2 = Self::a2(ranks, bank_bytes, blocks);
+        let send_lanes = (blocks / 2).max((ranks - 1).min(blocks * 2 / 3));
+        Self { send_lanes, receive_lanes: blocks - send_lanes, chunk_bytes: 1 << 20, ..a2 }
+    }
+
+    /// The room after each bank in which fp32 tiles wait for their addend.
+    pub fn scratch_bytes(&self) -> usize {
+        let stages = if self.cube_adds { 0 } else { self.depth * self.cube_lanes };
+        stages * self.max_tile[0] * self.max_tile[1] * size_of::<f32>()
     }
 }

@@ -123,12 +123,15 @@ impl Builder<'_> {
             return message;
         }
         let stage = self.claim(channel, round, to, message.block);
-        self.copy_on(Pool::Send, message, stage);
+        match self.profile.shared_memory {
+            true => self.copy_on(Pool::Send, message, stage),
+            false => self.put(to, message, stage),
+        }
         stage
     }
 
     fn announce(&mut self, channel: Channel, round: usize, to: usize, stage: Region) {
-        let lane = self.lanes.fixed(Pool::Send, to);
+        let lane = self.lanes.fixed(Pool::Send, self.lanes_to(to).start);
         self.lanes.wait(lane, self.hazards.before_read(stage));
         self.lanes.signal(lane, channel.ready(to, round));
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::relay;
 use crate::Profile;
 use crate::plan::{Core, Event, Flag, Lane, Step};
 
@@ -15,7 +16,10 @@ pub enum Pool {
 }
 
 pub struct Lanes {
-    drafts: Vec<Draft>,
+    /// Every step with its lane, in program order.
+    program: Vec<(usize, Step)>,
+    /// The highest count of each flag that each lane is known to be past.
+    seen: Vec<HashMap<Flag, u32>>,
     /// How many lanes each pool has.
     counts: [usize; 3],
     /// How many steps each pool has been dealt.
@@ -23,18 +27,11 @@ pub struct Lanes {
     awaited: HashSet<Event>,
 }
 
-#[derive(Default)]
-struct Draft {
-    steps: Vec<Step>,
-    /// The highest count of each flag that the lane is known to be past.
-    seen: HashMap<Flag, u32>,
-}
-
 impl Lanes {
     pub fn new(profile: &Profile) -> Self {
         let counts = [profile.cube_lanes, profile.send_lanes, profile.receive_lanes];
-        let drafts = (0..counts.iter().sum()).map(|_: usize| Draft::default()).collect();
-        Self { drafts, counts, dealt: [0; 3], awaited: HashSet::new() }
+        let seen = vec![HashMap::new(); counts.iter().sum()];
+        Self { program: Vec::new(), seen, counts, dealt: [0; 3], awaited: HashSet::new() }
     }
 
     pub fn count(&self, pool: Pool) -> usize {
@@ -57,12 +54,11 @@ impl Lanes {
         let mut events: Vec<_> = events.into_iter().collect();
         // A flag's highest count implies the others.
         events.sort_by_key(|event| std::cmp::Reverse(event.count));
-        let draft = &mut self.drafts[lane];
         for event in events {
-            let seen = draft.seen.entry(event.flag).or_default();
+            let seen = self.seen[lane].entry(event.flag).or_default();
             if *seen < event.count {
                 *seen = event.count;
-                draft.steps.push(Step::Wait(event));
+                self.program.push((lane, Step::Wait(event)));
                 self.awaited.insert(event);
             }
         }
@@ -70,30 +66,37 @@ impl Lanes {
 
     /// Adds a step that does work, and returns the event of its completion.
     pub fn run(&mut self, lane: usize, step: Step) -> Event {
-        let (draft, flag) = (&mut self.drafts[lane], Flag::Lane(lane));
-        let count = draft.seen.entry(flag).or_default();
+        let flag = Flag::Lane(lane);
+        let count = self.seen[lane].entry(flag).or_default();
         *count += 1;
         let done = Event { flag, count: *count };
-        draft.steps.extend([step, Step::Signal(done)]);
+        self.program.extend([(lane, step), (lane, Step::Signal(done))]);
         done
     }
 
     /// Adds a signal to a peer.
     pub fn signal(&mut self, lane: usize, event: Event) {
-        self.drafts[lane].steps.push(Step::Signal(event));
+        self.program.push((lane, Step::Signal(event)));
     }
 
-    pub fn finish(self) -> Vec<Lane> {
-        let needed = |step: &Step| match step {
+    pub fn finish(mut self, flag_limit: Option<usize>) -> Vec<Lane> {
+        self.program.retain(|(_, step)| match step {
             Step::Signal(event @ Event { flag: Flag::Lane(_), .. }) => self.awaited.contains(event),
             _ => true,
+        });
+        let cubes = self.count(Pool::Cube);
+        let lanes = match flag_limit {
+            Some(limit) => relay::lanes(self.program, cubes, limit),
+            None => {
+                let mut lanes = vec![Vec::new(); self.seen.len()];
+                self.program.into_iter().for_each(|(lane, step)| lanes[lane].push(step));
+                lanes
+            }
         };
-        let lane = |(index, Draft { mut steps, .. })| {
-            steps.retain(needed);
+        let lane = |(index, mut steps): (_, Vec<_>)| {
             steps.shrink_to_fit();
-            let cube = index < self.counts[Pool::Cube as usize];
-            Lane { core: if cube { Core::Cube } else { Core::Vector }, steps }
+            Lane { core: if index < cubes { Core::Cube } else { Core::Vector }, steps }
         };
-        self.drafts.into_iter().enumerate().map(lane).collect()
+        lanes.into_iter().enumerate().map(lane).collect()
     }
 }

@@ -8,15 +8,17 @@
 mod channel;
 mod hazards;
 mod lanes;
+mod relay;
 mod tiling;
 
 pub use channel::{Channel, Route};
 use hazards::Hazards;
 use lanes::{Lanes, Pool};
+use shmem_cpu::Elem;
 pub use tiling::{Cut, Grid};
 
 use crate::plan::Step;
-use crate::{Block, Buffer, Operand, Plan, Problem, Profile, Region, Span};
+use crate::{Block, Buffer, Operand, Plan, Problem, Profile, Region, Span, Stage};
 
 /// Below this many rows a matmul's time is that of reading the weight, which is the same for all.
 const MEMORY_BOUND_ROWS: usize = 16;
@@ -31,6 +33,8 @@ pub struct Builder<'a> {
     parts: Vec<Region>,
     channels: usize,
     staging_bytes: usize,
+    /// How many tiles have passed through the scratch stages.
+    scratch_tiles: usize,
     /// The work so far, in units that are each worth a core.
     shares: f64,
 }
@@ -46,6 +50,7 @@ impl<'a> Builder<'a> {
             parts: Vec::new(),
             channels: 0,
             staging_bytes: 0,
+            scratch_tiles: 0,
             shares: 0.0,
         }
     }
@@ -53,7 +58,7 @@ impl<'a> Builder<'a> {
     pub fn finish(self) -> Plan {
         Plan {
             operands: self.problem.operands,
-            lanes: self.lanes.finish(),
+            lanes: self.lanes.finish(self.profile.flag_limit),
             parts: self.parts,
             staging_bytes: self.staging_bytes,
             useful_cores: (self.shares as usize).max(1),
@@ -96,14 +101,36 @@ impl<'a> Builder<'a> {
 
     /// `dst = a @ b + addend`, shared out over the cube lanes.
     pub fn matmul(&mut self, a: Region, b: Region, addend: Option<Region>, dst: Region) {
+        if a.width() == 0 && !self.profile.cube_adds {
+            return self.reduce(&[], 1, addend, dst);
+        }
         let rows = dst.height().max(MEMORY_BOUND_ROWS) as f64;
         let flops = 2.0 * rows * a.width() as f64 * dst.width() as f64;
         let lanes = self.share(Pool::Cube, flops / self.profile.share_flops as f64);
         for tile in Grid::for_lanes(dst.block, lanes, self.profile).blocks() {
             let (a, b, addend) =
                 (a.rows(tile.rows), b.cols(tile.cols), addend.map(|x| x.part(tile)));
-            self.push(Pool::Cube, Step::Matmul { a, b, addend, dst: dst.part(tile) });
+            let dst = dst.part(tile);
+            if addend.is_none() || self.profile.cube_adds {
+                self.push(Pool::Cube, Step::Matmul { a, b, addend, dst });
+            } else {
+                let product = self.scratch(tile);
+                self.push(Pool::Cube, Step::Matmul { a, b, addend: None, dst: product });
+                self.reduce(&[product], 1, addend, dst);
+            }
         }
+    }
+
+    /// The next of the fp32 stages that follow the bank.
+    fn scratch(&mut self, tile: Block) -> Region {
+        let [rows, cols] = self.profile.max_tile;
+        let used_bytes = self.scratch_tiles * rows * cols * Elem::F32.size_bytes();
+        let offset_bytes = self.profile.bank_bytes + used_bytes % self.profile.scratch_bytes();
+        self.scratch_tiles += 1;
+        let buffer = Buffer::Heap(Stage { rank: self.rank, offset_bytes, stride_elems: cols });
+        let stage = Region { buffer, elem: Elem::F32, block: tile.at_origin() };
+        self.hazards.claim(stage, []);
+        stage
     }
 
     /// `dst = src`.
@@ -133,6 +160,29 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// `dst = src`, where `dst` is on the peer `to`, by the lanes that serve that peer.
+    fn put(&mut self, to: usize, src: Region, dst: Region) {
+        let link = self.lanes_to(to);
+        let shares = dst.size_bytes() as f64 / self.profile.share_bytes as f64;
+        let lanes = self.share(Pool::Send, shares).min(link.len);
+        let strips = Grid::strips(dst.block, lanes, self.profile.granule).blocks();
+        for (key, strip) in link.iter().cycle().zip(strips) {
+            let step = Step::Copy { src: src.part(strip), dst: dst.part(strip) };
+            self.push_to(self.lanes.fixed(Pool::Send, key), step);
+        }
+    }
+
+    /// The sending lanes that serve a peer. Each peer has its own, so that all links are busy at
+    /// once, and none waits for another.
+    fn lanes_to(&self, peer: usize) -> Span {
+        let (ranks, lanes) = (self.ranks(), self.lanes.count(Pool::Send));
+        let link = (peer + ranks - self.rank - 1) % ranks;
+        match lanes < ranks {
+            true => Span { start: link, len: 1 },
+            false => Span::to(lanes).piece(link, ranks - 1, 1),
+        }
+    }
+
     /// Shares out a vector action that reads `dst`'s size `inputs` times.
     fn strips(
         &mut self,
@@ -151,13 +201,20 @@ impl<'a> Builder<'a> {
         (shares as usize).clamp(1, self.lanes.count(pool))
     }
 
-    /// Adds a step to the pool's next lane, after whatever it depends on.
+    /// Adds a step to the pool's next lane.
     fn push(&mut self, pool: Pool, step: Step) {
+        if step.writes().is_some_and(|dst| dst.block.elems() > 0) {
+            let lane = self.lanes.next(pool);
+            self.push_to(lane, step);
+        }
+    }
+
+    /// Adds a step to a lane, after whatever it depends on.
+    fn push_to(&mut self, lane: usize, step: Step) {
         let dst = step.writes().expect("the step does work");
         if dst.block.elems() == 0 {
             return;
         }
-        let lane = self.lanes.next(pool);
         let inputs = step.reads(&self.parts).flat_map(|src| self.hazards.before_read(src));
         self.lanes.wait(lane, inputs.chain(self.hazards.before_write(dst)));
         let done = self.lanes.run(lane, step);

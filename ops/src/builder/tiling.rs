@@ -70,9 +70,12 @@ impl Grid {
             .min_by_key(|&down| rows.div_ceil(down) + cols.div_ceil(lanes / down))
             .expect("there is a lane");
         let [tallest, widest] = profile.max_tile;
+        let [most_down, most_across] =
+            [0, 1].map(|axis| [rows, cols][axis] / profile.min_tile[axis]);
+        let down = down.min(most_down).max(1);
         Self {
             rows: Cut::new(rows, tallest, down, profile.granule),
-            cols: Cut::new(cols, widest, lanes / down, profile.granule),
+            cols: Cut::new(cols, widest, (lanes / down).min(most_across), profile.granule),
         }
     }
 

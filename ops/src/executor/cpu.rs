@@ -156,6 +156,7 @@ impl Run<'_> {
                 self.lanes[lane].count.store(count, Ordering::Release);
                 self.wake_workers();
             }
+            Step::Signal(Event { flag: Flag::Partners, .. }) => panic!("a CPU has no such flag"),
             _ => self.compute(step),
         }
     }

@@ -13,6 +13,22 @@ fn require(condition: bool, complaint: &'static str) -> Verdict {
 }
 
 pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdict {
+    let on_cube = plan.lanes[place.lane].core == Core::Cube;
+    if profile.flag_limit.is_some() {
+        let blocks = profile.cube_lanes;
+        let is_core = plan.lanes.len() == 3 * blocks && on_cube == (place.lane < blocks);
+        require(is_core, "the lanes are not the device's cores")?;
+        if let Step::Wait(event) | Step::Signal(event) = step {
+            let in_block = event.flag == Flag::Partners;
+            require(in_block || !on_cube, "a cube core reaches only its own block")?;
+        }
+    }
+    if let Step::Matmul { a, addend, dst, .. } = *step {
+        let [tallest, widest] = profile.max_tile;
+        require(dst.height() <= tallest && dst.width() <= widest, "the tile is too large")?;
+        let only_multiplies = addend.is_none() && a.width() > 0;
+        require(profile.cube_adds || only_multiplies, "a cube core can only multiply")?;
+    }
     let dst = match *step {
         Step::Signal(Event { flag: Flag::Lane(lane), .. }) => {
             return require(lane == place.lane, "it sets another lane's flag");
@@ -20,6 +36,7 @@ pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdi
         Step::Wait(Event { flag, .. }) | Step::Signal(Event { flag, .. }) => {
             let exists = match flag {
                 Flag::Lane(lane) => lane < plan.lanes.len(),
+                Flag::Partners => profile.flag_limit.is_some(),
                 Flag::Peer { rank, signal } => {
                     rank < profile.ranks && rank != place.rank && signal < SIGNALS_PER_PEER
                 }
@@ -28,7 +45,6 @@ pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdi
         }
         Step::Matmul { dst, .. } | Step::Copy { dst, .. } | Step::Reduce { dst, .. } => dst,
     };
-    let on_cube = plan.lanes[place.lane].core == Core::Cube;
     require(on_cube == matches!(step, Step::Matmul { .. }), "it is on the wrong kind of core")?;
     require(shapes_fit(step, plan, dst), "its regions do not fit together")?;
 
@@ -73,7 +89,7 @@ fn is_in_bounds(region: Region, plan: &Plan, profile: &Profile) -> bool {
             stage.rank < profile.ranks
                 && cols <= stage.stride_elems
                 && bytes.start.is_multiple_of(region.elem.size_bytes())
-                && bytes.end() <= profile.bank_bytes
+                && bytes.end() <= profile.bank_bytes + profile.scratch_bytes()
         }),
     }
 }

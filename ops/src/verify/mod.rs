@@ -7,12 +7,14 @@
 mod clock;
 mod forms;
 mod ledger;
+mod partners;
 
 use std::collections::HashMap;
 use std::fmt;
 
 use clock::{Clock, Moment};
 use ledger::Ledger;
+use partners::Partners;
 
 use crate::plan::{Event, Flag, Step};
 use crate::{Buffer, Operand, Plan, Profile, Region, Span};
@@ -46,6 +48,9 @@ pub enum Flaw {
     /// A wait never ends.
     #[error("{0} waits for ever")]
     Deadlock(Place),
+    /// A cross-core flag may be set more often than it can count.
+    #[error("{0} may set a cross-core flag past its count")]
+    FlagOverflow(Place),
     /// Two steps touch the same bytes, one of them writing, in no fixed order.
     #[error("{0} races with {1}")]
     Race(Place, Place),
@@ -80,10 +85,12 @@ pub fn verify_with_banks(
     let mut heaps = vec![Ledger::default(); profile.ranks];
     let mut starts = vec![Clock::new(profile.ranks * lanes); profile.ranks];
     for (call, plans) in calls.iter().enumerate() {
-        let bank_start_bytes = bank_of(call) * profile.bank_bytes;
-        let (signals, results) = Default::default();
-        let mut run = Run { plans, profile, bank_start_bytes, heaps: &mut heaps, signals, results };
+        let bank_start_bytes = bank_of(call) * (profile.bank_bytes + profile.scratch_bytes());
+        let (signals, partners, results) = Default::default();
+        let mut run =
+            Run { plans, profile, bank_start_bytes, heaps: &mut heaps, signals, partners, results };
         let cursors = run.simulate(call, &starts, lanes)?;
+        run.partners.check_spent(profile.cube_lanes)?;
         run.check_results()?;
 
         // A rank moves on when its own lanes are done and every peer has greeted it (rule 6).
@@ -113,6 +120,7 @@ struct Run<'a> {
     heaps: &'a mut [Ledger],
     /// Each flag's writer, and the counts that it has set, with what it knew at the time.
     signals: HashMap<Wire, (usize, Vec<(u32, Clock)>)>,
+    partners: Partners,
     results: HashMap<(usize, Operand), Ledger>,
 }
 
@@ -157,10 +165,18 @@ impl Run<'_> {
         let (place, plan) = (cursor.place, &self.plans[cursor.place.rank]);
         let malformed = |why| Flaw::Malformed(place, why);
         forms::check(step, plan, place, self.profile).map_err(malformed)?;
+        let blocks = self.profile.cube_lanes;
         match *step {
+            Step::Wait(Event { flag: Flag::Partners, count }) => {
+                return self.partners.wait(cursor, count, blocks);
+            }
+            Step::Signal(Event { flag: Flag::Partners, count }) => {
+                let limit = self.profile.flag_limit.expect("the flag exists");
+                self.partners.set(cursor, count, blocks, limit)?;
+            }
             Step::Wait(Event { flag, count }) => {
                 let wire = match flag {
-                    Flag::Lane(_) => (place.rank, flag),
+                    Flag::Lane(_) | Flag::Partners => (place.rank, flag),
                     Flag::Peer { rank, signal } => (rank, Flag::Peer { rank: place.rank, signal }),
                 };
                 let history = self.signals.get(&wire).map_or(&[][..], |(_, history)| history);
