@@ -5,3 +5,16 @@ pytest.register_assert_rewrite("ranks", "reference")
 
 # Ranks are forks of this process, and a fork of a started thread pool hangs.
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def compiler_cache(tmp_path_factory):
+    """Keeps `torch.compile` from loading what an earlier version of our rules made."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        # Building a precompiled header takes longer than these tests' few kernels do.
+        patch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
+        # So does trying out each instruction set.
+        patch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+        patch.setattr("torch._inductor.config.compile_threads", 1)
+        yield

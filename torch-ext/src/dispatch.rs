@@ -11,6 +11,7 @@ use crate::arguments::Arguments;
 use crate::bridge::ffi;
 use crate::groups::{self, Link};
 use crate::host::Torch;
+use crate::local;
 use crate::operators::{OPERATORS, Operator};
 use crate::tensors::Results;
 
@@ -39,10 +40,22 @@ fn message(operator: &str, reason: &str) -> String {
 
 fn run(operator: &Operator, mut stack: Pin<&mut ffi::Stack>) -> Result<()> {
     let arguments = Arguments::take(&operator.parameters, stack.as_mut())?;
-    let group = groups::find(arguments.str("group"))?;
     let mut results = Results::beside(arguments.first_tensor());
-    let call = (operator.request)(&arguments)
-        .and_then(|request| request.check(group.size, &mut results))
+    if operator.has_group {
+        run_on_group(operator, &arguments, &mut results)?;
+    } else {
+        local::run(&(operator.request)(&arguments)?.check(1, &mut results)?)?;
+    }
+    for (index, tensor) in results.tensors.iter().enumerate() {
+        stack.as_mut().put_result(index, tensor)?;
+    }
+    Ok(())
+}
+
+fn run_on_group(operator: &Operator, arguments: &Arguments, results: &mut Results) -> Result<()> {
+    let group = groups::find(arguments.str("group"))?;
+    let call = (operator.request)(arguments)
+        .and_then(|request| request.check(group.size, results))
         .inspect_err(|refusal| group.refuse(&message(operator.name, &refusal.0)))?;
 
     group.with_link(|link| match run_fused(link, &call)? {
@@ -51,15 +64,11 @@ fn run(operator: &Operator, mut stack: Pin<&mut ffi::Stack>) -> Result<()> {
             Ok(())
         }
         Some(reason) => {
-            group.python.run_serially(operator.name, &reason, &arguments, &results.tensors)?;
+            group.python.run_serially(operator.name, &reason, arguments, &results.tensors)?;
             operator.serial_calls.add();
             Ok(())
         }
-    })?;
-    for (index, tensor) in results.tensors.iter().enumerate() {
-        stack.as_mut().put_result(index, tensor)?;
-    }
-    Ok(())
+    })
 }
 
 /// Runs the call, or says why it has to run serially. Either way all ranks are making it.

@@ -5,6 +5,7 @@ mod bridge;
 mod dispatch;
 mod groups;
 mod host;
+mod local;
 mod operators;
 mod python;
 mod tensors;
@@ -30,7 +31,8 @@ mod _native {
     /// Each operator's name, with its counts of fused and of serial calls.
     #[pyfunction]
     fn counts() -> Vec<(&'static str, u64, u64)> {
-        OPERATORS.iter().map(|op| (op.name, op.fused_calls.get(), op.serial_calls.get())).collect()
+        let collectives = OPERATORS.iter().filter(|op| op.has_group);
+        collectives.map(|op| (op.name, op.fused_calls.get(), op.serial_calls.get())).collect()
     }
 
     /// Lets go of the group with this name, or of all groups.

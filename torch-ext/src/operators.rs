@@ -15,6 +15,8 @@ pub struct Operator {
     pub schema: String,
     pub parameters: Vec<Parameter>,
     pub request: Reader,
+    /// Whether other ranks take part.
+    pub has_group: bool,
     pub fused_calls: Counter,
     pub serial_calls: Counter,
 }
@@ -41,6 +43,7 @@ pub static OPERATORS: LazyLock<Vec<Operator>> = LazyLock::new(|| {
         )
     };
     let plain = |options: &str| format!("(Tensor x, str group=\"\", *, {options}) -> Tensor");
+    let local = "(Tensor a, Tensor b, Tensor? bias=None, *, ScalarType? out_dtype=None) -> Tensor";
     let gather_options = "int gather_dim=0, int gather_index=0, bool gather_output=True";
     let scatter_options = "int scatter_dim=0, str reduce_op=\"sum\"";
     let reduce_options = "str reduce_op=\"sum\"";
@@ -63,6 +66,19 @@ pub static OPERATORS: LazyLock<Vec<Operator>> = LazyLock::new(|| {
         operator("matmul_allreduce", dense(reduce_options, "Tensor"), |args| {
             Ok(Request::MatmulAllreduce { matmul: matmul(args)?, reduce_op: args.str("reduce_op") })
         }),
+        // For backward passes and layers. On one rank, an all-reduce is the product itself.
+        operator("_matmul", local.into(), |args| {
+            let matmul = Matmul {
+                a: args.tensor("a")?,
+                b: args.tensor("b")?,
+                bias: args.optional_tensor("bias")?,
+                a_scale: None,
+                b_scale: None,
+                comm_turn: 0,
+                out_dtype: args.optional_dtype("out_dtype")?,
+            };
+            Ok(Request::MatmulAllreduce { matmul, reduce_op: "sum" })
+        }),
         operator("all_gather", plain("int gather_dim=0"), |args| {
             Ok(Request::AllGather { x: args.tensor("x")?, gather_dim: args.int("gather_dim") })
         }),
@@ -82,7 +98,8 @@ pub static OPERATORS: LazyLock<Vec<Operator>> = LazyLock::new(|| {
 fn operator(name: &'static str, schema: String, request: Reader) -> Operator {
     let (parameters, fused_calls, serial_calls) =
         (Parameter::list(&schema), Counter::default(), Counter::default());
-    Operator { name, schema, parameters, request, fused_calls, serial_calls }
+    let has_group = parameters.iter().any(|parameter| parameter.name == "group");
+    Operator { name, schema, parameters, request, has_group, fused_calls, serial_calls }
 }
 
 fn matmul(args: &Arguments<'_>) -> Result<Matmul, Refusal> {

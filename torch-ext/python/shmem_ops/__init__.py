@@ -7,7 +7,7 @@ its process group is destroyed.
 
 import torch  # noqa: F401  # Loads libtorch, which the extension links to.
 
-from shmem_ops import _native
+from shmem_ops import _gradients, _native, _shapes  # noqa: F401  # They register their rules.
 from shmem_ops._functional import (
     all_gather,
     all_reduce,

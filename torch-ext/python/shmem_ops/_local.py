@@ -1,0 +1,25 @@
+"""Matmuls that involve no other rank. On a CPU they use our tile engines, which are faster."""
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """``a @ b + bias``, for ``a`` of shape ``[..., K]`` with two or more dimensions."""
+    if a.is_cpu and a.dtype in FLOATS:
+        result: Tensor = torch.ops.shmem._matmul.default(a, b, bias, out_dtype=out_dtype)
+        return result
+    return torch.nn.functional.linear(a, b.t(), bias).to(out_dtype or a.dtype)
+
+
+def outer(left: Tensor, right: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    """The sum of the outer products of all rows, which is what a weight's gradient is."""
+    return matmul(rows(left).t(), rows(right), out_dtype=out_dtype)
+
+
+def rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2)

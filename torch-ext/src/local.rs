@@ -1,0 +1,47 @@
+//! Runs an operator that has no group, as the only rank of a team that each thread has to itself.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use shmem_ops::semantics::Call;
+use shmem_ops::tensor::Device;
+use shmem_ops::{Group, Settings};
+use shmem_symm::{Config, Connection, MemoryStore, Offer, Patience};
+
+use crate::dispatch::Result;
+use crate::host::Torch;
+
+/// A rank on its own stages nothing, so this is the least that a team takes.
+const WORKSPACE_BYTES: usize = 1 << 20;
+
+thread_local! {
+    /// With the process that made it, because a team does not survive a fork.
+    static ALONE: RefCell<Option<(u32, Group)>> = const { RefCell::new(None) };
+}
+
+pub fn run(call: &Call) -> Result<()> {
+    if call.device != Device::CPU {
+        return Err(format!("a is on device {}, but must be on cpu", call.device).into());
+    }
+    // A call that fails drops the team, so the next starts afresh.
+    let process = std::process::id();
+    let mut group = match ALONE.take() {
+        Some((maker, group)) if maker == process => group,
+        _ => connect()?,
+    };
+    // SAFETY: the caller holds the arguments and results until this returns.
+    unsafe { group.run(call, &Torch, Some(&Torch)) }?;
+    ALONE.set(Some((process, group)));
+    Ok(())
+}
+
+fn connect() -> Result<Group> {
+    let settings = Settings::from_env()?;
+    let offer = Ok(Offer { workspace_bytes: WORKSPACE_BYTES, declined: None, ..settings.offer() });
+    let patience = Patience { timeout: Duration::MAX, interrupted: Box::new(|| false) };
+    let config = Config { rank: 0, size: 1, offer, patience };
+    match shmem_symm::connect(&MemoryStore::default(), config)? {
+        Connection::Team(team) => Ok(Group::new(team, settings)),
+        Connection::Apart(reason) => Err(reason.into()),
+    }
+}
