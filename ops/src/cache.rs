@@ -19,6 +19,10 @@ impl PlanCache {
     }
 
     pub fn get(&mut self, problem: Problem, profile: Profile) -> Arc<Plan> {
+        // A routing is new with every call, and would only push out plans that are used again.
+        if problem.routing.is_some() {
+            return Arc::new(planners::plan(&problem, &profile, self.rank));
+        }
         let key = (problem, profile);
         if let Some(plan) = self.plans.get(&key) {
             return Arc::clone(plan);
@@ -45,7 +49,7 @@ mod tests {
     fn get(cache: &mut PlanCache, cols: usize) -> Arc<Plan> {
         let x = Some(Matrix { rows: 1, cols, elem: Elem::F32 });
         let pattern = Pattern::AllReduce { average: false };
-        let problem = Problem { pattern, operands: [x, None, None, x, None], turns: 0 };
+        let problem = Problem::new(pattern, &[x, None, None, x]);
         cache.get(problem, Profile::cpu(2, 1 << 20, 1, 0))
     }
 

@@ -15,6 +15,7 @@ mod group;
 pub mod layout;
 pub mod plan;
 pub mod planners;
+mod pledges;
 mod problem;
 mod profile;
 mod region;
@@ -25,7 +26,7 @@ pub mod verify;
 
 pub use group::Group;
 pub use plan::Plan;
-pub use problem::{Matrix, Operand, Pattern, PerOperand, Problem};
+pub use problem::{Matrix, Operand, Pattern, PerOperand, Problem, Routing};
 pub use profile::Profile;
 pub use region::{Block, Buffer, Region, Span, Stage};
 pub use settings::{Backend, Isa, Settings};

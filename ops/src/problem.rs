@@ -2,6 +2,8 @@
 
 use shmem_cpu::Elem;
 
+use crate::Span;
+
 /// A role in a call. Where rows come from or go to all ranks, rank 0's are first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operand {
@@ -13,17 +15,27 @@ pub enum Operand {
     Bias,
     /// The result.
     Out,
-    /// The rows of `A` that reached this rank.
+    /// The rows of `A` that reached this rank, or products that wait to leave it.
     Exchanged,
+    /// A cache of keys, with one block in each row.
+    Keys,
+    /// The cache of values that goes with it.
+    Values,
 }
 
 impl Operand {
     /// Every role, in index order.
-    pub const ALL: [Self; 5] = [Self::A, Self::B, Self::Bias, Self::Out, Self::Exchanged];
+    pub const ALL: [Self; 7] =
+        [Self::A, Self::B, Self::Bias, Self::Out, Self::Exchanged, Self::Keys, Self::Values];
 
-    /// Whether a plan writes it rather than reads it.
+    /// Whether a plan writes all of it.
     pub fn is_output(self) -> bool {
         matches!(self, Self::Out | Self::Exchanged)
+    }
+
+    /// Whether a plan may write any of it.
+    pub fn is_writable(self) -> bool {
+        self.is_output() || matches!(self, Self::Keys | Self::Values)
     }
 }
 
@@ -63,6 +75,30 @@ pub enum Pattern {
         /// Whether the sum is divided by the number of ranks.
         average: bool,
     },
+    /// Row block `j` goes to rank `j`, which stacks what arrives.
+    AllToAll,
+    /// Row block `j` goes to rank `j`, which multiplies the arrivals side by side.
+    AllToAllMatmul,
+    /// Column block `j` of the product goes to rank `j`, which stacks what arrives.
+    MatmulAllToAll,
+    /// Rows follow the [`Routing`], and are then multiplied by their experts.
+    RoutedMatmul,
+    /// Rows are multiplied by their experts, and then follow the [`Routing`].
+    MatmulRouted,
+    /// Rows of the two caches follow the [`Routing`].
+    Shuffle,
+}
+
+/// Which rows one rank exchanges with each rank, itself included. The two ends of a pair list
+/// spans of the same lengths.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Routing {
+    /// For each rank, the rows that go to it.
+    pub sends: Vec<Vec<Span>>,
+    /// For each rank, where its rows land.
+    pub receives: Vec<Vec<Span>>,
+    /// The rows that each expert multiplies. `B` stacks the experts' weights.
+    pub experts: Vec<Span>,
 }
 
 /// All that a plan depends on, besides the profile and the rank. Strides are not part of it.
@@ -74,4 +110,16 @@ pub struct Problem {
     pub operands: PerOperand<Matrix>,
     /// The fewest chunks to cut each rank's rows into, or 0 to let the planner choose.
     pub turns: usize,
+    /// This rank's routing, if the pattern has one.
+    pub routing: Option<Routing>,
+}
+
+impl Problem {
+    /// A problem without a routing, whose chunks the planner chooses. Operands come in the order
+    /// of [`Operand::ALL`], and the last ones may be left out.
+    pub fn new(pattern: Pattern, given: &[Option<Matrix>]) -> Self {
+        let mut operands = PerOperand::default();
+        operands[..given.len()].copy_from_slice(given);
+        Self { pattern, operands, turns: 0, routing: None }
+    }
 }

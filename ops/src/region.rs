@@ -5,7 +5,7 @@ use shmem_cpu::Elem;
 use crate::Operand;
 
 /// A run of indices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
     /// The first index.
     pub start: usize,
@@ -77,6 +77,11 @@ impl Block {
     /// The same block, `rows` further down.
     pub fn down(self, rows: usize) -> Self {
         Self { rows: self.rows.shifted(rows), ..self }
+    }
+
+    /// The same block, `cols` further to the right.
+    pub fn right(self, cols: usize) -> Self {
+        Self { cols: self.cols.shifted(cols), ..self }
     }
 
     /// How many elements it has.

@@ -41,7 +41,7 @@ fn expected(case: Case, ranks: usize, me: usize, operand: Operand, row: usize, c
     let value: f32 = match case.pattern {
         Pattern::AllGather => term(row / case.m, me, row % case.m),
         Pattern::ReduceScatter { .. } => sum(me * case.m + row),
-        Pattern::AllReduce { .. } => sum(row),
+        _ => sum(row),
     };
     let biased = operand == Operand::Out && case.bias && case.n.is_some();
     value + if biased { input(Operand::Bias, me, row, col) } else { 0.0 }

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "shmem-torch/src/bridge.rs.h"
 
@@ -65,6 +66,12 @@ rust::String Stack::take_string(size_t index) {
 }
 
 int64_t Stack::take_int(size_t index) { return to<int64_t>(slots_[index]); }
+
+rust::Vec<int64_t> Stack::take_ints(size_t index) {
+  rust::Vec<int64_t> values;
+  for (int64_t value : to<std::vector<int64_t>>(slots_[index])) values.push_back(value);
+  return values;
+}
 
 bool Stack::take_bool(size_t index) { return to<bool>(slots_[index]); }
 

@@ -3,7 +3,7 @@
 use std::pin::Pin;
 
 use cxx::UniquePtr;
-use shmem_ops::semantics::Refusal;
+use shmem_ops::semantics::{Indices, Refusal};
 use shmem_ops::tensor::{DType, Tensor};
 use smallvec::SmallVec;
 
@@ -22,6 +22,7 @@ pub enum Value {
     Tensor(UniquePtr<ffi::Tensor>),
     Str(String),
     Int(i64),
+    Ints(Vec<i64>),
     Bool(bool),
     DType(i32),
 }
@@ -40,13 +41,16 @@ impl Parameter {
 
 fn taker(kind: &str) -> Taker {
     match kind {
-        "Tensor" => |stack, index| stack.take_tensor(index).map(Value::Tensor),
+        "Tensor" | "Tensor(a!)" | "Tensor(b!)" => {
+            |stack, index| stack.take_tensor(index).map(Value::Tensor)
+        }
         "Tensor?" => |stack, index| {
             let tensor = stack.take_optional_tensor(index)?;
             Ok(if tensor.is_null() { Value::None } else { Value::Tensor(tensor) })
         },
         "str" => |stack, index| stack.take_string(index).map(Value::Str),
         "int" => |stack, index| stack.take_int(index).map(Value::Int),
+        "SymInt[]" => |stack, index| stack.take_ints(index).map(Value::Ints),
         "bool" => |stack, index| stack.take_bool(index).map(Value::Bool),
         "ScalarType?" => |stack, index| {
             let code = stack.take_optional_dtype(index)?;
@@ -85,6 +89,11 @@ impl<'a> Arguments<'a> {
         tensors::describe(name, tensor).map(Some)
     }
 
+    pub fn indices(&self, name: &str) -> Result<Indices, Refusal> {
+        // SAFETY: we hold the tensor, and it was described a moment ago.
+        unsafe { Indices::read(name, &self.tensor(name)?) }
+    }
+
     pub fn optional_dtype(&self, name: &str) -> Result<Option<DType>, Refusal> {
         let &Value::DType(code) = self.get(name) else { return Ok(None) };
         tensors::dtype(name, code).map(Some)
@@ -98,6 +107,11 @@ impl<'a> Arguments<'a> {
     pub fn int(&self, name: &str) -> i64 {
         let &Value::Int(value) = self.get(name) else { panic!("{name} is no int") };
         value
+    }
+
+    pub fn ints(&self, name: &str) -> &[i64] {
+        let Value::Ints(values) = self.get(name) else { panic!("{name} is no list") };
+        values
     }
 
     pub fn bool(&self, name: &str) -> bool {

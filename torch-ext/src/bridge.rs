@@ -44,6 +44,7 @@ pub mod ffi {
         fn take_optional_tensor(self: Pin<&mut Stack>, index: usize) -> Result<UniquePtr<Tensor>>;
         fn take_string(self: Pin<&mut Stack>, index: usize) -> Result<String>;
         fn take_int(self: Pin<&mut Stack>, index: usize) -> Result<i64>;
+        fn take_ints(self: Pin<&mut Stack>, index: usize) -> Result<Vec<i64>>;
         fn take_bool(self: Pin<&mut Stack>, index: usize) -> Result<bool>;
         /// Negative for `None`.
         fn take_optional_dtype(self: Pin<&mut Stack>, index: usize) -> Result<i32>;

@@ -44,9 +44,9 @@ fn run(operator: &Operator, mut stack: Pin<&mut ffi::Stack>) -> Result<()> {
     if operator.has_group {
         run_on_group(operator, &arguments, &mut results)?;
     } else {
-        local::run(&(operator.request)(&arguments)?.check(1, &mut results)?)?;
+        local::run(&(operator.request)(&arguments)?.check(0, 1, &mut results)?)?;
     }
-    for (index, tensor) in results.tensors.iter().enumerate() {
+    for (index, tensor) in results.tensors[..operator.results].iter().enumerate() {
         stack.as_mut().put_result(index, tensor)?;
     }
     Ok(())
@@ -55,7 +55,7 @@ fn run(operator: &Operator, mut stack: Pin<&mut ffi::Stack>) -> Result<()> {
 fn run_on_group(operator: &Operator, arguments: &Arguments, results: &mut Results) -> Result<()> {
     let group = groups::find(arguments.str("group"))?;
     let call = (operator.request)(arguments)
-        .and_then(|request| request.check(group.size, results))
+        .and_then(|request| request.check(group.python.rank, group.size, results))
         .inspect_err(|refusal| group.refuse(&message(operator.name, &refusal.0)))?;
 
     group.with_link(|link| match run_fused(link, &call)? {

@@ -85,6 +85,7 @@ impl PythonGroup {
                     Value::Tensor(tensor) => lend(tensor)?,
                     Value::Str(text) => text.into_bound_py_any(py)?,
                     Value::Int(int) => int.into_bound_py_any(py)?,
+                    Value::Ints(ints) => ints.into_bound_py_any(py)?,
                     Value::Bool(flag) => flag.into_bound_py_any(py)?,
                     &Value::DType(code) => {
                         let dtype = tensors::dtype(name, code).expect("the request was checked");

@@ -34,6 +34,11 @@ pub struct Channel {
 }
 
 impl Channel {
+    /// The same channel, for a pair that has only `rounds` messages.
+    pub fn lasting(self, rounds: usize) -> Self {
+        Self { rounds, ..self }
+    }
+
     fn ready(self, rank: usize, round: usize) -> Event {
         Self::event(rank, self.first_signal, round)
     }
@@ -114,6 +119,15 @@ impl Builder<'_> {
             let lane = self.lanes.fixed(Pool::Receive, from);
             self.lanes.wait(lane, self.hazards.before_release(stage));
             self.lanes.signal(lane, channel.ack(from, round));
+        }
+    }
+
+    /// Copies each peer's message of this round to its `place`, and releases it.
+    pub fn collect(&mut self, channel: Channel, round: usize, place: impl Fn(usize) -> Region) {
+        for peer in self.rotation().skip(1) {
+            let arrived = self.receive(channel, round, peer, place(peer).block);
+            self.copy(arrived, place(peer));
+            self.release(channel, round, peer);
         }
     }
 

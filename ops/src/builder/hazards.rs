@@ -1,6 +1,6 @@
 //! Remembers who has touched each stage, and so whom the next step must wait for.
 //!
-//! Operands need no record: inputs are only read, and outputs are written once and never read.
+//! Most operands need no record, as a plan only reads them or only writes them.
 
 use std::collections::HashMap;
 

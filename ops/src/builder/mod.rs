@@ -82,6 +82,13 @@ impl<'a> Builder<'a> {
         self.optional(operand).expect("the pattern has this operand")
     }
 
+    /// The whole of an output that later steps read, and so wait for.
+    pub fn intermediate(&mut self, operand: Operand) -> Region {
+        let region = self.operand(operand);
+        self.hazards.claim(region, []);
+        region
+    }
+
     /// The bias for a block of the result.
     pub fn bias(&self, block: Block) -> Option<Region> {
         self.optional(Operand::Bias).map(|bias| bias.part(block))
@@ -136,6 +143,11 @@ impl<'a> Builder<'a> {
     /// `dst = src`.
     pub fn copy(&mut self, src: Region, dst: Region) {
         self.copy_on(Pool::Receive, src, dst);
+    }
+
+    /// The same where `dst` is part of a message to send.
+    pub fn pack(&mut self, src: Region, dst: Region) {
+        self.copy_on(Pool::Send, src, dst);
     }
 
     /// `dst = sum(parts) / divisor + addend`.

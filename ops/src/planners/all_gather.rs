@@ -13,10 +13,6 @@ pub fn plan(plan: &mut Builder) {
         let place = |rank| out.part(chunk.down(rank * x.height()));
         plan.broadcast(channel, round, x.part(chunk));
         plan.copy(x.part(chunk), place(plan.rank));
-        for peer in plan.rotation().skip(1) {
-            let arrived = plan.receive(channel, round, peer, chunk);
-            plan.copy(arrived, place(peer));
-            plan.release(channel, round, peer);
-        }
+        plan.collect(channel, round, place);
     }
 }

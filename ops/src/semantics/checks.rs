@@ -21,6 +21,21 @@ pub fn float(name: &str, dtype: DType) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Requires the argument called `name` to be on the device of the one called `first_name`.
+pub fn beside(
+    name: &str,
+    tensor: &Tensor,
+    first_name: &str,
+    first: &Tensor,
+) -> Result<(), Refusal> {
+    let (device, wanted) = (tensor.device, first.device);
+    require!(
+        device == wanted,
+        "{name} is on device {device}, but must be on {wanted} like {first_name}"
+    );
+    Ok(())
+}
+
 /// Whether `reduce_op` asks for an average.
 pub fn average(reduce_op: &str) -> Result<bool, Refusal> {
     require!(

@@ -57,7 +57,7 @@ pub fn all_reduce(context: &mut Context, x: &Tensor, reduce_op: &str) -> Result<
 
 /// The fewest trailing dimensions that make long rows, short of crossing the sharded one. It
 /// ignores strides, which may differ between ranks.
-fn first_col_dim(shard: &[usize], sharded_dim: usize) -> usize {
+pub fn first_col_dim(shard: &[usize], sharded_dim: usize) -> usize {
     let long = |&dim: &usize| shard[dim..].iter().product::<usize>() >= LONG_ROW_ELEMS;
     (sharded_dim..shard.len()).rfind(long).unwrap_or(sharded_dim)
 }

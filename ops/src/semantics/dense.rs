@@ -20,7 +20,7 @@ pub fn allgather_matmul(
         "gather_index is {gather_index}, but must be 0 to gather a, or 1 to gather b"
     );
     let (Matmul { a, b, .. }, ranks) = (matmul, context.ranks);
-    matmul.check(if gather_index == 1 { ranks } else { 1 })?;
+    matmul.check(1, if gather_index == 1 { ranks } else { 1 })?;
     let dim = checks::dim("gather_dim", gather_dim, a, last_dim(a))?;
     let (shard, shard_dim, out_dim) =
         if gather_index == 1 { (b, 1, last_dim(a)) } else { (a, dim, dim) };
@@ -55,7 +55,7 @@ pub fn matmul_reduce_scatter(
     scatter_dim: i64,
     reduce_op: &str,
 ) -> Result<Call, Refusal> {
-    matmul.check(1)?;
+    matmul.check(1, 1)?;
     let (a, average) = (&matmul.a, checks::average(reduce_op)?);
     let dim = checks::dim("scatter_dim", scatter_dim, a, last_dim(a))?;
     let mut shape = context.scattered("a", &a.shape, dim)?;
@@ -75,7 +75,7 @@ pub fn matmul_allreduce(
     matmul: &Matmul,
     reduce_op: &str,
 ) -> Result<Call, Refusal> {
-    matmul.check(1)?;
+    matmul.check(1, 1)?;
     let average = checks::average(reduce_op)?;
     let out = matmul.result(context, matmul.product_shape())?;
 
@@ -85,15 +85,21 @@ pub fn matmul_allreduce(
 }
 
 impl Matmul {
-    /// Checks the shared arguments, for a result that joins `col_shards` ranks' columns.
-    fn check(&self, col_shards: usize) -> Result<(), Refusal> {
+    /// A product with no options.
+    pub fn new(a: Tensor, b: Tensor, bias: Option<Tensor>) -> Self {
+        Self { a, b, bias, a_scale: None, b_scale: None, comm_turn: 0, out_dtype: None }
+    }
+
+    /// Checks the shared arguments, where `depth_shards` ranks' columns of `a` are joined, and
+    /// `col_shards` ranks' columns of `b`.
+    pub(super) fn check(&self, depth_shards: usize, col_shards: usize) -> Result<(), Refusal> {
         let Self { a, b, bias, comm_turn, .. } = self;
         require!(
             a.shape.len() >= 2,
             "a has shape {:?}, but must be [..., K] with two or more dimensions",
             a.shape
         );
-        let k = a.shape[last_dim(a)];
+        let k = a.shape[last_dim(a)].saturating_mul(depth_shards);
         require!(
             b.shape.len() == 2 && b.shape[0] == k,
             "b has shape {:?}, but must be [{k}, N] to multiply a of shape {:?}",
@@ -115,12 +121,7 @@ impl Matmul {
             );
         }
         for (name, tensor) in [("b", b)].into_iter().chain(bias.iter().map(|bias| ("bias", bias))) {
-            let device = tensor.device;
-            require!(
-                device == a.device,
-                "{name} is on device {device}, but must be on {} like a",
-                a.device
-            );
+            checks::beside(name, tensor, "a", a)?;
         }
         if let Some(bias) = bias {
             let cols = b.shape[1].saturating_mul(col_shards);
@@ -156,7 +157,7 @@ impl Matmul {
         context.result(shape, self.out_dtype(), self.a.device)
     }
 
-    fn call(
+    pub(super) fn call(
         &self,
         pattern: Pattern,
         fingerprint: fmt::Arguments<'_>,
@@ -186,10 +187,10 @@ impl fmt::Display for Matmul {
     }
 }
 
-fn last_dim(tensor: &Tensor) -> usize {
+pub fn last_dim(tensor: &Tensor) -> usize {
     tensor.shape.len() - 1
 }
 
-fn rows_of(tensor: &Tensor, sharding: Option<Sharding>) -> View {
+pub fn rows_of(tensor: &Tensor, sharding: Option<Sharding>) -> View {
     View::new(tensor, last_dim(tensor), sharding)
 }

@@ -1,15 +1,22 @@
 //! What each operator means: which arguments are valid, and what it returns. No tiles here.
 
+mod all_to_all;
 mod checks;
 mod collective;
 mod dense;
+mod experts;
+mod kv_shuffle;
 
 use std::fmt;
 
+pub use kv_shuffle::Indices;
+use shmem_symm::Team;
+
 use crate::layout::View;
+use crate::pledges::Pledges;
 use crate::problem::PerOperand;
 use crate::tensor::{DType, Device, Dims, Tensor};
-use crate::{Operand, Pattern, Problem};
+use crate::{Operand, Pattern, Problem, Routing};
 
 /// The arguments that every operator with a matmul has.
 #[derive(Clone, Debug)]
@@ -30,6 +37,34 @@ pub struct Matmul {
     pub out_dtype: Option<DType>,
 }
 
+/// The arguments of both halves of an expert-parallel layer.
+#[derive(Clone, Debug)]
+pub struct Experts<'a> {
+    /// The rows, `[rows, K]`.
+    pub a: Tensor,
+    /// This rank's experts, `[E, K, N]`.
+    pub b: Tensor,
+    /// How many rows leave for each rank and expert, rank-major.
+    pub send_counts: &'a [i64],
+    /// How many arrive.
+    pub recv_counts: &'a [i64],
+}
+
+/// The arguments of `kv_shuffle`.
+#[derive(Clone, Debug)]
+pub struct Shuffle {
+    /// The keys, `[blocks, ...]`.
+    pub k_cache: Tensor,
+    /// The values, `[blocks, ...]`.
+    pub v_cache: Tensor,
+    /// Each rank's partner or -1, and 0 to send or 1 to receive.
+    pub shuffle_table: Indices,
+    /// The sender's blocks.
+    pub src_blocks: Indices,
+    /// Where they land.
+    pub dst_blocks: Indices,
+}
+
 /// An operator with its arguments, which have the names and meanings that they have in torch.
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "docs/operators.md describes each operator and argument")]
@@ -40,6 +75,12 @@ pub enum Request<'a> {
     AllGather { x: Tensor, gather_dim: i64 },
     ReduceScatter { x: Tensor, scatter_dim: i64, reduce_op: &'a str },
     AllReduce { x: Tensor, reduce_op: &'a str },
+    AlltoallMatmul { matmul: Matmul, exchange_output: bool },
+    MatmulAlltoall { matmul: Matmul },
+    AllToAll { x: Tensor },
+    AlltoallvGroupedMatmul { experts: Experts<'a>, exchange_output: bool },
+    GroupedMatmulAlltoallv { experts: Experts<'a> },
+    KvShuffle(Shuffle),
 }
 
 /// Why a call cannot be made: the argument, what it was, and what would do.
@@ -47,7 +88,8 @@ pub enum Request<'a> {
 #[error("{0}")]
 pub struct Refusal(pub String);
 
-/// Makes a call's results, in the order in which the operator returns them.
+/// Makes a call's results, in the order in which the operator returns them. Any more are
+/// temporaries, which must live as long as the call.
 pub trait Allocator {
     /// The address of a new contiguous tensor on the inputs' device.
     fn allocate(&mut self, shape: &[usize], dtype: DType) -> Result<*mut u8, Refusal>;
@@ -63,6 +105,8 @@ pub struct Call {
     pub views: PerOperand<View>,
     pattern: Pattern,
     turns: usize,
+    routing: Option<Routing>,
+    pledges: Option<Pledges>,
 }
 
 impl Call {
@@ -70,7 +114,8 @@ impl Call {
         // Room for a usual one, so that it is not grown piece by piece.
         let mut text = String::with_capacity(256);
         fmt::write(&mut text, fingerprint).expect("a string takes any text");
-        Self { fingerprint: text, device, views: Default::default(), pattern, turns: 0 }
+        let (views, routing, pledges) = Default::default();
+        Self { fingerprint: text, device, views, pattern, turns: 0, routing, pledges }
     }
 
     fn bind(&mut self, operand: Operand, view: View) {
@@ -80,14 +125,29 @@ impl Call {
     /// What the planner needs to know.
     pub fn problem(&self) -> Problem {
         let operands = self.views.each_ref().map(|view| view.as_ref().map(View::matrix));
-        Problem { pattern: self.pattern, operands, turns: self.turns }
+        Problem {
+            pattern: self.pattern,
+            operands,
+            turns: self.turns,
+            routing: self.routing.clone(),
+        }
+    }
+
+    /// Checks that all pairs of ranks agree on their routing. It must precede a run of the plan.
+    pub fn settle(&self, team: &mut Team) -> shmem_symm::Result<()> {
+        self.pledges.as_ref().map_or(Ok(()), |pledges| pledges.settle(team, &self.fingerprint))
     }
 }
 
 impl Request<'_> {
-    /// Checks the request for a group of `ranks`, and allocates its results if it is valid.
-    pub fn check(&self, ranks: usize, allocator: &mut dyn Allocator) -> Result<Call, Refusal> {
-        let context = &mut Context { ranks, allocator };
+    /// Checks the request for `rank` of `ranks`, and allocates its results if it is valid.
+    pub fn check(
+        &self,
+        rank: usize,
+        ranks: usize,
+        allocator: &mut dyn Allocator,
+    ) -> Result<Call, Refusal> {
+        let context = &mut Context { rank, ranks, allocator };
         match *self {
             Self::AllgatherMatmul { ref matmul, gather_dim, gather_index, gather_output } => {
                 dense::allgather_matmul(context, matmul, gather_dim, gather_index, gather_output)
@@ -103,11 +163,24 @@ impl Request<'_> {
                 collective::reduce_scatter(context, x, scatter_dim, reduce_op)
             }
             Self::AllReduce { ref x, reduce_op } => collective::all_reduce(context, x, reduce_op),
+            Self::AlltoallMatmul { ref matmul, exchange_output } => {
+                all_to_all::alltoall_matmul(context, matmul, exchange_output)
+            }
+            Self::MatmulAlltoall { ref matmul } => all_to_all::matmul_alltoall(context, matmul),
+            Self::AllToAll { ref x } => all_to_all::all_to_all(context, x),
+            Self::AlltoallvGroupedMatmul { ref experts, exchange_output } => {
+                experts::alltoallv_grouped_matmul(context, experts, exchange_output)
+            }
+            Self::GroupedMatmulAlltoallv { ref experts } => {
+                experts::grouped_matmul_alltoallv(context, experts)
+            }
+            Self::KvShuffle(ref shuffle) => kv_shuffle::kv_shuffle(context, shuffle),
         }
     }
 }
 
 struct Context<'a> {
+    rank: usize,
     ranks: usize,
     allocator: &'a mut dyn Allocator,
 }
@@ -117,6 +190,15 @@ impl Context<'_> {
         checks::addressable(&shape, dtype)?;
         let data = self.allocator.allocate(&shape, dtype)?;
         Ok(Tensor::contiguous(data, dtype, device, shape))
+    }
+
+    /// Room for arrivals of the type of `like`. Unless they are `returned`, the result in their
+    /// place is empty, and they are a temporary.
+    fn exchanged(&mut self, shape: Dims, like: &Tensor, returned: bool) -> Result<Tensor, Refusal> {
+        if !returned {
+            self.result(Dims::from_slice(&[0]), like.dtype, like.device)?;
+        }
+        self.result(shape, like.dtype, like.device)
     }
 
     /// `shape` with every rank's `dim` joined.

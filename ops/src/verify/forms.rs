@@ -53,7 +53,7 @@ pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdi
         require(is_in_bounds(region, plan, profile), "a region is out of bounds")?;
         match region.buffer {
             Buffer::Operand(operand) => {
-                require(operand.is_output() == writes, "it writes an input or reads an output")?;
+                require(operand.is_writable() || !writes, "it writes an input")?;
             }
             Buffer::Heap(stage) => require(
                 stage.rank == place.rank

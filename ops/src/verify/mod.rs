@@ -54,7 +54,7 @@ pub enum Flaw {
     /// Two steps touch the same bytes, one of them writing, in no fixed order.
     #[error("{0} races with {1}")]
     Race(Place, Place),
-    /// A step reads bytes of the heap that nothing wrote in this call.
+    /// A step reads bytes of the heap or of a result that nothing wrote in this call.
     #[error("{0} reads what nothing has written")]
     Uninitialised(Place),
     /// An element of a result is produced twice.
@@ -206,9 +206,16 @@ impl Run<'_> {
     }
 
     fn read(&mut self, region: Region, now: Moment, clock: &Clock) -> Result<(), Flaw> {
-        let Buffer::Heap(stage) = region.buffer else { return Ok(()) };
-        let mut runs = self.runs(region, now.place.rank);
-        runs.try_for_each(|bytes| self.heaps[stage.rank].read(bytes, now, clock))
+        let rank = now.place.rank;
+        let mut runs = self.runs(region, rank);
+        let ledger = match region.buffer {
+            Buffer::Heap(stage) => &mut self.heaps[stage.rank],
+            Buffer::Operand(operand) if operand.is_output() => {
+                self.results.entry((rank, operand)).or_default()
+            }
+            Buffer::Operand(_) => return Ok(()),
+        };
+        runs.try_for_each(|bytes| ledger.read(bytes, now, clock))
     }
 
     fn write(&mut self, region: Region, now: Moment, clock: &Clock) -> Result<(), Flaw> {

@@ -34,7 +34,7 @@ impl Case {
         let (in_rows, out_rows) = match pattern {
             Pattern::AllGather => (m, ranks * m),
             Pattern::ReduceScatter { .. } => (ranks * m, m),
-            Pattern::AllReduce { .. } => (m, m),
+            _ => (m, m),
         };
         let gathers = pattern == Pattern::AllGather;
         let out = matrix(out_rows, n.unwrap_or(k)).filter(|_| n.is_some() || !gathers);
@@ -45,7 +45,7 @@ impl Case {
             out,
             matrix(out_rows, k).filter(|_| gathers && (self.keep_gathered || n.is_none())),
         ];
-        Problem { pattern, operands, turns: self.turns }
+        Problem { turns: self.turns, ..Problem::new(pattern, &operands) }
     }
 
     pub fn plans(self, profile: &Profile) -> Vec<Plan> {

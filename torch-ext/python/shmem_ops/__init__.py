@@ -7,7 +7,20 @@ its process group is destroyed.
 
 import torch  # noqa: F401  # Loads libtorch, which the extension links to.
 
-from shmem_ops import _gradients, _native, _shapes  # noqa: F401  # They register their rules.
+from shmem_ops import (  # noqa: F401  # They register their rules.
+    _exchange_rules,
+    _gradients,
+    _native,
+    _shapes,
+)
+from shmem_ops._exchanges import (
+    all_to_all,
+    alltoall_matmul,
+    alltoallv_grouped_matmul,
+    grouped_matmul_alltoallv,
+    kv_shuffle,
+    matmul_alltoall,
+)
 from shmem_ops._functional import (
     all_gather,
     all_reduce,
@@ -21,8 +34,14 @@ __version__ = _native.__version__
 __all__ = [
     "all_gather",
     "all_reduce",
+    "all_to_all",
     "allgather_matmul",
+    "alltoall_matmul",
+    "alltoallv_grouped_matmul",
+    "grouped_matmul_alltoallv",
+    "kv_shuffle",
     "matmul_allreduce",
+    "matmul_alltoall",
     "matmul_reduce_scatter",
     "reduce_scatter",
     "stats",

@@ -44,7 +44,9 @@ def shapes(operator: str) -> Callable[[Rule], Rule]:
             return rule(call)
 
         torch.library.register_fake(f"shmem::{operator}", fake, lib=library)
-        if "group" in _defaults(operator):
+        # torch cannot do that for one that writes to its arguments, but keeps it for their sake.
+        writes = getattr(torch.ops.shmem, operator).default._schema.is_mutable
+        if "group" in _defaults(operator) and not writes:
             keep_in_order(operator)
         return rule
 

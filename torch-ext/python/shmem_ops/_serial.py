@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shmem_ops import _serial_exchanges
 from shmem_ops._groups import Group
 
 _lent = threading.local()
@@ -32,8 +33,9 @@ def run(
     group: Group, operator: str, reason: str, results: list[Tensor], arguments: dict[str, Any]
 ) -> None:
     """Fills ``results``, and warns the first time that ``reason`` is the cause."""
-    with torch.no_grad(), torch.autocast(results[0].device.type, enabled=False):
-        values = _OPERATORS[operator](group.process_group, results[0].dtype, **arguments)
+    first = results[0] if results else next(iter(arguments.values()))
+    with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
+        values = _OPERATORS[operator](group.process_group, first.dtype, **arguments)
         for result, value in zip(results, values, strict=False):
             result.copy_(value)
     # Last, because a warning can be set to raise, and the other ranks need our part.
@@ -114,4 +116,5 @@ _OPERATORS: dict[str, Callable[..., list[Tensor]]] = {
         _reduce(x, reduce_op, group, scatter_dim)
     ],
     "all_reduce": lambda group, _, x, reduce_op: [_reduce(x, reduce_op, group)],
+    **_serial_exchanges.OPERATORS,
 }

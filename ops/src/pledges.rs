@@ -1,0 +1,87 @@
+//! The part of a call that differs from pair to pair, and so cannot be in its fingerprint.
+//!
+//! Ranks compare pledges in a call of their own, before anything moves. Every rank checks every
+//! pair, so all reach one verdict, and none is left waiting for a peer that has backed out.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use shmem_symm::{Awaited, Error, Result, Team};
+
+/// A rank's account of what passes in one direction between it and a peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Pledge {
+    count: u64,
+    checksum: u64,
+}
+
+impl Pledge {
+    /// `count` things, about which both ends must have the same `details`.
+    pub fn new(count: usize, details: impl Hash) -> Self {
+        Self { count: count as u64, checksum: checksum(details) }
+    }
+}
+
+/// A rank's accounts of what it sends to, and expects from, every rank.
+#[derive(Clone, Debug)]
+pub(crate) struct Pledges {
+    /// What is counted.
+    pub unit: &'static str,
+    /// The arguments that say what is sent, and those that say what is expected.
+    pub arguments: [&'static str; 2],
+    /// For each rank, what is sent and what is expected.
+    pub by_peer: Vec<[Pledge; 2]>,
+}
+
+const PLEDGE_BYTES: usize = 16;
+
+impl Pledges {
+    /// Succeeds on all ranks if they are making the same call and all pairs agree, or on none.
+    pub fn settle(&self, team: &mut Team, fingerprint: &str) -> Result<()> {
+        let (me, ranks) = (team.rank(), team.size());
+        let words = self.by_peer.as_flattened().iter().flat_map(|one| [one.count, one.checksum]);
+        let mine: Vec<_> = words.flat_map(u64::to_le_bytes).collect();
+        let mut table = vec![0; ranks * mine.len()];
+        team.call(fingerprint, |link| {
+            let peers = || (0..ranks).filter(|&rank| rank != me);
+            for rank in 0..ranks {
+                // SAFETY: this part of each bank is ours, and is read after our signal (rule 2).
+                unsafe { link.put(rank, me * mine.len(), &mine) };
+            }
+            peers().for_each(|rank| link.signal(rank, 0, 1));
+            peers().try_for_each(|rank| link.wait(Awaited { rank, signal: 0, count: 1 }))?;
+            // SAFETY: every writer has signalled. If one is making another call, this one fails,
+            // and the bytes are thrown away (rule 5).
+            unsafe { link.get(me, 0, &mut table) };
+            Ok(())
+        })?;
+
+        let pledge = |rank: usize, peer: usize, direction: usize| {
+            let bytes = &table[((rank * ranks + peer) * 2 + direction) * PLEDGE_BYTES..];
+            let word = |index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
+            Pledge { count: word(0), checksum: word(1) }
+        };
+        let mut pairs = (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
+        pairs.try_for_each(|(from, to)| {
+            self.compare(from, pledge(from, to, 0), to, pledge(to, from, 1))
+        })
+    }
+
+    fn compare(&self, from: usize, sent: Pledge, to: usize, expected: Pledge) -> Result<()> {
+        if sent == expected {
+            return Ok(());
+        }
+        let Self { unit, arguments: [sending, expecting], .. } = self;
+        let twist = if sent.count == expected.count { ", whose entries differ" } else { "" };
+        Err(Error::Disagreement([
+            (from, format!("sends {} {unit} to rank {to} by its {sending}", sent.count)),
+            (to, format!("expects {} from it by its {expecting}{twist}", expected.count)),
+        ]))
+    }
+}
+
+/// The same on every rank, as all run one version.
+pub(crate) fn checksum(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

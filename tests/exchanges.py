@@ -1,0 +1,103 @@
+"""What the all-to-all and MoE operators must return, given every rank's arguments.
+
+Values are small integers, so results are exact. The references can be differentiated.
+"""
+
+import itertools
+
+import torch
+import torch.distributed as dist
+
+import shmem_ops
+from reference import assert_same, contiguous
+
+
+def integers(*shape, dtype=torch.float32):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def _biased(x, bias):
+    return x if bias is None else x + bias
+
+
+def all_to_all(calls, rank):
+    return [torch.cat([call["x"].tensor_split(len(calls))[rank] for call in calls])]
+
+
+def alltoall_matmul(calls, rank):
+    joined = torch.cat([call["a"].tensor_split(len(calls))[rank] for call in calls], -1)
+    return [_biased(joined @ calls[rank]["b"], calls[rank]["bias"]), joined]
+
+
+def matmul_alltoall(calls, rank):
+    products = (_biased(call["a"] @ call["b"], call["bias"]) for call in calls)
+    return [torch.cat([product.tensor_split(len(calls), -1)[rank] for product in products])]
+
+
+def alltoallv_grouped_matmul(calls, rank):
+    weights = calls[rank]["b"]
+    runs = [call["a"].split(call["send_counts"]) for call in calls]
+    order = itertools.product(range(len(weights)), range(len(calls)))
+    arrivals = [(runs[source][rank * len(weights) + e], weights[e]) for e, source in order]
+    return [torch.cat([x @ w for x, w in arrivals]), torch.cat([x for x, _ in arrivals])]
+
+
+def grouped_matmul_alltoallv(calls, rank):
+    products = []
+    for call in calls:
+        experts = len(call["b"])
+        order = list(itertools.product(range(experts), range(len(calls))))
+        runs = call["a"].split([call["send_counts"][r * experts + e] for e, r in order])
+        products += [x @ call["b"][e] for x, (e, r) in zip(runs, order, strict=True) if r == rank]
+    return [torch.cat(products)]
+
+
+def dense_calls(world, rows, k, n, dtype=torch.float32, bias=True):
+    """Each all-to-all operator with every rank's arguments. `rows` is a block's leading shape."""
+
+    def call(a_shape, *b_shape):
+        a, b = integers(*a_shape, k, dtype=dtype), integers(*b_shape, dtype=dtype)
+        return {"a": a, "b": b, "bias": integers(b_shape[1], dtype=dtype) if bias else None}
+
+    whole = (world * rows[0], *rows[1:])
+    yield all_to_all, [{"x": integers(*whole, k, dtype=dtype)} for _ in range(world)]
+    yield alltoall_matmul, [call(whole, world * k, n) for _ in range(world)]
+    yield matmul_alltoall, [call(rows, k, world * n) for _ in range(world)]
+
+
+def expert_calls(counts, k, n, dtype=torch.float32):
+    """Both MoE operators, where rank `s` has `counts[s, r, e]` rows for expert `e` of rank `r`."""
+
+    def call(sent, received):
+        a = integers(int(sent.sum()), k, dtype=dtype)
+        lists = {"send_counts": sent.flatten().tolist(), "recv_counts": received.flatten().tolist()}
+        return {"a": a, "b": integers(counts.shape[2], k, n, dtype=dtype), **lists}
+
+    yield alltoallv_grouped_matmul, [call(counts[r], counts[:, r]) for r in range(len(counts))]
+    yield grouped_matmul_alltoallv, [call(counts[:, r], counts[r]) for r in range(len(counts))]
+
+
+def mapped(function, call):
+    return {name: function(x) if isinstance(x, torch.Tensor) else x for name, x in call.items()}
+
+
+def run(reference, call, **options):
+    """The results, as a list, of the operator that `reference` stands for."""
+    results = getattr(shmem_ops, reference.__name__)(**call, **options)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def check(reference, calls, layout=contiguous, **options):
+    rank = dist.get_rank()
+    mine = mapped(lambda x: layout(x.clone()), calls[rank])
+    results = run(reference, mine, **options)
+    expected = reference([mapped(torch.Tensor.double, call) for call in calls], rank)
+    if not options.get("exchange_output", True):
+        expected[1] = torch.empty(0)
+    dtype = next(iter(mine.values())).dtype
+    for got, wanted in zip(results, expected, strict=True):
+        assert got.is_contiguous()
+        assert_same(got, wanted.to(dtype), reference.__name__)
+    for name, x in mine.items():
+        if isinstance(x, torch.Tensor):
+            assert_same(x, calls[rank][name], f"{name} was written")

@@ -1,0 +1,87 @@
+"""`kv_shuffle` writes the blocks that it names and no others, or nothing at all."""
+
+import pytest
+import torch
+
+import shmem_ops
+from exchanges import integers
+from reference import assert_same, contiguous, stepped, transposed
+from test_exchanges import on_both_paths, on_ranks
+
+# Rank 2 sends to rank 0, rank 1 is idle, and rank 3 sends to rank 4.
+TABLE = [[2, 1], [-1, 0], [0, 0], [4, 0], [3, 1]]
+
+
+@on_both_paths
+def test_blocks_land_where_they_are_named(path):
+    def body(rank):
+        cases = [
+            ((2, 3), (2, 5), torch.bfloat16, contiguous, 4),
+            ((), (0,), torch.float32, stepped, 3),
+            ((4, 2), (4, 2), torch.int8, transposed, 0),
+            ((4, 2), (4, 2), torch.float8_e4m3fn, transposed, 6),
+            ((3, 50_000), (9000,), torch.float32, contiguous, 5),
+        ]
+        for k_block, v_block, dtype, layout, count in cases:
+            # Each rank has its own number of blocks, and each pair its own lists.
+            before = [
+                [integers(8 + r, *b, dtype=dtype) for b in (k_block, v_block)] for r in range(5)
+            ]
+            lists = [(torch.randint(8, (n,)), torch.randperm(8)[:n]) for n in (count, count + 1)]
+            src, dst = lists[rank > 2]
+            caches = [layout(cache.clone()) for cache in before[rank]]
+            shmem_ops.kv_shuffle(*caches, torch.tensor(TABLE), src, dst.int())
+
+            partner, receives = TABLE[rank]
+            for index, cache in enumerate(caches):
+                expected = before[rank][index].float()
+                if receives:
+                    expected[dst] = before[partner][index].float()[src]
+                assert_same(cache.float(), expected, (rank, k_block))
+
+    on_ranks(5, body, path, env={"WORKSPACE_MB": 1})
+
+
+# The rank that errs, what it passes, and what all ranks' errors must say.
+MISTAKES = [
+    (0, {"src_blocks": [0, 4]}, r"src_blocks\[1\] is 4, but must be one of this rank's 4 blocks"),
+    (1, {"dst_blocks": [2, -1]}, r"dst_blocks\[1\] is -1"),
+    (1, {"dst_blocks": [2, 2]}, "dst_blocks has block 2 twice"),
+    (1, {"dst_blocks": [2]}, "must be lists of one length"),
+    (1, {"dst_blocks": [2.0, 3.0]}, "dst_blocks has dtype float32, but must be int64"),
+    (1, {"dst_blocks": [3, 2]}, "rank 0 sends 2 blocks to rank 1 .*entries differ"),
+    (0, {"src_blocks": [0], "dst_blocks": [2]}, "sends 1 blocks .*expects 2"),
+    (2, {"shuffle_table": [[1, 0], [0, 1]]}, r"shape \[2, 2\], but must be \[3, 2\]"),
+    (2, {"shuffle_table": [[3, 0], [0, 1], [-1, 0]]}, "has partner 3"),
+    (2, {"shuffle_table": [[0, 0], [-1, 1], [-1, 0]]}, "has partner 0"),
+    (2, {"shuffle_table": [[1, 2], [0, 1], [-1, 0]]}, "has role 2"),
+    (2, {"shuffle_table": [[1, 0], [0, 0], [-1, 0]]}, r"\[1\] is \[0, 0\], but must be \[0, 1\]"),
+    (2, {"shuffle_table": [[1, 1], [0, 0], [-1, 0]]}, "ranks disagree"),
+    (0, {"v_cache": torch.ones(4, 9)}, r"ranks disagree.*float32\[9\]"),
+    (0, {"v_cache": torch.ones(5, 8)}, "v_cache has 5 blocks"),
+    (1, {"k_cache": torch.ones(8).expand(4, 8)}, "must not share memory"),
+]
+
+
+@on_both_paths
+def test_a_mistake_on_any_rank_writes_nothing(path):
+    def body(rank):
+        caches = {name: torch.full((4, 8), float(rank)) for name in ("k_cache", "v_cache")}
+        good = {
+            "shuffle_table": [[1, 0], [0, 1], [-1, 0]],
+            "src_blocks": [0, 1],
+            "dst_blocks": [2, 3],
+        }
+
+        def shuffle(changes):
+            arguments = caches | good | changes
+            shmem_ops.kv_shuffle(**{name: torch.as_tensor(x) for name, x in arguments.items()})
+
+        for culprit, changes, text in MISTAKES:
+            with pytest.raises(RuntimeError, match=text):
+                shuffle(changes if rank == culprit else {})
+            assert all(cache.eq(rank).all() for cache in caches.values())
+        shuffle({})
+        assert caches["v_cache"][:, 0].tolist() == ([1, 1, 0, 0] if rank == 1 else [rank] * 4)
+
+    on_ranks(3, body, path)
