@@ -51,6 +51,16 @@ impl Product for Bf16Pairs {
     }
 
     #[inline(always)]
+    unsafe fn store(self, dst: *mut u8, count: usize, sums: __m512) {
+        // SAFETY: `self` proves the features, both types are 32 plain bytes, and the caller
+        // vouches for the elements.
+        unsafe {
+            let halves = transmute::<__m256bh, __m256>(_mm512_cvtneps_pbh(self.0.unify_nans(sums)));
+            self.0.store_bytes(dst, 2 * count, _mm512_castps256_ps512(halves));
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_along(self, src: *const u8, count: usize) -> __m512 {
         // SAFETY: the caller vouches for the elements.
         unsafe { self.0.load_bytes(src, 2 * count) }

@@ -4,6 +4,7 @@
 
 use super::pack::pack_rows;
 use super::product::{Product, Vector};
+use super::quads::Quads;
 use super::{Tile, even_step, quads};
 use crate::Mat;
 use crate::mat::pieces;
@@ -46,16 +47,23 @@ pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<
         let sums = &mut scratch.sums[..(n + quads::TILE_COLS) * stride_words];
         sums.fill(0.0);
         for depth in pieces(0..k, depth_elems) {
-            let a = pack_rows(product, block.a.block(0..m, depth.clone()), scratch.rows);
-            let b = block.b.transposed().block(0..n, depth);
+            let (a, b) =
+                (block.a.block(0..m, depth.clone()), block.b.transposed().block(0..n, depth));
+            if !streams {
+                let a = Quads::pack(product, a, scratch.rows, scratch.panels);
+                // SAFETY: `b` is checked above, and is as deep as `a`.
+                unsafe { quads::add_dots(product, a, b, sums, stride_words) };
+                continue;
+            }
+            let a = pack_rows(product, a, scratch.rows);
             // SAFETY: `a` is packed, `b` is checked above, and they have the same depth.
             unsafe {
                 match m {
-                    1 if streams => add_dots::<P, 1>(product, a, b, sums),
-                    2 if streams => add_dots::<P, 2>(product, a, b, sums),
-                    3 if streams => add_dots::<P, 3>(product, a, b, sums),
-                    4 if streams => add_dots::<P, 4>(product, a, b, sums),
-                    _ => quads::add_dots(product, a, b, sums, stride_words, scratch.panels),
+                    1 => add_dots::<P, 1>(product, a, b, sums),
+                    2 => add_dots::<P, 2>(product, a, b, sums),
+                    3 => add_dots::<P, 3>(product, a, b, sums),
+                    4 => add_dots::<P, 4>(product, a, b, sums),
+                    _ => unreachable!(),
                 }
             }
         }

@@ -4,9 +4,9 @@ mod axpy;
 #[cfg(target_arch = "x86_64")]
 mod bf16_pairs;
 mod dot;
+mod group;
 mod outer;
 mod pack;
-
 mod product;
 mod quads;
 

@@ -36,6 +36,16 @@ pub(crate) trait Product: Copy {
     /// Adds the products of the words in `a` and `b` to `sums`, lane by lane.
     fn mul_add(self, a: Vector<Self>, b: Vector<Self>, sums: Vector<Self>) -> Vector<Self>;
 
+    /// Rounds the first `count` lanes of `sums` to the inputs' type, and writes them.
+    ///
+    /// # Safety
+    /// `count <= LANES`, and that many elements at `dst` are writable.
+    #[inline(always)]
+    unsafe fn store(self, dst: *mut u8, count: usize, sums: Vector<Self>) {
+        // SAFETY: the caller vouches for the elements.
+        unsafe { self.simd().store(Self::ELEM, dst, count, self.simd().unify_nans(sums)) }
+    }
+
     /// Makes words of `count` elements that are consecutive along K, padded with zeros.
     ///
     /// # Safety

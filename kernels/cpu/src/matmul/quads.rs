@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::even_step;
+use super::pack::pack_rows;
 use super::product::{Product, Vector};
 use crate::Mat;
 use crate::mat::pieces;
@@ -20,43 +21,74 @@ pub(super) const fn tile_rows<P: Product>() -> usize {
     P::TILE_VECTORS * P::LANES / QUAD_LANES
 }
 
+/// Rows of words, interleaved quad by quad in tiles.
+#[derive(Copy, Clone)]
+pub(super) struct Quads<'a> {
+    words: &'a [f32],
+    /// Rounded up to fill the vectors.
+    rows: usize,
+    tile_rows: usize,
+    row_words: usize,
+}
+
+impl<'a> Quads<'a> {
+    /// Packs `src`, which has K along its columns, by way of `spare`.
+    pub(super) fn pack<P: Product>(
+        product: P,
+        src: Mat<'_>,
+        spare: &mut [f32],
+        dst: &'a mut [f32],
+    ) -> Self {
+        let (src, vector_rows) = (pack_rows(product, src, spare), P::LANES / QUAD_LANES);
+        let (m, words) = src.shape();
+        let layout = Quads {
+            words: &[],
+            rows: m.next_multiple_of(vector_rows),
+            tile_rows: even_step(m, tile_rows::<P>(), vector_rows),
+            row_words: words.next_multiple_of(QUAD_LANES),
+        };
+        for (rows, place) in layout.tiles() {
+            let quads = dst[place].as_chunks_mut::<QUAD_LANES>().0;
+            for (slot, i) in rows.clone().enumerate() {
+                let row = src.at(i.min(m - 1), 0).cast::<[f32; QUAD_LANES]>();
+                for (index, quad) in quads[slot..].iter_mut().step_by(rows.len()).enumerate() {
+                    // SAFETY: the row exists, and `pack_rows` padded it to whole vectors.
+                    *quad = unsafe { row.add(index).read() };
+                }
+            }
+        }
+        Self { words: dst, ..layout }
+    }
+
+    /// Each tile's rows, and the place of its words.
+    fn tiles(self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let place =
+            move |rows: &Range<usize>| rows.start * self.row_words..rows.end * self.row_words;
+        pieces(0..self.rows, self.tile_rows).map(move |rows| (rows.clone(), place(&rows)))
+    }
+}
+
 /// Adds the dot product of row `j` of `b` and row `i` of `a` to `out[j * stride_words + i]`.
 /// `out` has room for whole tiles of `j`, and for a vector from each tile's first `i`.
 ///
 /// # Safety
-/// `a` comes from `pack_rows`. `b` has contiguous rows of `P::ELEM`, of the same depth.
+/// `b` has contiguous rows of `P::ELEM`, as deep as what `a` was packed from.
 pub(super) unsafe fn add_dots<P: Product>(
     product: P,
-    a: Mat<'_>,
+    a: Quads<'_>,
     b: Mat<'_>,
     out: &mut [f32],
     stride_words: usize,
-    packed: &mut [f32],
 ) {
-    let (m, row_words) = (a.rows().len(), a.cols().len().next_multiple_of(QUAD_LANES));
     let vector_rows = P::LANES / QUAD_LANES;
-    let step_rows = even_step(m, tile_rows::<P>(), vector_rows);
-    let row_tiles = || pieces(0..m.next_multiple_of(vector_rows), step_rows);
-    let place = |rows: &Range<usize>| rows.start * row_words..rows.end * row_words;
-    for rows in row_tiles() {
-        let quads = packed[place(&rows)].as_chunks_mut::<QUAD_LANES>().0;
-        for (slot, i) in rows.clone().enumerate() {
-            let src = a.at(i.min(m - 1), 0).cast::<[f32; QUAD_LANES]>();
-            for (index, quad) in quads[slot..].iter_mut().step_by(rows.len()).enumerate() {
-                // SAFETY: the row exists, and is padded to whole vectors.
-                *quad = unsafe { src.add(index).read() };
-            }
-        }
-    }
     product.enter(
         #[inline(always)]
         || {
             for j in (0..b.rows().len()).step_by(TILE_COLS) {
                 // Rows past the end repeat the last one, and their sums go unused.
                 let b_rows = std::array::from_fn(|c| b.at((j + c).min(b.rows().len() - 1), 0));
-                for rows in row_tiles() {
-                    let (a, out) =
-                        (&packed[place(&rows)], &mut out[j * stride_words + rows.start..]);
+                for (rows, place) in a.tiles() {
+                    let (a, out) = (&a.words[place], &mut out[j * stride_words + rows.start..]);
                     let tile = RegisterTile { product, a, b, j, b_rows };
                     // SAFETY: the caller vouches for `b`, and `a` has this many vectors for each quad.
                     unsafe {

@@ -1,0 +1,170 @@
+//! The register tiles of the general kernel.
+
+use std::ops::Range;
+
+use super::pack::Panels;
+use super::product::{Product, Vector};
+use crate::mat::pieces;
+use crate::prefetch::Ahead;
+use crate::simd::Simd;
+use crate::{Mat, MatMut};
+
+/// The rows of a register tile.
+pub(super) const TILE_ROWS: usize = 6;
+/// A tile of one panel needs more rows to hide the multiply's latency.
+const TALL_TILE_ROWS: usize = 2 * TILE_ROWS;
+/// The words along K between two pauses to prefetch.
+pub(super) const STEP_WORDS: usize = 32;
+
+/// How often [`Group::multiply`] pauses to prefetch.
+pub(super) fn prefetch_steps<P: Product>(rows: usize, b: Panels<'_>) -> usize {
+    let strips = rows.div_ceil(if b.count == 1 { TALL_TILE_ROWS } else { TILE_ROWS });
+    strips * b.count.div_ceil(P::TILE_VECTORS) * b.depth_words.div_ceil(STEP_WORDS)
+}
+
+/// The product of a few dozen rows of words with a block of panels.
+pub(super) struct Group<'a, P> {
+    pub product: P,
+    pub a: Mat<'a>,
+    pub b: Panels<'a>,
+    pub sums: &'a mut [f32],
+    pub stride_words: usize,
+    /// Whether to overwrite the sums rather than add to them.
+    pub first: bool,
+    /// Where finished sums go instead: contiguous rows of `P::ELEM`, one for each row of `a`.
+    pub direct: Option<MatMut<'a>>,
+    pub ahead: Ahead<'a>,
+}
+
+impl<P: Product> Group<'_, P> {
+    pub(super) fn multiply(mut self) {
+        let (rows, count) = (self.a.rows().len(), self.b.count);
+        if count == 1 {
+            (0..rows)
+                .step_by(TALL_TILE_ROWS)
+                .for_each(|i| self.strip::<TALL_TILE_ROWS, 1>(i, 0..1));
+            return;
+        }
+        // Narrow tiles cannot keep the multiply units busy, so widths differ by one at most.
+        let tiles = count.div_ceil(P::TILE_VECTORS);
+        let (narrow, wide_panels) = (count / tiles, count % tiles * (count / tiles + 1));
+        for i in (0..rows).step_by(TILE_ROWS) {
+            for (width, panels) in [(narrow + 1, 0..wide_panels), (narrow, wide_panels..count)] {
+                match width {
+                    _ if panels.is_empty() => {}
+                    1 => self.strip::<TILE_ROWS, 1>(i, panels),
+                    2 => self.strip::<TILE_ROWS, 2>(i, panels),
+                    3 if P::TILE_VECTORS >= 3 => self.strip::<TILE_ROWS, 3>(i, panels),
+                    4 if P::TILE_VECTORS >= 4 => self.strip::<TILE_ROWS, 4>(i, panels),
+                    _ => unreachable!(),
+                }
+            }
+        }
+    }
+
+    /// A row of register tiles. Rows past the end of `a` repeat its last row, and their sums go unused.
+    fn strip<const ROWS: usize, const WIDTH: usize>(&mut self, i: usize, panels: Range<usize>) {
+        self.product.enter(
+            #[inline(always)]
+            move || {
+                let Self { product, a, b, stride_words, first, direct, mut ahead, .. } = *self;
+                let simd = product.simd();
+                let a_rows =
+                    std::array::from_fn(|r| a.at((i + r).min(a.rows().len() - 1), 0).cast());
+                for panel in panels.step_by(WIDTH) {
+                    let b = Panels {
+                        words: &b.words[panel * b.stride_words..][..WIDTH * b.stride_words],
+                        ..b
+                    };
+                    let out = &mut self.sums[i * stride_words + panel * P::LANES..];
+                    let out = out[..(ROWS - 1) * stride_words + WIDTH * P::LANES].as_mut_ptr();
+                    // SAFETY: `a` is as deep as `b`, which was sliced to `WIDTH` panels.
+                    let mut sums =
+                        unsafe { register_tile::<P, ROWS, WIDTH>(product, a_rows, b, &mut ahead) };
+                    // SAFETY: `out` was sliced to cover the tile.
+                    let place =
+                        |r: usize, p: usize| unsafe { out.add(r * stride_words + p * P::LANES) };
+                    if !first {
+                        for (r, row) in sums.iter_mut().enumerate() {
+                            for (p, sum) in row.iter_mut().enumerate() {
+                                // SAFETY: each place has room for a vector.
+                                *sum = simd.add(unsafe { simd.read(place(r, p)) }, *sum);
+                            }
+                        }
+                    }
+                    if let Some(c) = direct {
+                        // SAFETY: `direct` has the type and the rows, and a column for each panel.
+                        unsafe { store_tile(product, sums, c, i, panel * P::LANES) };
+                        continue;
+                    }
+                    for (r, row) in sums.into_iter().enumerate() {
+                        for (p, sum) in row.into_iter().enumerate() {
+                            // SAFETY: each place has room for a vector.
+                            unsafe { simd.write(place(r, p), sum) };
+                        }
+                    }
+                }
+                self.ahead = ahead;
+            },
+        );
+    }
+}
+
+/// # Safety
+/// `b` has `WIDTH` panels, and each of `a_rows` has as many words as they do.
+#[inline(always)]
+unsafe fn register_tile<P: Product, const ROWS: usize, const WIDTH: usize>(
+    product: P,
+    a_rows: [*const f32; ROWS],
+    b: Panels<'_>,
+    ahead: &mut Ahead<'_>,
+) -> [[Vector<P>; WIDTH]; ROWS] {
+    let simd = product.simd();
+    let mut sums = [[simd.splat(0.0); WIDTH]; ROWS];
+    for words in pieces(0..b.depth_words, STEP_WORDS) {
+        ahead.step();
+        for word in words {
+            let mut b_words = [simd.splat(0.0); WIDTH];
+            for (p, v) in b_words.iter_mut().enumerate() {
+                // SAFETY: each panel has a vector for every word.
+                *v = unsafe {
+                    simd.read(b.words.as_ptr().add(p * b.stride_words + word * P::LANES))
+                };
+            }
+            for (row, a_row) in sums.iter_mut().zip(a_rows) {
+                // SAFETY: the caller vouches for the word.
+                let a_word = simd.splat(unsafe { a_row.add(word).read_unaligned() });
+                for (sum, b_word) in row.iter_mut().zip(b_words) {
+                    *sum = product.mul_add(b_word, a_word, *sum);
+                }
+            }
+        }
+    }
+    sums
+}
+
+/// Rounds a register tile into `c` at row `i` and column `j`, as far as `c` reaches.
+///
+/// # Safety
+/// `c` holds `P::ELEM` in contiguous rows, and each of the tile's vectors starts within them.
+#[inline(always)]
+unsafe fn store_tile<P: Product, const ROWS: usize, const WIDTH: usize>(
+    product: P,
+    sums: [[Vector<P>; WIDTH]; ROWS],
+    c: MatMut<'_>,
+    i: usize,
+    j: usize,
+) {
+    let (m, n) = c.shape();
+    let last_lanes = (n - j - (WIDTH - 1) * P::LANES).min(P::LANES);
+    for (r, row) in sums.into_iter().enumerate() {
+        if i + r < m {
+            let start = c.at(i + r, j);
+            for (p, sum) in row.into_iter().enumerate() {
+                let lanes = if p + 1 < WIDTH { P::LANES } else { last_lanes };
+                // SAFETY: the row exists, and has that many columns from here on.
+                unsafe { product.store(start.add(p * P::LANES * P::ELEM_BYTES), lanes, sum) };
+            }
+        }
+    }
+}
