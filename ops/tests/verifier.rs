@@ -166,7 +166,7 @@ fn cube_steps(plan: &Plan) -> impl Iterator<Item = &Step> {
 #[test]
 fn matmuls_overlap_communication() {
     let profile = Profile::cpu(4, 32 << 20, 1, 0);
-    let case = |pattern| Case { m: 1024, k: 1024, ..long_case(pattern, Some(1024)) };
+    let case = |pattern| Case { m: 4096, k: 1024, ..long_case(pattern, Some(1024)) };
 
     // Our own rows need no wait, and each chunk from a peer waits for its own signal alone.
     let plan = &case(Pattern::AllGather).plans(&profile)[1];

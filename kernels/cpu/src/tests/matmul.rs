@@ -78,8 +78,16 @@ impl Case {
 const DENSE: &[Layout] = &[RowMajor, ColMajor];
 
 /// One shape for each kernel, with ragged edges.
-const KINDS: [(usize, usize, usize); 7] =
-    [(2, 291, 70), (70, 67, 3), (15, 131, 81), (21, 171, 23), (50, 33, 71), (13, 9, 50), (5, 3, 7)];
+const KINDS: [(usize, usize, usize); 8] = [
+    (2, 291, 70),
+    (70, 67, 3),
+    (15, 131, 81),
+    (21, 171, 23),
+    (50, 33, 71),
+    (53, 261, 66),
+    (13, 9, 50),
+    (5, 3, 7),
+];
 
 /// Each kind of shape with each type and each pair of input layouts.
 fn for_each_kind(
@@ -108,6 +116,8 @@ fn any_shape_and_layout_rounds_once() {
 fn problems_larger_than_a_block() {
     let random = &mut Random(2);
     let long = [
+        (101, 4500, 35),
+        (20, 40, 4200),
         (3, 4201, 9),
         (5, 8203, 7),
         (43, 2100, 45),
