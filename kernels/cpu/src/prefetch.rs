@@ -36,7 +36,13 @@ impl Prefetcher {
             return;
         }
         let row_bytes = mat.cols().len() * mat.elem().size_bytes();
-        for start in (0..mat.rows().len()).map(|i| mat.at(i, 0)) {
+        let starts = || (0..mat.rows().len()).map(|i| mat.at(i, 0));
+        // A prefetch stalls the core while its page is looked up. Back to back, look-ups overlap.
+        for start in starts() {
+            prefetch(start);
+            prefetch(start.wrapping_add(row_bytes - 1));
+        }
+        for start in starts() {
             let count = (start.addr() % CACHE_LINE_BYTES + row_bytes).div_ceil(CACHE_LINE_BYTES);
             let count = count.min(MAX_LINES - self.lines.len());
             self.lines.extend((0..count).map(|n| start.wrapping_add(n * CACHE_LINE_BYTES)));
