@@ -5,8 +5,11 @@ be safe, tests use torch's threads and autograd only inside a body.
 """
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
+import signal
+import socket
 import tempfile
 import time
 import traceback
@@ -20,12 +23,15 @@ import torch.distributed as dist
 
 import shmem_ops
 
+_PR_SET_PDEATHSIG = 1
 
-def run(world, body, *, env=None, threads=1, deadline_s=120, timeout_s=60, init=True):
+
+def run(world, body, *, env=None, threads=1, deadline_s=120, timeout_s=60, init=True, doomed=()):
     """Calls `body(rank)` on `world` ranks, and returns what each returned.
 
     `env` holds settings without their `SHMEM_OPS_` prefix, or is a function from a rank to those.
     With `init=False` the body gets no process group, and can make one with `init_group`.
+    The ranks in `doomed` must end by SIGKILL, and give `None`.
     """
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
@@ -42,8 +48,8 @@ def run(world, body, *, env=None, threads=1, deadline_s=120, timeout_s=60, init=
             writer.close()
             for undo in (reader.close, process.join, process.kill):
                 cleanup.callback(undo)
-            pending[reader] = rank
-        return _collect(pending, deadline_s)
+            pending[reader] = rank, process
+        return _collect(pending, deadline_s, doomed)
 
 
 def init_group(name="store", timeout_s=60):
@@ -54,6 +60,22 @@ def init_group(name="store", timeout_s=60):
         world_size=int(os.environ["TEST_WORLD"]),
         timeout=timedelta(seconds=timeout_s),
     )
+
+
+def init_tcp_group(timeout_s=60):
+    """As `init_group`, with a store that rank 0 serves on loopback."""
+    rank, world = int(os.environ["TEST_RANK"]), int(os.environ["TEST_WORLD"])
+    folder, timeout = Path(os.environ["TEST_FOLDER"]), timedelta(seconds=timeout_s)
+    directory = dist.FileStore(str(folder / "port"), world)
+    if rank == 0:
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        serving = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+        store = dist.TCPStore("127.0.0.1", port, world, True, timeout, **serving)
+        directory.set("port", str(port))
+    else:
+        store = dist.TCPStore("127.0.0.1", int(directory.get("port")), world, False, timeout)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
 
 
 def calls(path):
@@ -80,6 +102,8 @@ def assert_all_fused():
 
 
 def _rank_main(body, rank, variables, threads, timeout_s, writer):
+    # No rank outlives a test run that is itself killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for name in [name for name in os.environ if name.startswith("SHMEM_OPS_")]:
         del os.environ[name]
     os.environ.update({name: str(value) for name, value in variables.items()})
@@ -99,17 +123,22 @@ def _rank_main(body, rank, variables, threads, timeout_s, writer):
     time.sleep(3600)
 
 
-def _collect(pending, deadline_s):
+def _collect(pending, deadline_s, doomed):
     results = [None] * len(pending)
     end = time.monotonic() + deadline_s
     while pending:
         ready = wait(list(pending), max(0, end - time.monotonic()))
-        assert ready, f"ranks {sorted(pending.values())} were not done after {deadline_s} s"
+        late = sorted(rank for rank, _ in pending.values())
+        assert ready, f"ranks {late} were not done after {deadline_s} s"
         for reader in ready:
-            rank = pending.pop(reader)
+            rank, process = pending.pop(reader)
             try:
                 passed, results[rank] = reader.recv()
             except EOFError:
-                passed, results[rank] = False, "it exited without a result"
-            assert passed, f"rank {rank} failed:\n{results[rank]}"
+                process.join()
+                killed = rank in doomed and process.exitcode == -signal.SIGKILL
+                assert killed, f"rank {rank} exited with code {process.exitcode} and no result"
+            else:
+                assert passed, f"rank {rank} failed:\n{results[rank]}"
+                assert rank not in doomed, f"rank {rank} was to be killed, but finished"
     return results

@@ -9,15 +9,11 @@ import torch
 
 import ranks
 import shmem_ops
+from faults import status_bytes
 
 MIB = 1 << 20
 # Packing buffers, the plan, and the ends of huge pages.
 FIXED_BYTES = 16 * MIB
-
-
-def status_bytes(field):
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,43 @@
 //! What a rank can do within one call: transfer, signal and wait.
 
-use std::sync::atomic::{Ordering, fence};
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::thread::ThreadId;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::control::{Greeting, Intent, State};
-use crate::signal::{Signal, Stamp};
+use crate::signal::{Doorbell, Signal, Stamp};
 use crate::{Awaited, Error, Result, Team, wait};
+
+/// How often a rank that never waits looks at its peers. Polling for an interrupt can take as long
+/// as another thread's time slice, so it is rarer than a sleeper's watch.
+const LOOK_EVERY_MS: u64 = 200;
+
+/// How long a doomed call waits for late ranks, so that its error can say what they passed too.
+const LATE_GREETINGS: Duration = Duration::from_millis(200);
 
 /// A call in progress, which the rank's threads may share. Offsets are into this call's bank.
 pub struct Call<'a> {
     team: &'a Team,
     /// What the peers must have said, or `None` if it only matters that they arrive.
     fingerprint: Option<&'a str>,
+    /// A bit for each peer that is known to have said it.
+    agreed: AtomicU64,
     caller: ThreadId,
+    start: Instant,
+    next_look_ms: AtomicU64,
 }
 
 impl<'a> Call<'a> {
     pub(crate) fn new(team: &'a Team, fingerprint: Option<&'a str>) -> Self {
-        Self { team, fingerprint, caller: std::thread::current().id() }
+        Self {
+            team,
+            fingerprint,
+            agreed: AtomicU64::new(0),
+            caller: std::thread::current().id(),
+            start: Instant::now(),
+            next_look_ms: AtomicU64::new(LOOK_EVERY_MS),
+        }
     }
 
     /// The address of `len_bytes` at `offset_bytes` on `rank`, through which a store is a put and
@@ -96,7 +115,7 @@ impl<'a> Call<'a> {
 
     /// Wakes this rank's waiting threads.
     pub fn wake(&self) {
-        self.team.control(self.team.rank()).doorbell.ring();
+        self.doorbell().ring();
     }
 
     /// Waits until every rank has started this call, and checks that it is the same call. Every
@@ -106,58 +125,110 @@ impl<'a> Call<'a> {
         self.check_greetings()
     }
 
+    /// Fails if there is no point in going on. Cheap enough to call after every piece of work.
+    pub fn look_around(&self) -> Result<()> {
+        let now_ms = self.start.elapsed().as_millis() as u64;
+        if now_ms < self.next_look_ms.load(Ordering::Relaxed) || !self.is_caller() {
+            return Ok(());
+        }
+        self.next_look_ms.store(now_ms + LOOK_EVERY_MS, Ordering::Relaxed);
+        self.check_everything()
+    }
+
     fn wait_or_blame(
         &self,
         ready: impl Fn() -> bool,
         blame: impl Fn() -> Option<(usize, String)>,
     ) -> Result<()> {
-        let patience = &self.team.patience;
+        if wait::spin(&ready) {
+            return Ok(());
+        }
+        let (after, excused) = (self.team.patience.timeout, Cell::new(Duration::ZERO));
         let watch = |waited: Duration| {
-            // Look for deaths first: a greeting sent just before one is the better explanation.
-            let peers = self.check_peers();
-            self.check_greetings().and(peers)?;
-            if std::thread::current().id() == self.caller && (patience.interrupted)() {
-                return Err(Error::Interrupted);
+            self.check_everything()?;
+            match self.blame_latecomer().or_else(&blame) {
+                Some((rank, what)) if waited - excused.get() >= after => {
+                    return Err(Error::Timeout { after, rank, what });
+                }
+                Some(_) => {}
+                // Time spent on this rank's own threads is no peer's fault.
+                None => excused.set(waited),
             }
-            let overdue = waited >= patience.timeout;
-            match overdue.then(|| self.blame_latecomer().or_else(&blame)).flatten() {
-                Some((rank, what)) => Err(Error::Timeout { after: patience.timeout, rank, what }),
-                None => Ok(()),
-            }
+            Ok(())
         };
-        wait::until(&self.team.control(self.team.rank()).doorbell, ready, watch, patience.timeout)
+        wait::until(self.doorbell(), || ready() || self.has_conflict(), watch, after)?;
+        self.check_greetings()
     }
 
-    /// Fails if a peer that has arrived is making another call (rule 5).
+    /// Fails a call that a peer has abandoned already, even if it left us all that we need.
+    pub(crate) fn check_abandoned(&self) -> Result<()> {
+        let abandoned = self.team.peers().any(|rank| self.team.control(rank).status.has_given_up());
+        if abandoned { self.check_everything() } else { Ok(()) }
+    }
+
+    fn check_everything(&self) -> Result<()> {
+        if self.is_caller() && (self.team.patience.interrupted)() {
+            return Err(Error::Interrupted);
+        }
+        // Look for deaths first: a greeting sent just before one is the better explanation.
+        let fate = Error::root_cause(self.team.peers().filter_map(|rank| self.fate(rank)));
+        self.check_greetings().and(fate.map_or(Ok(()), Err))
+    }
+
+    /// Whether a peer that has arrived is making another call (rule 5).
+    pub(crate) fn has_conflict(&self) -> bool {
+        let Some(mine) = self.fingerprint else { return false };
+        let agreed = self.agreed.load(Ordering::Relaxed);
+        self.team.peers().filter(|rank| agreed >> rank & 1 == 0).any(|rank| {
+            let greeting = self.greeting(rank);
+            let Some(intent) = greeting.arrived(self.team.epoch) else { return false };
+            let agrees = intent == Intent::Run && greeting.note.equals(mine);
+            self.agreed.fetch_or(u64::from(agrees) << rank, Ordering::Relaxed);
+            !agrees
+        })
+    }
+
     fn check_greetings(&self) -> Result<()> {
-        let Some(mine) = self.fingerprint else { return Ok(()) };
-        self.team.peers().try_for_each(|rank| {
+        let Some(mine) = self.fingerprint.filter(|_| self.has_conflict()) else { return Ok(()) };
+        let (start, all_here) = (Instant::now(), || self.latecomer().is_none());
+        while let Some(left) = LATE_GREETINGS.checked_sub(start.elapsed()).filter(|_| !all_here()) {
+            self.doorbell().sleep_unless(all_here, left);
+        }
+        let said = |rank: usize| {
             let greeting = self.greeting(rank);
             match greeting.arrived(self.team.epoch) {
-                Some(Intent::Refuse) => Err(Error::Refused { rank, reason: greeting.note.read() }),
-                Some(Intent::Run) if !greeting.note.equals(mine) => Err(Error::disagreement([
-                    (self.team.rank(), format!("called {mine}")),
-                    (rank, format!("called {}", greeting.note.read())),
-                ])),
-                _ => Ok(()),
+                _ if rank == self.team.rank() => Some(Ok(mine.into())),
+                Some(Intent::Run) if greeting.note.equals(mine) => Some(Ok(mine.into())),
+                Some(Intent::Run) => Some(Ok(greeting.note.read())),
+                Some(Intent::Refuse) => Some(Err(greeting.note.read())),
+                None => None,
             }
-        })
+        };
+        let notes: Vec<_> = (0..self.team.size()).filter_map(|r| Some((r, said(r)?))).collect();
+        Err(Error::conflict(&notes).unwrap_or(Error::Local("a peer's greeting changed".into())))
     }
 
-    /// Fails if a peer will never finish this call.
-    fn check_peers(&self) -> Result<()> {
-        self.team.peers().try_for_each(|rank| {
-            // In this order, so that a rank which finishes and exits is not taken for dead.
-            let alive = self.team.heaps.is_alive(rank);
-            let status = &self.team.control(rank).status;
-            match status.state() {
-                _ if status.has_finished(self.team.epoch) => Ok(()),
-                State::Member if alive => Ok(()),
-                State::Member => Err(Error::Died { rank }),
-                State::Left => Err(Error::Left { rank }),
-                State::GaveUp(reason) => Err(Error::GaveUp { rank, reason }),
-            }
-        })
+    /// Why `rank` will never do its part, if it will not (rule 8).
+    fn fate(&self, rank: usize) -> Option<Error> {
+        // Without a fingerprint, this rank is on its way into the next call.
+        let needed_epoch = self.team.epoch + u64::from(self.fingerprint.is_none());
+        // In this order, so that a rank which finishes and exits is not taken for dead.
+        let alive = self.team.heaps.is_alive(rank);
+        let status = &self.team.control(rank).status;
+        match status.state() {
+            _ if status.has_finished(needed_epoch) => None,
+            State::Member => (!alive).then_some(Error::Died { rank }),
+            State::Left => Some(Error::Left { rank }),
+            State::GaveUp(reason) => Some(Error::GaveUp { rank, reason }),
+        }
+    }
+
+    fn is_caller(&self) -> bool {
+        std::thread::current().id() == self.caller
+    }
+
+    fn doorbell(&self) -> &Doorbell {
+        &self.team.control(self.team.rank()).doorbell
     }
 
     fn latecomer(&self) -> Option<usize> {

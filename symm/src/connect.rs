@@ -2,17 +2,23 @@
 //! publishes its outcome. All ranks read all of both, so all reach the same verdict.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::{self, Port};
+use crate::handoff::Port;
 use crate::heap::{Heaps, Layout};
-use crate::{Error, MAX_RANKS, Patience, Result, Store, Team};
+use crate::memory::{self, Pool};
+use crate::roll::Beacon;
+use crate::{Error, MAX_RANKS, Patience, Result, Roll, Store, Team, store};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
+/// How often a waiting rank looks for those that are gone.
+const ROLL_CALL_EVERY: Duration = Duration::from_millis(100);
 
 /// A rank's place in a team.
 pub struct Config {
@@ -54,29 +60,35 @@ pub fn detect_host() -> String {
 
 /// Meets the other ranks through `store`.
 pub fn connect(store: &dyn Store, config: Config) -> Result<Connection> {
-    let Config { rank, size, offer, patience } = config;
-    if size > MAX_RANKS {
-        return Ok(Connection::Apart(format!("it has {size} ranks, more than {MAX_RANKS}")));
+    Roll::new(config.rank, config.size).connect(store, config.offer, config.patience)
+}
+
+impl Roll {
+    /// As [`connect`], but notices the death of a rank that has signed and not yet shown up.
+    pub fn connect(
+        &self,
+        store: &dyn Store,
+        offer: std::result::Result<Offer, String>,
+        patience: Patience,
+    ) -> Result<Connection> {
+        let Self { rank, size, .. } = *self;
+        if size > MAX_RANKS {
+            return Ok(Connection::Apart(format!("it has {size} ranks, more than {MAX_RANKS}")));
+        }
+        Meeting { store, roll: self, rank, size, patience }.hold(offer).inspect_err(|error| {
+            if !error.is_recoverable() {
+                self.leave(store, error);
+            }
+        })
     }
-    let port = Port::bind();
-    let card = offer.and_then(|offer| {
-        let port = port.as_ref().map_err(|error| format!("cannot open a socket: {error}"))?;
-        Ok(Card { version: env!("CARGO_PKG_VERSION").into(), port: port.name.clone(), offer })
-    });
-    let mut meeting = Meeting { store, rank, size, patience, neighbours: Vec::new() };
-    let cards = meeting.exchange_cards(card).inspect_err(|error| meeting.excuse(error))?;
-    if let Some(reason) = reason_to_stay_apart(&cards)? {
-        return Ok(Connection::Apart(reason));
-    }
-    let port = port.as_ref().expect("every rank had a card");
-    let heaps = meeting.share_heaps(port, &cards).inspect_err(|error| meeting.excuse(error))?;
-    Ok(Connection::Team(Team::new(rank, heaps, meeting.patience)))
 }
 
 #[derive(Serialize, Deserialize)]
 struct Card {
     version: String,
+    beacon: Beacon,
     port: String,
+    pools: Vec<Pool>,
     offer: Offer,
 }
 
@@ -86,11 +98,11 @@ type Entry<T> = std::result::Result<T, String>;
 fn reason_to_stay_apart(cards: &[Card]) -> Result<Option<String>> {
     let terms = |card: &Card| {
         let workspace_mib = card.offer.workspace_bytes as f64 / f64::from(1 << 20);
-        format!("has a workspace of {workspace_mib} MiB (version {})", card.version)
+        format!("asked for a workspace of {workspace_mib} MiB (version {})", card.version)
     };
     let first = &cards[0];
-    if let Some(rank) = cards.iter().position(|card| terms(card) != terms(first)) {
-        return Err(Error::disagreement([(0, terms(first)), (rank, terms(&cards[rank]))]));
+    if cards.iter().any(|card| terms(card) != terms(first)) {
+        return Err(Error::disagreement(cards.iter().map(terms).enumerate()));
     }
     Ok(cards.iter().enumerate().find_map(|(rank, Card { offer, .. })| match &offer.declined {
         Some(reason) => Some(format!("{reason} on rank {rank}")),
@@ -101,38 +113,52 @@ fn reason_to_stay_apart(cards: &[Card]) -> Result<Option<String>> {
 
 struct Meeting<'a> {
     store: &'a dyn Store,
+    roll: &'a Roll,
     rank: usize,
     size: usize,
     patience: Patience,
-    /// The ranks on this host that have shown up, with their ports.
-    neighbours: Vec<(usize, String)>,
 }
 
 impl Meeting<'_> {
-    fn exchange_cards(&mut self, mine: Entry<Card>) -> Result<Vec<Card>> {
-        let host = mine.as_ref().map(|card| card.offer.host.clone()).ok();
-        self.exchange("card", &mine, |rank, card| {
-            (Some(&card.offer.host) == host.as_ref()).then(|| (rank, card.port.clone()))
-        })
+    fn hold(self, offer: Entry<Offer>) -> Result<Connection> {
+        // These need a descriptor for a moment, so they come before what takes one for good.
+        let pools = memory::pools(Path::new("/"));
+        let sockets = self.roll.light().and_then(|beacon| Ok((beacon, Port::bind()?)));
+        let card = offer.and_then(|offer| {
+            let (beacon, port) =
+                sockets.as_ref().map_err(|error| format!("cannot open a socket: {error}"))?;
+            let version = env!("CARGO_PKG_VERSION").into();
+            Ok(Card { version, beacon: beacon.clone(), port: port.name.clone(), pools, offer })
+        });
+        let cards =
+            self.exchange("card", &card, |rank, card| self.roll.note(rank, &card.beacon))?;
+        if let Some(reason) = reason_to_stay_apart(&cards)? {
+            return Ok(Connection::Apart(reason));
+        }
+        let (_, port) = sockets.expect("every rank had a card");
+        let heaps = self.share_heaps(&port, &cards)?;
+        Ok(Connection::Team(Team::new(self.rank, heaps, self.patience)))
     }
 
-    fn share_heaps(&mut self, port: &Port, cards: &[Card]) -> Result<Heaps> {
-        let heaps = match Layout::new(self.size, cards[0].offer.workspace_bytes) {
-            Ok(layout) if self.rank == 0 => self.deal(layout, port, cards)?,
-            Ok(layout) => self.accept(layout, port, &cards[0])?,
-            Err(error) => Err(error),
+    fn share_heaps(&self, port: &Port, cards: &[Card]) -> Result<Heaps> {
+        let layout = Layout::new(self.size, cards[0].offer.workspace_bytes);
+        memory::afford(cards.iter().map(|card| &card.pools[..]), layout.heap_bytes)
+            .map_err(|(rank, reason)| Error::Setup { rank, reason })?;
+        let heaps = match self.rank {
+            0 => self.deal(layout, port, cards)?,
+            _ => self.accept(layout, port, &cards[0])?,
         };
         let outcome = match &heaps {
             Ok(_) => Ok(()),
             Err(error) => Err(format!("cannot set up its shared memory: {error}")),
         };
-        self.exchange("outcome", &outcome, |_, ()| None)?;
+        self.exchange("outcome", &outcome, |_, ()| ())?;
         Ok(heaps.expect("every rank's outcome was good"))
     }
 
     /// Rank 0's part. The outer error ends the meeting, and the inner one is this rank's outcome.
     fn deal(&self, layout: Layout, port: &Port, cards: &[Card]) -> Result<io::Result<Heaps>> {
-        let file: OwnedFd = match layout.create_file() {
+        let file = match layout.create_file() {
             Ok(file) => file,
             Err(error) => return Ok(Err(error)),
         };
@@ -140,7 +166,7 @@ impl Meeting<'_> {
             let sent =
                 self.poll(|| Ok(port.send(&card.port, file.as_fd()).transpose().ok_or(rank)));
             if let Err(error) = sent? {
-                return Ok(Err(error));
+                return Ok(Err(io::Error::other(format!("cannot reach rank {rank}: {error}"))));
             }
         }
         Ok(Heaps::open(file, layout, self.rank))
@@ -158,12 +184,12 @@ impl Meeting<'_> {
 
     /// Publishes `mine` and returns everybody's, or the lowest rank's failure.
     fn exchange<T: Serialize + DeserializeOwned>(
-        &mut self,
+        &self,
         phase: &str,
         mine: &Entry<T>,
-        neighbour: impl Fn(usize, &T) -> Option<(usize, String)>,
+        on_arrival: impl Fn(usize, &T),
     ) -> Result<Vec<T>> {
-        self.write(phase, mine)?;
+        store::write(self.store, phase, self.rank, mine)?;
         let mut entries: Vec<Option<Entry<T>>> = (0..self.size).map(|_| None).collect();
         while let Some(first_missing) = entries.iter().position(Option::is_none) {
             let (rank, entry) = self.poll(|| {
@@ -174,7 +200,7 @@ impl Meeting<'_> {
                 }
                 Ok(Err(first_missing))
             })?;
-            self.neighbours.extend(entry.as_ref().ok().and_then(|value| neighbour(rank, value)));
+            entry.iter().for_each(|value| on_arrival(rank, value));
             entries[rank] = Some(entry);
         }
         let checked =
@@ -187,46 +213,35 @@ impl Meeting<'_> {
         &self,
         mut attempt: impl FnMut() -> Result<std::result::Result<T, usize>>,
     ) -> Result<T> {
-        let start = Instant::now();
+        let (start, mut next_roll_call) = (Instant::now(), ROLL_CALL_EVERY);
         loop {
             // Look before the attempt: a rank that has seen the whole meeting may leave.
-            let gone = self.neighbours.iter().find(|(_, port)| handoff::is_closed(port));
+            let mut gone = Vec::new();
+            if start.elapsed() >= next_roll_call {
+                self.roll.read(self.store)?;
+                (gone, next_roll_call) = (self.roll.gone(), start.elapsed() + ROLL_CALL_EVERY);
+            }
             let awaited = match attempt()? {
                 Ok(value) => return Ok(value),
                 Err(rank) => rank,
             };
-            if let Some(&(rank, _)) = gone {
-                return Err(match self.read::<()>("excuse", rank)? {
-                    Some(Err(reason)) => Error::GaveUp { rank, reason },
-                    _ => Error::Died { rank },
-                });
+            if let Some(error) = self.roll.explain(self.store, &gone) {
+                return Err(error);
             }
             if (self.patience.interrupted)() {
                 return Err(Error::Interrupted);
             }
             let after = self.patience.timeout;
             if start.elapsed() > after {
-                let what = "to connect, which it does in its first call on the group".into();
+                let what = "to connect in epoch 1, the first call: it has set no signal yet".into();
                 return Err(Error::Timeout { after, rank: awaited, what });
             }
             std::thread::sleep((start.elapsed() / 4).min(LONGEST_PAUSE));
         }
     }
 
-    /// Says why this rank is leaving early, so that the others do not take it for dead.
-    fn excuse(&self, error: &Error) {
-        // If the store is what failed, the others will find that out for themselves.
-        let _ = self.write::<()>("excuse", &Err(error.to_string()));
-    }
-
-    fn write<T: Serialize>(&self, phase: &str, entry: &Entry<T>) -> Result<()> {
-        let bytes = serde_json::to_vec(entry).expect("entries are plain data");
-        self.store.set(&format!("{phase}/{}", self.rank), &bytes)
-    }
-
     fn read<T: DeserializeOwned>(&self, phase: &str, rank: usize) -> Result<Option<Entry<T>>> {
         let unreadable = |error| Err(format!("its {phase} is from another version ({error})"));
-        let bytes = self.store.get(&format!("{phase}/{rank}"))?;
-        Ok(bytes.map(|bytes| serde_json::from_slice(&bytes).unwrap_or_else(unreadable)))
+        Ok(store::read(self.store, phase, rank)?.map(|entry| entry.unwrap_or_else(unreadable)))
     }
 }

@@ -1,10 +1,12 @@
 //! The control words at the start of every heap. All are atomics, so any bytes are valid.
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use crate::heap::{BANKS, bank_of};
 use crate::signal::{Doorbell, Signal, Stamp};
+use crate::sync::{AtomicU32, AtomicU64, Ordering};
+
+/// Calls alternate between this many banks of the workspace (rule 6).
+pub const BANKS: usize = 2;
 
 /// The largest team.
 pub const MAX_RANKS: usize = 64;
@@ -14,8 +16,14 @@ pub const SIGNALS_PER_PEER: usize = 8;
 
 const NOTE_WORDS: usize = 124;
 
+/// The bank that the call numbered `epoch` uses.
+pub fn bank_of(epoch: u64) -> usize {
+    (epoch % BANKS as u64) as usize
+}
+
 /// Keeps its content off other cache lines. Arm servers and paired prefetchers move 128 bytes.
 #[repr(C, align(128))]
+#[cfg_attr(test, derive(Default))]
 pub struct Line<T>(T);
 
 impl<T> Deref for Line<T> {
@@ -35,6 +43,7 @@ pub struct Control {
 }
 
 #[repr(C)]
+#[cfg_attr(test, derive(Default))]
 pub struct Inbox {
     greetings: [Line<Greeting>; BANKS],
     pub signals: [Line<Signal>; SIGNALS_PER_PEER],
@@ -65,6 +74,7 @@ pub enum Intent {
 
 /// A call's first signal, and the text that travels with it (rule 5).
 #[repr(C)]
+#[cfg_attr(test, derive(Default))]
 pub struct Greeting {
     pub signal: Signal,
     pub note: Note,
@@ -83,11 +93,12 @@ impl Greeting {
     }
 }
 
-/// What a rank tells those who wonder why it is silent.
+/// What a rank tells those who wonder why it is silent (rule 8).
 #[repr(C)]
+#[cfg_attr(test, derive(Default))]
 pub struct Status {
-    /// The last call that the rank owes nothing more to.
-    finished_epoch: AtomicU64,
+    /// The last call that the rank owes nothing more to. Apart, so that `state` stays in caches.
+    finished_epoch: Line<AtomicU64>,
     state: AtomicU32,
     reason: Note,
 }
@@ -119,6 +130,10 @@ impl Status {
         self.state.store(Self::GAVE_UP, Ordering::Release);
     }
 
+    pub fn has_given_up(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == Self::GAVE_UP
+    }
+
     pub fn state(&self) -> State {
         match self.state.load(Ordering::Acquire) {
             Self::LEFT => State::Left,
@@ -128,7 +143,8 @@ impl Status {
     }
 }
 
-/// A short text, published by a release store that follows it. Longer texts are cut.
+/// A short text, published by a release store that follows it. Of a longer one it keeps the
+/// start, and a digest of the rest.
 #[repr(C)]
 pub struct Note {
     len_bytes: AtomicU64,
@@ -136,9 +152,11 @@ pub struct Note {
 }
 
 impl Note {
+    const TEXT_BYTES: usize = (NOTE_WORDS - 1) * 8;
+
     fn write(&self, text: &str) {
         self.len_bytes.store(text.len() as u64, Ordering::Relaxed);
-        for (slot, word) in self.words.iter().zip(words_of(text)) {
+        for (slot, word) in self.words.iter().zip(Self::words_of(text)) {
             slot.store(word, Ordering::Relaxed);
         }
     }
@@ -146,18 +164,35 @@ impl Note {
     pub fn equals(&self, text: &str) -> bool {
         let same = |(slot, word): (&AtomicU64, u64)| slot.load(Ordering::Relaxed) == word;
         self.len_bytes.load(Ordering::Relaxed) == text.len() as u64
-            && self.words.iter().zip(words_of(text)).all(same)
+            && self.words.iter().zip(Self::words_of(text)).all(same)
     }
 
     pub fn read(&self) -> String {
-        let bytes = self.words.iter().flat_map(|slot| slot.load(Ordering::Relaxed).to_le_bytes());
+        let words = self.words.iter().map(|slot| slot.load(Ordering::Relaxed));
         // The length comes from a peer, so it only ever shortens the read.
         let len_bytes = self.len_bytes.load(Ordering::Relaxed) as usize;
-        String::from_utf8_lossy(&bytes.take(len_bytes).collect::<Vec<_>>()).into_owned()
+        let bytes: Vec<_> =
+            words.flat_map(u64::to_le_bytes).take(len_bytes.min(Self::TEXT_BYTES)).collect();
+        let start = String::from_utf8_lossy(&bytes);
+        if len_bytes <= Self::TEXT_BYTES {
+            return start.into_owned();
+        }
+        format!("{start}... (digest {:x})", self.words[NOTE_WORDS - 1].load(Ordering::Relaxed))
+    }
+
+    fn words_of(text: &str) -> impl Iterator<Item = u64> {
+        let (start, rest) = text.as_bytes().split_at(text.len().min(Self::TEXT_BYTES));
+        let word = |chunk: &[u8]| chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
+        // FNV-1a, which is the same in every build.
+        let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        let digest = (!rest.is_empty()).then(|| rest.iter().fold(0xcbf2_9ce4_8422_2325, mix));
+        start.chunks(8).map(word).chain(digest)
     }
 }
 
-fn words_of(text: &str) -> impl Iterator<Item = u64> {
-    let word = |chunk: &[u8]| chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
-    text.as_bytes().chunks(8).map(word)
+#[cfg(test)]
+impl Default for Note {
+    fn default() -> Self {
+        Self { len_bytes: AtomicU64::new(0), words: std::array::from_fn(|_| AtomicU64::new(0)) }
+    }
 }

@@ -1,4 +1,5 @@
 use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 /// The result of anything that involves peers.
@@ -15,9 +16,9 @@ pub enum Error {
         /// Its own account.
         reason: String,
     },
-    /// Two ranks made different calls.
-    #[error("ranks disagree: rank {} {}, but rank {} {}", .0[0].0, .0[0].1, .0[1].0, .0[1].1)]
-    Disagreement([(usize, String); 2]),
+    /// Ranks made different calls. The text says who did what.
+    #[error("ranks disagree: {0}")]
+    Disagreement(String),
     /// A peer refused its own arguments.
     #[error("rank {rank} refused its call: {reason}")]
     Refused {
@@ -29,6 +30,12 @@ pub enum Error {
     /// A peer's process ended.
     #[error("rank {rank} died")]
     Died {
+        /// The rank that is gone.
+        rank: usize,
+    },
+    /// A peer that shares no heap with this rank is no longer there.
+    #[error("rank {rank} died, or destroyed the group without making this call")]
+    Gone {
         /// The rank that is gone.
         rank: usize,
     },
@@ -56,8 +63,8 @@ pub enum Error {
         /// What it waited for, and what it saw instead.
         what: String,
     },
-    /// The user interrupted a wait.
-    #[error("interrupted while waiting for a peer")]
+    /// The user interrupted a call.
+    #[error("the call was interrupted")]
     Interrupted,
     /// The rendezvous store failed.
     #[error("the process group's store failed: {0}")]
@@ -86,9 +93,38 @@ impl Error {
         Self::Local(format!("internal error: {text}"))
     }
 
-    /// A disagreement, told in rank order so that both ranks report the same text.
-    pub fn disagreement(mut sides: [(usize, String); 2]) -> Self {
-        sides.sort();
-        Self::Disagreement(sides)
+    /// A disagreement between ranks, each with what it did. Every rank tells it the same way.
+    pub fn disagreement(deeds: impl IntoIterator<Item = (usize, String)>) -> Self {
+        let mut sides = BTreeMap::<String, BTreeSet<usize>>::new();
+        for (rank, deed) in deeds {
+            sides.entry(deed).or_default().insert(rank);
+        }
+        let sides: BTreeMap<_, _> = sides.into_iter().map(|(deed, ranks)| (ranks, deed)).collect();
+        let tell = |(ranks, deed): (BTreeSet<usize>, String)| {
+            let names: Vec<_> = ranks.iter().map(|rank| format!("rank {rank}")).collect();
+            format!("{} {deed}", names.join(" and "))
+        };
+        Self::Disagreement(sides.into_iter().map(tell).collect::<Vec<_>>().join(", but "))
+    }
+
+    /// Rule 5's verdict on what ranks said, in rank order: a fingerprint, or why they refused.
+    pub fn conflict(notes: &[(usize, std::result::Result<String, String>)]) -> Option<Self> {
+        let mut deeds = Vec::new();
+        for (rank, note) in notes {
+            match note {
+                Ok(fingerprint) => deeds.push((*rank, format!("called {fingerprint}"))),
+                Err(reason) => return Some(Self::Refused { rank: *rank, reason: reason.clone() }),
+            }
+        }
+        deeds.iter().any(|deed| deed.1 != deeds[0].1).then(|| Self::disagreement(deeds))
+    }
+
+    /// Of several peers' fates, the one that led to the others.
+    pub(crate) fn root_cause(fates: impl Iterator<Item = Self>) -> Option<Self> {
+        fates.min_by_key(|fate| match fate {
+            // A rank that gave up because another did quotes that one's reason.
+            Self::GaveUp { reason, .. } => 1 + reason.len(),
+            _ => 0,
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! Passes the heap's descriptor between the processes of a team.
+//! Passes the heap's descriptor between the processes of a team (rule 9).
 //!
 //! Each rank binds an abstract Unix socket before it publishes the name, so nobody else can hold
 //! that name. The descriptor is only ever sent to published names, and only accepted from one.
@@ -15,8 +15,10 @@ use rustix::net::{
 };
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::fork::PrivateFd;
+
 pub struct Port {
-    socket: OwnedFd,
+    socket: PrivateFd,
     pub name: String,
 }
 
@@ -25,8 +27,7 @@ impl Port {
         let mut random = [0; 16];
         getrandom(&mut random, GetRandomFlags::empty())?;
         let name = format!("shmem-ops-{:032x}", u128::from_ne_bytes(random));
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None)?;
+        let socket = PrivateFd::open(|| Ok(socket()?))?;
         net::bind(&socket, &address(&name)?)?;
         Ok(Self { socket, name })
     }
@@ -40,43 +41,47 @@ impl Port {
         let body = [IoSlice::new(b"heap")];
         match net::sendmsg_addr(&self.socket, &address(to)?, &body, &mut rights, SendFlags::empty())
         {
-            // A closed port needs no file. The rendezvous reports why it closed.
-            Ok(_) | Err(Errno::CONNREFUSED) => Ok(Some(())),
+            Ok(_) => Ok(Some(())),
             Err(Errno::AGAIN) => Ok(None),
             Err(error) => Err(error.into()),
         }
     }
 
     /// The file that the port called `from` sent, if it is next in the queue.
-    pub fn receive(&self, from: &str) -> io::Result<Option<OwnedFd>> {
+    pub fn receive(&self, from: &str) -> io::Result<Option<PrivateFd>> {
+        match PrivateFd::open(|| self.next_file(from)) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            file => file.map(Some),
+        }
+    }
+
+    fn next_file(&self, from: &str) -> io::Result<OwnedFd> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut rights = RecvAncillaryBuffer::new(&mut space);
         let mut body = [0; 4];
         let body = &mut [IoSliceMut::new(&mut body)];
-        let sender = match net::recvmsg(&self.socket, body, &mut rights, RecvFlags::CMSG_CLOEXEC) {
-            Err(Errno::AGAIN) => return Ok(None),
-            received => received?.address,
-        };
-        if sender != Some(address(from)?.into()) {
-            return Ok(None);
+        let message = net::recvmsg(&self.socket, body, &mut rights, RecvFlags::CMSG_CLOEXEC)?;
+        if message.address != Some(address(from)?.into()) {
+            return Err(io::ErrorKind::WouldBlock.into());
         }
         let file = rights.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
         // The kernel drops a descriptor that it has no room for.
-        file.map(Some).ok_or_else(|| Errno::MFILE.into())
+        file.ok_or_else(|| Errno::MFILE.into())
     }
 }
 
 /// Whether the port called `name` is known to be closed.
 pub fn is_closed(name: &str) -> bool {
-    let probe = || {
-        let socket =
-            net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-        net::connect(socket, &address(name)?)
-    };
+    let probe = || net::connect(socket()?, &address(name)?);
     probe() == Err(Errno::CONNREFUSED)
+}
+
+fn socket() -> rustix::io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None)
 }
 
 fn address(name: &str) -> rustix::io::Result<SocketAddrUnix> {

@@ -1,71 +1,55 @@
 //! All ranks' heaps, side by side in one anonymous file that vanishes with its last user.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::NonNull;
 
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::control::Control;
-
-/// Calls alternate between this many banks of the workspace (rule 6).
-pub const BANKS: usize = 2;
+use crate::control::{BANKS, Control, bank_of};
+use crate::fork::{self, PrivateFd};
 
 /// The largest page size of the supported hosts.
 const PAGE_BYTES: usize = 64 << 10;
 
 const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(PAGE_BYTES);
 
-/// The bank that the call numbered `epoch` uses.
-pub fn bank_of(epoch: u64) -> usize {
-    (epoch % BANKS as u64) as usize
-}
+/// A POSIX signal undoes the allocation that it interrupts, so each must be short.
+const ALLOCATION_BYTES: usize = 2 << 20;
 
 /// Where things are in the file (rule 1).
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub ranks: usize,
     pub bank_bytes: usize,
-    heap_bytes: usize,
+    pub heap_bytes: usize,
     file_bytes: usize,
 }
 
 impl Layout {
-    pub fn new(ranks: usize, workspace_bytes: usize) -> io::Result<Self> {
+    /// Sizes saturate, and no host has that much to give.
+    pub fn new(ranks: usize, workspace_bytes: usize) -> Self {
         let bank_bytes = workspace_bytes / BANKS / PAGE_BYTES * PAGE_BYTES;
         let heap_bytes = (BANKS * bank_bytes).saturating_add(CONTROL_BYTES);
-        let file_bytes = heap_bytes.saturating_mul(ranks);
-        // The kernel answers a request that it cannot meet by killing a process, so ask first.
-        let available_bytes = available_memory_bytes().unwrap_or(isize::MAX as usize);
-        if file_bytes > available_bytes {
-            return Err(io::Error::other(format!(
-                "{ranks} workspaces need {} MiB of memory, but only {} MiB is available",
-                file_bytes >> 20,
-                available_bytes >> 20
-            )));
-        }
-        Ok(Self { ranks, bank_bytes, heap_bytes, file_bytes })
+        Self { ranks, bank_bytes, heap_bytes, file_bytes: heap_bytes.saturating_mul(ranks) }
     }
 
     /// Makes the file, sealed so that nobody can shrink it under a mapping.
-    pub fn create_file(&self) -> io::Result<OwnedFd> {
-        let file = fs::memfd_create("shmem-ops", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    pub fn create_file(&self) -> io::Result<PrivateFd> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = PrivateFd::open(|| Ok(fs::memfd_create("shmem-ops", flags)?))?;
+        // Ranks are given a descriptor, so nobody has a reason to open it through /proc.
+        fs::fchmod(&file, Mode::empty())?;
         fs::ftruncate(&file, self.file_bytes as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok(file)
     }
 }
 
-fn available_memory_bytes() -> Option<usize> {
-    let info = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    line.trim().strip_suffix(" kB")?.parse::<usize>().ok()?.checked_mul(1024)
-}
-
 /// This process's mapping of every rank's heap.
 pub struct Heaps {
-    file: OwnedFd,
+    file: PrivateFd,
     base: NonNull<u8>,
     pub layout: Layout,
 }
@@ -77,29 +61,39 @@ unsafe impl Sync for Heaps {}
 
 impl Heaps {
     /// Maps the file, and takes possession of `rank`'s heap.
-    pub fn open(file: OwnedFd, layout: Layout, rank: usize) -> io::Result<Self> {
+    pub fn open(file: PrivateFd, layout: Layout, rank: usize) -> io::Result<Self> {
         let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         if !sealed || fs::fstat(&file)?.st_size as u64 != layout.file_bytes as u64 {
             return Err(io::Error::other("the shared memory does not have the agreed size"));
         }
         // Running out of memory is an error here, but would be SIGBUS at first touch.
-        let (start_bytes, len_bytes) = (rank * layout.heap_bytes, layout.heap_bytes);
-        rustix::io::retry_on_intr(|| {
-            fs::fallocate(&file, FallocateFlags::empty(), start_bytes as u64, len_bytes as u64)
-        })?;
+        for done_bytes in (0..layout.heap_bytes).step_by(ALLOCATION_BYTES) {
+            let start_bytes = (rank * layout.heap_bytes + done_bytes) as u64;
+            let len_bytes = ALLOCATION_BYTES.min(layout.heap_bytes - done_bytes) as u64;
+            let allocate = || fs::fallocate(&file, FallocateFlags::empty(), start_bytes, len_bytes);
+            rustix::io::retry_on_intr(allocate)?;
+        }
 
         let (len_bytes, access) = (layout.file_bytes, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: a new mapping at an address of the kernel's choice aliases nothing of ours.
-        let base = unsafe {
-            mm::mmap(std::ptr::null_mut(), len_bytes, access, MapFlags::SHARED, &file, 0)
-        }?;
+        let (base, hidden) = fork::held_off(|| {
+            // SAFETY: a new mapping at an address of the kernel's choice aliases nothing of ours.
+            let base = unsafe {
+                mm::mmap(std::ptr::null_mut(), len_bytes, access, MapFlags::SHARED, &file, 0)
+            }?;
+            // SAFETY: the range is our mapping, and a forked child never touches it (rule 9).
+            io::Result::Ok((base, unsafe { mm::madvise(base, len_bytes, Advice::LinuxDontFork) }))
+        })?;
         let heaps = Self { file, base: NonNull::new(base.cast()).expect("mapped"), layout };
-        // SAFETY: the range is our mapping, and a forked child is refused before it touches it.
-        unsafe { mm::madvise(base, len_bytes, Advice::LinuxDontFork) }?;
+        hidden?;
 
         heaps.control(rank).inboxes.iter().for_each(|inbox| inbox.initialise());
         heaps.lock(libc::F_SETLK, rank)?;
         Ok(heaps)
+    }
+
+    /// Whether the caller is a fork of the process that has the mapping.
+    pub fn is_forked(&self) -> bool {
+        !self.file.owner.is_current()
     }
 
     pub fn control(&self, rank: usize) -> &Control {
@@ -115,9 +109,10 @@ impl Heaps {
     }
 
     /// Whether `rank`'s process exists. It holds a POSIX lock on byte `rank`, which the kernel
-    /// drops when it dies and which its forked children do not inherit.
+    /// drops when it dies and which its forked children do not inherit (rule 8).
     pub fn is_alive(&self, rank: usize) -> bool {
-        let holder = self.lock(libc::F_OFD_GETLK, rank);
+        // The first also sees ranks that are threads of this process, but not all kernels have it.
+        let holder = self.lock(libc::F_OFD_GETLK, rank).or_else(|_| self.lock(libc::F_GETLK, rank));
         holder.map_or(true, |lock| i32::from(lock.l_type) != libc::F_UNLCK)
     }
 
@@ -135,8 +130,8 @@ impl Heaps {
             l_len: 1,
             l_pid: 0,
         };
-        // SAFETY: both commands that we use take a `flock`, and the descriptor is open.
-        match unsafe { libc::fcntl(self.file.as_raw_fd(), command, &mut lock) } {
+        // SAFETY: all commands that we use take a `flock`, and the descriptor is open.
+        match unsafe { libc::fcntl(self.file.as_fd().as_raw_fd(), command, &mut lock) } {
             -1 => Err(io::Error::last_os_error()),
             _ => Ok(lock),
         }
@@ -145,7 +140,10 @@ impl Heaps {
 
 impl Drop for Heaps {
     fn drop(&mut self) {
-        // SAFETY: this is our mapping, and every reference into it borrowed `self`.
-        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.layout.file_bytes) };
+        // A forked child has no mapping, so it must not unmap whatever now has that address.
+        if !self.is_forked() {
+            // SAFETY: this is our mapping, and every reference into it borrowed `self`.
+            let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.layout.file_bytes) };
+        }
     }
 }

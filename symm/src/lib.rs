@@ -16,24 +16,36 @@
 //! 6. A rank starts call `e + 1` only after every peer has greeted it for call `e`, and so has
 //!    left call `e - 1`. Calls alternate between the banks, so the greeting acknowledges the
 //!    whole bank, and calls of any shapes can follow each other without a barrier.
-//! 7. Every wait spins briefly, then sleeps, and watches the deadline and the peers.
+//! 7. Every wait spins briefly, then sleeps, and watches the deadline and the peers. A sleeper
+//!    announces itself before its last look, and a writer looks for sleepers after its store,
+//!    with a full fence on each side, so no wake-up is lost.
+//! 8. A rank that abandons a call for any reason but rule 5 publishes why, and makes no more
+//!    calls. One that dies is known by something that the kernel takes from it: a socket until it
+//!    has connected, and a lock on the heap from then on.
+//! 9. The heap has no name. Its descriptor goes only to the sockets that the ranks published in
+//!    the store, and a forked child keeps neither it, nor those sockets, nor the mapping.
 
 mod call;
 mod connect;
 mod control;
 mod error;
+mod fork;
 mod handoff;
 mod heap;
+mod memory;
+mod roll;
 mod signal;
 mod store;
+mod sync;
 mod team;
 mod wait;
 
 pub use call::Call;
 pub use connect::{Config, Connection, Offer, connect, detect_host};
-pub use control::{MAX_RANKS, SIGNALS_PER_PEER};
+pub use control::{BANKS, MAX_RANKS, SIGNALS_PER_PEER, bank_of};
 pub use error::{Error, Result};
-pub use heap::{BANKS, bank_of};
+pub use fork::Process;
+pub use roll::Roll;
 pub use store::{MemoryStore, Store};
 pub use team::Team;
 pub use wait::{Awaited, Patience};

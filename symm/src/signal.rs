@@ -1,15 +1,14 @@
 //! Epoch-tagged signals, and the doorbell that their readers sleep on.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use std::time::Duration;
 
-use rustix::thread::futex;
+use crate::sync::{AtomicU32, AtomicU64, Futex, Ordering, fence};
 
 /// Writers renew all their signals this often, so that none grows stale enough to look new.
 pub const RENEWAL_EPOCHS: u64 = 1 << 10;
 
 /// Tags wrap at this epoch, so that every run exercises what would otherwise take 2^32 calls.
-const FIRST_WRAP_EPOCH: u32 = 500;
+pub const FIRST_WRAP_EPOCH: u32 = 500;
 
 /// A position in a team's history: the `count`th event of the call numbered `epoch`.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +26,7 @@ impl Stamp {
 
 /// A word that only moves forward, and has one writer (rule 3).
 #[repr(transparent)]
+#[cfg_attr(test, derive(Default))]
 pub struct Signal(AtomicU64);
 
 impl Signal {
@@ -50,10 +50,11 @@ impl Signal {
     }
 }
 
-/// Wakes a rank's sleeping threads. Ringing costs no system call while none sleeps.
+/// Wakes a rank's sleeping threads. Ringing costs no system call while none sleeps (rule 7).
 #[repr(C)]
+#[cfg_attr(test, derive(Default))]
 pub struct Doorbell {
-    rings: AtomicU32,
+    rings: Futex,
     sleepers: AtomicU32,
 }
 
@@ -63,43 +64,19 @@ impl Doorbell {
         // Pairs with the fence in `sleep_unless`: either we see the sleeper, or it sees the change.
         fence(Ordering::SeqCst);
         if self.sleepers.load(Ordering::Relaxed) > 0 {
-            self.rings.fetch_add(1, Ordering::Release);
-            // It can only fail on a bad address.
-            let _ = futex::wake(&self.rings, futex::Flags::empty(), i32::MAX as u32);
+            self.rings.word.fetch_add(1, Ordering::Release);
+            self.rings.wake_all();
         }
     }
 
     /// Sleeps until a ring or for `at_most`, unless `ready` holds.
     pub fn sleep_unless(&self, ready: impl FnOnce() -> bool, at_most: Duration) {
-        let rings = self.rings.load(Ordering::Acquire);
+        let rings = self.rings.word.load(Ordering::Acquire);
         self.sleepers.fetch_add(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         if !ready() {
-            let timeout = futex::Timespec::try_from(at_most).ok();
-            // A ring, a timeout and a POSIX signal all mean the same: look again.
-            let _ = futex::wait(&self.rings, futex::Flags::empty(), rings, timeout.as_ref());
+            self.rings.wait(rings, at_most);
         }
         self.sleepers.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn comparison_survives_wrap_around() {
-        let signal = Signal(AtomicU64::new(0));
-        let wrap = u64::from(FIRST_WRAP_EPOCH);
-        for epoch in [1, wrap - 1, wrap, wrap + (1 << 31) - 1, (1 << 32) - 1, wrap + (1 << 32)] {
-            signal.set(Stamp { epoch, count: 7 });
-            assert!(signal.reached(Stamp { epoch, count: 7 }));
-            assert!(signal.reached(Stamp { epoch: epoch - 1, count: u32::MAX }));
-            assert!(!signal.reached(Stamp { epoch, count: 8 }));
-            assert!(!signal.reached(Stamp { epoch: epoch + 1, count: 0 }));
-            assert!(!signal.reached(Stamp { epoch: epoch + RENEWAL_EPOCHS, count: 0 }));
-            let seen = signal.read(epoch + 3);
-            assert_eq!((seen.epoch, seen.count), (epoch, 7));
-        }
     }
 }

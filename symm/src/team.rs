@@ -1,6 +1,5 @@
 //! A connected team, and the sequence of its calls.
 
-use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use crate::control::{Control, Inbox, Intent};
@@ -11,21 +10,18 @@ use crate::{Call, Error, Patience, Result};
 /// One rank's membership of a team. All ranks make the same calls in the same order.
 pub struct Team {
     rank: usize,
-    /// A forked child has no mapping, so it must not unmap whatever now has that address.
-    pub(crate) heaps: ManuallyDrop<Heaps>,
+    pub(crate) heaps: Heaps,
     pub(crate) patience: Patience,
     /// The number of the latest call, from 1.
     pub(crate) epoch: u64,
     /// Whether every peer is known to have started the latest call.
     all_started: bool,
     failure: Option<Error>,
-    process_id: u32,
 }
 
 impl Team {
     pub(crate) fn new(rank: usize, heaps: Heaps, patience: Patience) -> Self {
-        let (heaps, process_id) = (ManuallyDrop::new(heaps), std::process::id());
-        Self { rank, heaps, patience, epoch: 0, all_started: true, failure: None, process_id }
+        Self { rank, heaps, patience, epoch: 0, all_started: true, failure: None }
     }
 
     /// This rank.
@@ -45,6 +41,9 @@ impl Team {
 
     /// Runs `body` as the team's next call. It succeeds only if every rank gave the same
     /// `fingerprint`, which should read well after "rank 1 called".
+    ///
+    /// Any error of `body`'s own breaks the team: peers may still be waiting for its signals, and
+    /// would take the next call's for them. One that has sent them all can return `Ok(Err(_))`.
     pub fn call<T>(
         &mut self,
         fingerprint: &str,
@@ -52,16 +51,21 @@ impl Team {
     ) -> Result<T> {
         self.greet(Intent::Run, fingerprint)?;
         let call = Call::new(self, Some(fingerprint));
-        let run = || body(&call).and_then(|value| call.agree().map(|()| value));
-        let result = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
-            self.give_up(&Error::from_panic(&*panic));
-            resume_unwind(panic)
-        });
-        self.all_started = result.is_ok();
-        match &result {
-            Err(error) if !error.is_recoverable() => self.give_up(error),
-            _ => self.control(self.rank).status.finish(self.epoch),
+        let run = || {
+            call.check_abandoned()?;
+            body(&call).and_then(|value| call.agree().map(|()| value))
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(run));
+        // Every rank finds a conflict for itself, and a rank alone is always in step.
+        let in_step =
+            |error: &Error| self.size() == 1 || error.is_recoverable() && call.has_conflict();
+        match &outcome {
+            Ok(Err(error)) if !in_step(error) => self.give_up(error),
+            Ok(_) => self.control(self.rank).status.finish(self.epoch),
+            Err(panic) => self.give_up(&Error::from_panic(&**panic)),
         }
+        let result = outcome.unwrap_or_else(|panic| resume_unwind(panic));
+        self.all_started = result.is_ok();
         result
     }
 
@@ -78,8 +82,16 @@ impl Team {
         self.call("barrier()", |_| Ok(()))
     }
 
+    /// Makes every later call fail, here and on the other ranks, with `error` as the cause (rule 8).
+    pub fn give_up(&mut self, error: &Error) {
+        if self.failure.is_none() && !self.heaps.is_forked() {
+            self.control(self.rank).status.give_up(&error.to_string());
+            self.failure = Some(error.clone());
+        }
+    }
+
     fn greet(&mut self, intent: Intent, text: &str) -> Result<()> {
-        if self.process_id != std::process::id() {
+        if self.heaps.is_forked() {
             return Err(Error::Forked);
         }
         if let Some(failure) = &self.failure {
@@ -103,11 +115,6 @@ impl Team {
         Ok(())
     }
 
-    fn give_up(&mut self, error: &Error) {
-        self.control(self.rank).status.give_up(&error.to_string());
-        self.failure = Some(error.clone());
-    }
-
     /// The other ranks, starting with the next.
     pub(crate) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
         (self.rank + 1..self.size()).chain(0..self.rank)
@@ -124,12 +131,8 @@ impl Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        if self.process_id == std::process::id() {
-            if self.failure.is_none() {
-                self.control(self.rank).status.leave();
-            }
-            // SAFETY: nothing uses the field after this.
-            unsafe { ManuallyDrop::drop(&mut self.heaps) };
+        if self.failure.is_none() && !self.heaps.is_forked() {
+            self.control(self.rank).status.leave();
         }
     }
 }

@@ -19,7 +19,7 @@ const WATCH_EVERY: Duration = Duration::from_millis(50);
 pub struct Patience {
     /// The longest wait for a peer.
     pub timeout: Duration,
-    /// Polled during long waits, on the thread that made the call.
+    /// Polled during long waits and long calls, on the thread that made the call.
     pub interrupted: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
@@ -49,11 +49,8 @@ pub(crate) fn until(
     watch: impl Fn(Duration) -> Result<()>,
     timeout: Duration,
 ) -> Result<()> {
-    for _ in 0..SPINS {
-        if ready() {
-            return Ok(());
-        }
-        std::hint::spin_loop();
+    if spin(&ready) {
+        return Ok(());
     }
     let start = Instant::now();
     let mut next_watch = WATCH_EVERY.min(timeout);
@@ -74,6 +71,17 @@ pub(crate) fn until(
         }
     }
     Ok(())
+}
+
+/// Whether `ready` comes true within a few microseconds.
+pub(crate) fn spin(ready: impl Fn() -> bool) -> bool {
+    for _ in 0..SPINS {
+        if ready() {
+            return true;
+        }
+        std::hint::spin_loop();
+    }
+    false
 }
 
 pub(crate) fn describe(name: &str, wanted: Stamp, seen: Stamp) -> String {

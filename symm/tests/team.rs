@@ -127,7 +127,10 @@ fn disagreement_and_refusal_reach_every_rank_and_leave_the_team_usable() {
     each(&mut teams(3, |_| ()), |team| {
         let odd = team.rank() == 2;
         let error = team.call(if odd { "g()" } else { "f()" }, |_| Ok(())).unwrap_err();
-        assert!(error.to_string().ends_with("called f(), but rank 2 called g()"), "{error}");
+        assert!(
+            error.to_string().ends_with("rank 0 and rank 1 called f(), but rank 2 called g()"),
+            "{error}"
+        );
 
         if odd {
             team.refuse("bad shape").unwrap();
@@ -186,7 +189,7 @@ fn workspaces_must_be_equal_and_affordable() {
         connect(2, set).into_iter().map(|connection| connection.err().unwrap().to_string())
     };
     for error in errors([1 << 20, 2 << 20]) {
-        assert!(error.contains("rank 1 has a workspace of 2 MiB"), "{error}");
+        assert!(error.contains("rank 1 asked for a workspace of 2 MiB"), "{error}");
     }
     for error in errors([usize::MAX; 2]) {
         assert!(error.contains("MiB is available"), "{error}");

@@ -13,6 +13,16 @@
 
 #include "shmem-torch/src/bridge.rs.h"
 
+// The one kind of exception that torch's Python bindings let choose its own Python exception. They
+// match it by name. pybind11's own header would tie the library to one release of Python.
+namespace pybind11 {
+class builtin_exception : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+  virtual void set_error() const = 0;
+};
+}  // namespace pybind11
+
 namespace shmem {
 namespace {
 
@@ -22,6 +32,19 @@ using torch::stable::detail::to;
 
 constexpr size_t kMaxOperators = 32;
 
+// Reaches Python as the signal handler's exception, and any other caller as a runtime_error.
+class Interrupted : public pybind11::builtin_exception {
+ public:
+  Interrupted(const char* what, rust::Box<Interruption> cause)
+      : builtin_exception(what),
+        cause_(std::make_shared<rust::Box<Interruption>>(std::move(cause))) {}
+
+  void set_error() const override { (*cause_)->restore(); }
+
+ private:
+  std::shared_ptr<rust::Box<Interruption>> cause_;
+};
+
 // The dispatcher gives a kernel no context, so each operator needs a function of its own.
 template <size_t Index>
 void kernel(StableIValue* slots, uint64_t /*arguments*/, uint64_t /*results*/) {
@@ -29,6 +52,8 @@ void kernel(StableIValue* slots, uint64_t /*arguments*/, uint64_t /*results*/) {
   try {
     dispatch(Index, stack);
   } catch (const rust::Error& error) {
+    auto cause = take_interruption();
+    if (cause->happened()) throw Interrupted(error.what(), std::move(cause));
     throw std::runtime_error(error.what());
   }
 }

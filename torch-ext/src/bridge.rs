@@ -2,6 +2,7 @@
 
 use crate::dispatch::dispatch;
 use crate::host::Job;
+use crate::interrupt::{Interruption, take_interruption};
 
 #[cxx::bridge(namespace = "shmem")]
 pub mod ffi {
@@ -28,6 +29,11 @@ pub mod ffi {
 
     extern "Rust" {
         fn dispatch(index: usize, stack: Pin<&mut Stack>) -> Result<()>;
+
+        type Interruption;
+        fn take_interruption() -> Box<Interruption>;
+        fn happened(self: &Interruption) -> bool;
+        fn restore(self: &Interruption);
 
         type Job<'a>;
         fn run(self: &Job<'_>, worker: usize);

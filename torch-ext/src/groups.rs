@@ -1,29 +1,52 @@
-//! The groups that this process has used, each connected on its first call.
+//! This process's groups, each connected on its first call.
+//!
+//! A thread may take the interpreter while it holds a group's `state`, but never waits for `state`
+//! while it holds the interpreter. The registry's lock is never held while waiting for anything.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::time::Duration;
 
 use shmem_ops::Settings;
-use shmem_symm::{Config, Connection, Error, Patience};
+use shmem_symm::{Connection, Error, Patience, Process, Roll, Store};
 
 use crate::dispatch::Result;
-use crate::python::{self, PythonGroup};
+use crate::interrupt;
+use crate::python::PythonGroup;
+use crate::store::PythonStore;
 
-/// By every name that a group has been called. Never locked while waiting for anything.
-static GROUPS: Mutex<BTreeMap<String, Arc<Group>>> = Mutex::new(BTreeMap::new());
+/// How often a thread that waits for another's call on the same group looks again.
+const QUEUE_PAUSE: Duration = Duration::from_micros(500);
+
+/// A store that is silent for this long after its host's death will never answer.
+const STORE_SILENCE: Duration = Duration::from_millis(500);
+
+/// One process's groups, by every name that each has been called.
+struct Registry {
+    process: Process,
+    groups: Mutex<BTreeMap<String, Arc<Group>>>,
+    /// A forked child starts afresh, since any of its parent's locks may be held for ever.
+    fork: OnceLock<Box<Registry>>,
+}
 
 pub struct Group {
     pub python: PythonGroup,
     pub size: usize,
+    roll: Roll,
     /// Held for a whole call, so calls on one group take turns and other groups are unaffected.
     state: Mutex<State>,
+    /// The thread that holds `state` and may be running Python code, or 0.
+    holder: AtomicI32,
+    /// Why no call may go on, as set by a thread that does not hold `state`.
+    doom: Arc<OnceLock<Error>>,
 }
 
 enum State {
     Unconnected,
     Team(Box<shmem_ops::Group>),
     Apart(String),
-    /// Connecting failed in a way that may have left the ranks out of step.
+    /// There is no team, and the ranks may be out of step.
     Broken(Error),
 }
 
@@ -39,43 +62,71 @@ pub enum Link<'a> {
 
 /// The group with this name, where `""` is the default group.
 pub fn find(name: &str) -> Result<Arc<Group>> {
-    if let Some(group) = lock(&GROUPS).get(name) {
+    if let Some(group) = groups().get(name) {
         return Ok(Arc::clone(group));
     }
-    let python = PythonGroup::resolve(name)?;
-    let (own_name, size) = (python.name.clone(), python.size);
-    let new = Arc::new(Group { python, size, state: Mutex::new(State::Unconnected) });
-    let mut groups = lock(&GROUPS);
-    let group = Arc::clone(groups.entry(own_name).or_insert(new));
+    let new = Group::new(PythonGroup::resolve(name)?);
+    let mut groups = groups();
+    let group = Arc::clone(groups.entry(new.python.name.clone()).or_insert(Arc::clone(&new)));
     groups.insert(name.into(), Arc::clone(&group));
     Ok(group)
 }
 
-/// Forgets a group, or all of them. A heap is unmapped when the last call on it returns.
+/// Takes in a process group that has just been made, so that its other ranks notice if this one
+/// dies before its first call.
+pub fn enrol(python: PythonGroup) {
+    let group = Group::new(python);
+    // Without it they notice at their timeout, and the program may never use the group with us.
+    let _ = group.with_store(|store| group.roll.sign(store));
+    let _replaced = groups().insert(group.python.name.clone(), group);
+}
+
+/// Forgets a group, or all of them, and ends any call that another thread is making on it.
 pub fn release(name: Option<&str>) {
     let doomed = |_: &_, group: &mut Arc<Group>| name.is_none_or(|name| group.python.name == name);
     // Dropping a group can run Python code, so it happens after the lock is given back.
-    let released: Vec<_> = lock(&GROUPS).extract_if(.., doomed).collect();
-    drop(released);
+    let released: Vec<_> = groups().extract_if(.., doomed).collect();
+    for (_, group) in released {
+        group.doom("the group was destroyed during the call");
+    }
+}
+
+fn groups() -> MutexGuard<'static, BTreeMap<String, Arc<Group>>> {
+    static FIRST: OnceLock<Box<Registry>> = OnceLock::new();
+    let (process, mut slot) = (Process::current(), &FIRST);
+    loop {
+        let new =
+            || Box::new(Registry { process, groups: Mutex::default(), fork: OnceLock::new() });
+        let registry = slot.get_or_init(new);
+        if registry.process == process {
+            return registry.groups.lock().unwrap_or_else(PoisonError::into_inner);
+        }
+        slot = &registry.fork;
+    }
 }
 
 impl Group {
+    fn new(python: PythonGroup) -> Arc<Self> {
+        Arc::new(Self {
+            size: python.size,
+            roll: Roll::new(python.rank, python.size),
+            python,
+            state: Mutex::new(State::Unconnected),
+            holder: AtomicI32::new(0),
+            doom: Arc::default(),
+        })
+    }
+
     /// Runs `body` as the group's next call, connecting first if need be.
     pub fn with_link<T>(&self, body: impl FnOnce(Link<'_>) -> Result<T>) -> Result<T> {
-        let mut state = lock(&self.state);
-        if matches!(*state, State::Unconnected) {
-            *state = self.connect().inspect_err(|error| {
-                if !error.is_recoverable() {
-                    *state = State::Broken(error.clone());
-                }
-            })?;
-        }
-        match &mut *state {
-            State::Team(group) => body(Link::Team(group)),
-            State::Apart(reason) => body(Link::Apart { python: &self.python, reason }),
-            State::Broken(error) => Err(Error::Broken(Box::new(error.clone())).into()),
-            State::Unconnected => unreachable!("it has just connected"),
-        }
+        let mut state = self.take_turn()?;
+        self.holder.store(thread_id(), Ordering::Relaxed);
+        let result = self.link(&mut state, body);
+        self.holder.store(0, Ordering::Relaxed);
+        result.map_err(|error| match (error.downcast_ref(), self.doom.get()) {
+            (Some(Error::Interrupted), Some(doom)) => doom.clone().into(),
+            _ => error,
+        })
     }
 
     /// Takes this rank's turn in a call that it cannot make, so that the others raise too.
@@ -87,19 +138,99 @@ impl Group {
         });
     }
 
+    /// Waits for other threads' calls. A call that fails here is one that the peers know nothing
+    /// of, so the ranks are out of step from then on.
+    fn take_turn(&self) -> shmem_symm::Result<MutexGuard<'_, State>> {
+        loop {
+            match self.state.try_lock() {
+                Ok(state) => return Ok(state),
+                // A panic in a call leaves its team marked as broken, so this hides nothing.
+                Err(TryLockError::Poisoned(poisoned)) => return Ok(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) => {}
+            }
+            if self.holder.load(Ordering::Relaxed) == thread_id() {
+                return Err(self.doom("a signal handler made a call on the group during another"));
+            }
+            if interrupt::poll() {
+                return Err(
+                    self.doom("a call was interrupted while it waited for another thread's")
+                );
+            }
+            std::thread::sleep(QUEUE_PAUSE);
+        }
+    }
+
+    fn doom(&self, reason: &str) -> Error {
+        self.doom.get_or_init(|| Error::Local(reason.into())).clone()
+    }
+
+    fn link<T>(&self, state: &mut State, body: impl FnOnce(Link<'_>) -> Result<T>) -> Result<T> {
+        if let Some(doom) = self.doom.get() {
+            self.give_up(state, doom);
+        }
+        if matches!(state, State::Unconnected) {
+            *state = self.connect().inspect_err(|error| {
+                if !error.is_recoverable() {
+                    self.roll.close();
+                    *state = State::Broken(error.clone());
+                }
+            })?;
+        }
+        match state {
+            State::Team(group) => body(Link::Team(group)),
+            State::Apart(reason) => {
+                body(Link::Apart { python: &self.python, reason }).map_err(|error| {
+                    match error.downcast_ref::<Error>() {
+                        Some(error) if !error.is_recoverable() => {
+                            let cause = self.cause_of(error);
+                            self.give_up(state, &cause);
+                            cause.into()
+                        }
+                        _ => error,
+                    }
+                })
+            }
+            State::Broken(error) => Err(Error::Broken(Box::new(error.clone())).into()),
+            State::Unconnected => unreachable!("it has just connected"),
+        }
+    }
+
+    fn give_up(&self, state: &mut State, error: &Error) {
+        match state {
+            State::Team(group) => group.team.give_up(error),
+            State::Broken(_) => {}
+            State::Unconnected | State::Apart(_) => {
+                let _ = self.with_store(|store| {
+                    self.roll.leave(store, error);
+                    Ok(())
+                });
+                self.roll.close();
+                *state = State::Broken(error.clone());
+            }
+        }
+    }
+
+    /// The process group's errors name an address at best, so look for a rank that is gone.
+    fn cause_of(&self, error: &Error) -> Error {
+        if *error == Error::Interrupted {
+            return Error::Interrupted;
+        }
+        // A dying process closes its sockets one after another.
+        std::thread::sleep(Duration::from_millis(50));
+        let cause = self.with_store(|store| Ok(self.roll.explain(store, &self.roll.gone())));
+        cause.ok().flatten().unwrap_or_else(|| error.clone())
+    }
+
     fn connect(&self) -> shmem_symm::Result<State> {
         let settings = Settings::from_env();
         let timeout = settings.as_ref().ok().and_then(|settings| settings.timeout);
-        let config = Config {
-            rank: self.python.rank,
-            size: self.size,
-            offer: settings.as_ref().map(Settings::offer).map_err(Clone::clone),
-            patience: Patience {
-                timeout: timeout.unwrap_or(self.python.timeout),
-                interrupted: Box::new(python::interrupted),
-            },
+        let doom = Arc::clone(&self.doom);
+        let patience = Patience {
+            timeout: self.python.set_timeout(timeout)?,
+            interrupted: Box::new(move || interrupt::poll() || doom.get().is_some()),
         };
-        Ok(match self.python.with_store(|store| shmem_symm::connect(store, config))? {
+        let offer = settings.as_ref().map(Settings::offer).map_err(Clone::clone);
+        Ok(match self.with_store(|store| self.roll.connect(store, offer, patience))? {
             Connection::Apart(reason) => State::Apart(reason),
             Connection::Team(team) => {
                 let settings = settings.expect("bad settings fail to connect");
@@ -107,9 +238,34 @@ impl Group {
             }
         })
     }
+
+    /// Runs `body` with an empty corner of the process group's store.
+    fn with_store<T>(
+        &self,
+        body: impl FnOnce(&dyn Store) -> shmem_symm::Result<T>,
+    ) -> shmem_symm::Result<T> {
+        let watch = |waited: Duration| {
+            if interrupt::poll() || self.doom.get().is_some() {
+                return Err(Error::Interrupted);
+            }
+            if waited >= STORE_SILENCE && self.roll.gone().contains(&0) {
+                return Err(Error::Gone { rank: 0 });
+            }
+            let after = self.python.timeout();
+            if waited >= after {
+                let host = "its host, usually rank 0 of the default group, is stopped or dead";
+                return Err(Error::Store(format!("it timed out after {after:?}, so {host}")));
+            }
+            Ok(())
+        };
+        let store = PythonStore::open(self.python.rendezvous()?, &watch)?;
+        let outcome = body(&store);
+        store.close().and(outcome)
+    }
 }
 
-/// A panic in a call leaves its team marked as broken, so a poisoned lock hides nothing.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Cached, because it is a system call. A fork's copy is stale, but still that thread's alone.
+fn thread_id() -> i32 {
+    thread_local!(static ID: i32 = rustix::thread::gettid().as_raw_nonzero().get());
+    ID.with(|id| *id)
 }

@@ -5,9 +5,11 @@ mod bridge;
 mod dispatch;
 mod groups;
 mod host;
+mod interrupt;
 mod local;
 mod operators;
 mod python;
+mod store;
 mod tensors;
 
 #[pyo3::pymodule]
@@ -17,7 +19,8 @@ mod _native {
 
     use crate::bridge::ffi;
     use crate::operators::OPERATORS;
-    use crate::{dispatch, groups, tensors};
+    use crate::python::PythonGroup;
+    use crate::{dispatch, groups, interrupt, tensors};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -35,6 +38,14 @@ mod _native {
         collectives.map(|op| (op.name, op.fused_calls.get(), op.serial_calls.get())).collect()
     }
 
+    /// Takes in a `shmem_ops._groups.Group` whose process group has just been made.
+    #[pyfunction]
+    fn enrol(group: &Bound<'_, PyAny>) -> PyResult<()> {
+        let python = PythonGroup::new(group)?;
+        group.py().detach(|| groups::enrol(python));
+        interrupt::take_interruption().0.map_or(Ok(()), Err)
+    }
+
     /// Lets go of the group with this name, or of all groups.
     #[pyfunction]
     fn release(name: Option<&str>) {
@@ -43,8 +54,9 @@ mod _native {
 
     /// Takes this rank's turn in a call that Python refused. Returns the message to raise.
     #[pyfunction]
-    fn refuse(py: Python<'_>, operator: &str, group: &str, reason: &str) -> String {
-        py.detach(|| dispatch::refuse(operator, group, reason))
+    fn refuse(py: Python<'_>, operator: &str, group: &str, reason: &str) -> PyResult<String> {
+        let message = py.detach(|| dispatch::refuse(operator, group, reason));
+        interrupt::take_interruption().0.map_or(Ok(message), Err)
     }
 
     /// The tile engines that this CPU runs, best first.

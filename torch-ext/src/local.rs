@@ -6,17 +6,18 @@ use std::time::Duration;
 use shmem_ops::semantics::Call;
 use shmem_ops::tensor::Device;
 use shmem_ops::{Group, Settings};
-use shmem_symm::{Config, Connection, MemoryStore, Offer, Patience};
+use shmem_symm::{Config, Connection, MemoryStore, Offer, Patience, Process};
 
 use crate::dispatch::Result;
 use crate::host::Torch;
+use crate::interrupt;
 
 /// A rank on its own stages nothing, so this is the least that a team takes.
 const WORKSPACE_BYTES: usize = 1 << 20;
 
 thread_local! {
     /// With the process that made it, because a team does not survive a fork.
-    static ALONE: RefCell<Option<(u32, Group)>> = const { RefCell::new(None) };
+    static ALONE: RefCell<Option<(Process, Group)>> = const { RefCell::new(None) };
 }
 
 pub fn run(call: &Call) -> Result<()> {
@@ -24,7 +25,7 @@ pub fn run(call: &Call) -> Result<()> {
         return Err(format!("a is on device {}, but must be on cpu", call.device).into());
     }
     // A call that fails drops the team, so the next starts afresh.
-    let process = std::process::id();
+    let process = Process::current();
     let mut group = match ALONE.take() {
         Some((maker, group)) if maker == process => group,
         _ => connect()?,
@@ -38,7 +39,7 @@ pub fn run(call: &Call) -> Result<()> {
 fn connect() -> Result<Group> {
     let settings = Settings::from_env()?;
     let offer = Ok(Offer { workspace_bytes: WORKSPACE_BYTES, declined: None, ..settings.offer() });
-    let patience = Patience { timeout: Duration::MAX, interrupted: Box::new(|| false) };
+    let patience = Patience { timeout: Duration::MAX, interrupted: Box::new(interrupt::poll) };
     let config = Config { rank: 0, size: 1, offer, patience };
     match shmem_symm::connect(&MemoryStore::default(), config)? {
         Connection::Team(team) => Ok(Group::new(team, settings)),

@@ -1,18 +1,22 @@
 //! Calls into the Python package, for all that involves a process group.
 
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use cxx::UniquePtr;
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyException, PyRuntimeError, PyWarning};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use shmem_symm::{Error, Store};
+use shmem_symm::Error;
 
 use crate::arguments::{Arguments, Value};
 use crate::bridge::ffi;
 use crate::dispatch::Result;
-use crate::tensors;
+use crate::{interrupt, tensors};
+
+/// How often a wait on the process group looks for an interrupt and at the deadline.
+const WATCH_EVERY: Duration = Duration::from_millis(50);
 
 /// A `shmem_ops._groups.Group`.
 pub struct PythonGroup {
@@ -20,47 +24,76 @@ pub struct PythonGroup {
     pub name: String,
     pub rank: usize,
     pub size: usize,
-    pub timeout: Duration,
+    timeout: Mutex<Duration>,
 }
 
 impl PythonGroup {
+    pub fn new(group: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self {
+            name: group.getattr("name")?.extract()?,
+            rank: group.getattr("rank")?.extract()?,
+            size: group.getattr("size")?.extract()?,
+            timeout: Mutex::new(group.call_method0("timeout")?.extract()?),
+            object: group.clone().unbind(),
+        })
+    }
+
     pub fn resolve(name: &str) -> Result<Self> {
         Ok(attached(|py| {
-            let group = py.import("shmem_ops._groups")?.call_method1("resolve", (name,))?;
-            Ok(Self {
-                name: group.getattr("name")?.extract()?,
-                rank: group.getattr("rank")?.extract()?,
-                size: group.getattr("size")?.extract()?,
-                timeout: group.getattr("timeout")?.extract()?,
-                object: group.unbind(),
-            })
+            Self::new(&py.import("shmem_ops._groups")?.call_method1("resolve", (name,))?)
         })?)
     }
 
-    /// Runs `body` with an empty corner of the process group's store.
-    pub fn with_store<T>(
-        &self,
-        body: impl FnOnce(&dyn Store) -> shmem_symm::Result<T>,
-    ) -> shmem_symm::Result<T> {
-        let store = attached(|py| self.object.call_method0(py, "rendezvous"));
-        let store = PythonStore(store.map_err(Error::Store)?);
-        let outcome = body(&store);
-        // The store's host may be gone already, and with it any need to tidy up.
-        let _ = attached(|py| store.0.call_method0(py, "close"));
-        outcome
+    /// The longest wait for a peer.
+    pub fn timeout(&self) -> Duration {
+        *self.timeout.lock().expect("no holder panics")
+    }
+
+    /// Sets it, to the process group's present one by default.
+    pub fn set_timeout(&self, timeout: Option<Duration>) -> Result<Duration, Error> {
+        let default = || attached(|py| self.object.call_method0(py, "timeout")?.extract(py));
+        let timeout = timeout.map_or_else(default, Ok)?;
+        *self.timeout.lock().expect("no holder panics") = timeout;
+        Ok(timeout)
+    }
+
+    /// A `shmem_ops._groups.Rendezvous`.
+    pub fn rendezvous(&self) -> Result<Py<PyAny>, Error> {
+        attached(|py| self.object.call_method0(py, "rendezvous"))
     }
 
     /// Compares fingerprints, or passes on a refusal, where there is no team to do it.
     pub fn agree(&self, mine: Result<&str, &str>) -> Result<()> {
         let entry = (mine.is_ok(), mine.unwrap_or_else(|reason| reason));
-        let all: Vec<(bool, String)> =
+        let started: Option<(Py<PyAny>, Py<PyAny>)> =
             attached(|py| self.object.call_method1(py, "exchange", entry)?.extract(py))?;
-        let called = |rank: usize| (rank, format!("called {}", all[rank].1));
-        match all.iter().position(|theirs| *theirs != all[self.rank]) {
-            None => Ok(()),
-            Some(rank) if all[rank].0 => Err(Error::disagreement([self.rank, rank].map(called)))?,
-            Some(rank) => Err(Error::Refused { rank, reason: all[rank].1.clone() })?,
+        let Some((work, read)) = started else { return Ok(()) };
+        self.await_work(&work)?;
+        let all: Vec<(bool, String)> = attached(|py| read.call0(py)?.extract(py))?;
+        let note = |(valid, text)| if valid { Ok(text) } else { Err(text) };
+        let notes: Vec<_> = all.into_iter().map(note).enumerate().collect();
+        Error::conflict(&notes).map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Waits for a `torch.distributed.Work` in slices, since its own wait ignores signals.
+    fn await_work(&self, work: &Py<PyAny>) -> Result<(), Error> {
+        let (start, after) = (Instant::now(), self.timeout());
+        let is_done = |py: Python<'_>| match work.call_method1(py, "wait", (WATCH_EVERY,)) {
+            Ok(_) => Ok(true),
+            Err(_) if !work.call_method0(py, "is_completed")?.is_truthy(py)? => Ok(false),
+            // It failed, or it succeeded just too late.
+            Err(_) => work.call_method0(py, "wait").map(|_| true),
+        };
+        while !attached(is_done)? {
+            if interrupt::poll() {
+                return Err(Error::Interrupted);
+            }
+            if start.elapsed() >= after {
+                let what = "waiting on the process group for every rank to start the call";
+                return Err(Error::Local(format!("timed out after {after:?} {what}")));
+            }
         }
+        Ok(())
     }
 
     /// Fills `results` by way of the process group and torch's own operators.
@@ -71,7 +104,7 @@ impl PythonGroup {
         arguments: &Arguments<'_>,
         results: &[UniquePtr<ffi::Tensor>],
     ) -> Result<()> {
-        Ok(attached(|py| {
+        let warning = attached(|py| {
             let serial = py.import("shmem_ops._serial")?;
             // The stable ABI cannot make a Python object of a tensor, but the dispatcher can.
             let lend = |tensor: &UniquePtr<ffi::Tensor>| {
@@ -95,31 +128,27 @@ impl PythonGroup {
                 keywords.set_item(name, object)?;
             }
             let results = results.iter().map(lend).collect::<PyResult<Vec<_>>>()?;
-            serial.call_method1("run", (&self.object, operator, reason, results, keywords))?;
-            Ok(())
-        })?)
+            match serial.call_method1("run", (&self.object, operator, reason, results, keywords)) {
+                // A warning that was set to raise comes last, with the ranks still in step.
+                Err(error) if error.is_instance_of::<PyWarning>(py) => {
+                    Ok(Some(error.value(py).to_string()))
+                }
+                outcome => outcome.map(|_| None),
+            }
+        })?;
+        warning.map_or(Ok(()), |text| Err(text.into()))
     }
-}
-
-/// A `shmem_ops._groups.Rendezvous`.
-struct PythonStore(Py<PyAny>);
-
-impl Store for PythonStore {
-    fn set(&self, key: &str, value: &[u8]) -> shmem_symm::Result<()> {
-        attached(|py| self.0.call_method1(py, "set", (key, value)).map(drop)).map_err(Error::Store)
-    }
-
-    fn get(&self, key: &str) -> shmem_symm::Result<Option<Vec<u8>>> {
-        attached(|py| self.0.call_method1(py, "get", (key,))?.extract(py)).map_err(Error::Store)
-    }
-}
-
-/// Runs Python's signal handlers, and says whether one raised, as Ctrl-C's does.
-pub fn interrupted() -> bool {
-    Python::try_attach(|py| py.check_signals().is_err()).unwrap_or(true)
 }
 
 /// Runs `body` with the interpreter, and turns an exception into its message.
-fn attached<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, String> {
-    Python::attach(|py| body(py).map_err(|error| error.value(py).to_string()))
+fn attached<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, Error> {
+    Python::attach(|py| {
+        body(py).map_err(|error| {
+            if error.is_instance_of::<PyException>(py) {
+                return Error::Local(error.value(py).to_string());
+            }
+            interrupt::keep(error);
+            Error::Interrupted
+        })
+    })
 }

@@ -110,11 +110,17 @@ impl Run<'_> {
         // A panic must neither unwind into the pool nor leave the other threads waiting.
         let result = catch_unwind(AssertUnwindSafe(work))
             .unwrap_or_else(|panic| Err(Error::from_panic(&*panic)));
+        self.fail_on(result);
+    }
+
+    /// Ends the run on every thread if `result` is an error. Says whether the run has failed.
+    fn fail_on(&self, result: Result<()>) -> bool {
         if let Err(error) = result {
             // The first error is the cause.
             let _ = self.failure.set(error);
-            link.wake();
+            self.memory.link.wake();
         }
+        self.failure.get().is_some()
     }
 
     /// Vector lanes, then cube lanes. Each worker starts elsewhere, and so tends to keep its own.
@@ -140,6 +146,9 @@ impl Run<'_> {
             multiplied |= multiplies;
             self.execute(step);
             state.next_step.store(state.next_step.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+            if step.writes().is_some() && self.fail_on(self.memory.link.look_around()) {
+                break;
+            }
         }
         state.taken.store(false, Ordering::Release);
         self.wake_workers();

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from shmem_ops._groups import GroupLike, name_of
+from shmem_ops._groups import GroupLike, in_step, name_of
 
 
+@in_step
 def allgather_matmul(
     a: Tensor,
     b: Tensor,
@@ -52,6 +53,7 @@ def allgather_matmul(
     return results
 
 
+@in_step
 def matmul_reduce_scatter(
     a: Tensor,
     b: Tensor,
@@ -85,6 +87,7 @@ def matmul_reduce_scatter(
     return result
 
 
+@in_step
 def matmul_allreduce(
     a: Tensor,
     b: Tensor,
@@ -116,6 +119,7 @@ def matmul_allreduce(
     return result
 
 
+@in_step
 def all_gather(x: Tensor, group: GroupLike = None, *, gather_dim: int = 0) -> Tensor:
     """Returns every rank's ``x``, of any type, joined along ``gather_dim``."""
     result: Tensor = torch.ops.shmem.all_gather.default(
@@ -124,6 +128,7 @@ def all_gather(x: Tensor, group: GroupLike = None, *, gather_dim: int = 0) -> Te
     return result
 
 
+@in_step
 def reduce_scatter(
     x: Tensor, group: GroupLike = None, *, scatter_dim: int = 0, reduce_op: str = "sum"
 ) -> Tensor:
@@ -134,6 +139,7 @@ def reduce_scatter(
     return result
 
 
+@in_step
 def all_reduce(x: Tensor, group: GroupLike = None, *, reduce_op: str = "sum") -> Tensor:
     """Returns the sum or average of every rank's ``x``, with the same bits on every rank."""
     result: Tensor = torch.ops.shmem.all_reduce.default(

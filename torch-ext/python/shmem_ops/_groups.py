@@ -1,9 +1,14 @@
 """Process groups, as the extension sees them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import hashlib
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,7 +22,15 @@ if TYPE_CHECKING:
 
 GroupLike: TypeAlias = str | dist.ProcessGroup | DeviceMesh | None
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
 _NOTE_BYTES = 1024
+
+# The process groups that came with a fork. Holding them also keeps their destructors, which wait
+# for threads that only the parent has, from running.
+_inherited: set[dist.ProcessGroup] = set()
+os.register_at_fork(after_in_child=lambda: _inherited.update(c10d._world.pg_names))
 
 
 def name_of(operator: str, group: GroupLike) -> str:
@@ -42,6 +55,31 @@ def name_of(operator: str, group: GroupLike) -> str:
     )
 
 
+def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Makes a call that Python or torch's parser rejects take its turn, as one that we refuse does.
+
+    Otherwise this rank's next call would pair with the one that its peers are waiting in.
+    """
+    operator, position = (
+        function.__name__,
+        list(inspect.signature(function).parameters).index("group"),
+    )
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return function(*args, **kwargs)
+        except (RuntimeError, TypeError) as error:
+            reason = str(error).partition("\n")[0]
+            if not reason.startswith((f"shmem::{operator}() ", f"{operator}() ")):
+                raise
+            group: Any = args[position] if position < len(args) else kwargs.get("group")
+            message = _native.refuse(operator, name_of(operator, group), reason.partition(" ")[2])
+            raise type(error)(message) from None
+
+    return call
+
+
 def resolve(name: str) -> "Group":
     """The group with this name, where ``""`` is the default group."""
     if not dist.is_initialized():
@@ -58,6 +96,11 @@ def resolve(name: str) -> "Group":
             f"group is {name!r}, but must be '' for the default group, or the group_name of a "
             f"live process group that this rank belongs to: one of {sorted(groups)}"
         )
+    if group in _inherited:
+        raise RuntimeError(
+            "the group belongs to the process that this one was forked from: call operators in "
+            "that process, or make a process group in this one"
+        )
     return Group(group)
 
 
@@ -65,58 +108,122 @@ class Group:
     """A process group, with what the extension asks of it."""
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
-        self.process_group = process_group
+        # The extension never lets go at exit, and a process group must still be able to tidy up.
+        self._process_group = weakref.ref(process_group)
         self.name = process_group.group_name
         self.rank = process_group.rank()
         self.size = process_group.size()
-        self.timeout = _timeout_of(process_group)
+        # How many groups of this name the rank has had in the store, once it has counted.
+        self.life: int | None = None
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        process_group = self._process_group()
+        if process_group is None:
+            raise RuntimeError("the group was destroyed during the call")
+        return process_group
+
+    def timeout(self) -> timedelta:
+        for device in self.process_group._device_types:
+            options = getattr(self.process_group._get_backend(device), "options", None)
+            timeout = getattr(options, "_timeout", None)
+            if isinstance(timeout, timedelta):
+                return timeout
+        return dist.constants.default_pg_timeout
 
     def rendezvous(self) -> "Rendezvous":
-        return Rendezvous(c10d._get_process_group_store(self.process_group))
+        return Rendezvous(self)
 
-    def exchange(self, valid: bool, text: str) -> list[tuple[bool, str]]:
-        """Every rank's verdict on its own call, with its fingerprint or its reason."""
+    def exchange(
+        self, valid: bool, text: str
+    ) -> tuple[dist.Work, Callable[[], list[tuple[bool, str]]]] | None:
+        """Starts to gather every rank's verdict on its own call, with its fingerprint or reason.
+
+        Returns the work, and a function that reads the verdicts once it is done.
+        """
         if torch.device("cpu") not in self.process_group._device_types:
             # Reading a device's answer would stall its stream on every call.
-            return [(valid, text)] * self.size
+            return None
         note = f"{valid} {text}".encode()
-        mine = torch.frombuffer(bytearray(note.ljust(_NOTE_BYTES)[:_NOTE_BYTES]), dtype=torch.uint8)
+        if len(note) > _NOTE_BYTES:
+            end = f"... (digest {hashlib.sha256(note).hexdigest()[:16]})".encode()
+            note = note[: _NOTE_BYTES - len(end)] + end
+        mine = torch.frombuffer(bytearray(note.ljust(_NOTE_BYTES)), dtype=torch.uint8)
         notes = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(notes, mine, self.process_group)
-        parts = (bytes(note.tolist()).decode(errors="replace").partition(" ") for note in notes)
-        return [(verdict == "True", text.rstrip()) for verdict, _, text in parts]
+
+        def read() -> list[tuple[bool, str]]:
+            parts = (bytes(n.tolist()).decode(errors="replace").partition(" ") for n in notes)
+            return [(verdict == "True", text.rstrip()) for verdict, _, text in parts]
+
+        return dist.all_gather(notes, mine, self.process_group, async_op=True), read
 
 
 class Rendezvous:
-    """An empty corner of a store, which may outlive a group and serve the next of its name."""
+    """An empty corner of a store, which may outlive a group and serve the next of its name.
+
+    Keys that start with ``/`` are the group's, and outlast the meeting. Their values are marked
+    with its life, so that an earlier group's are not taken for them.
+    """
 
     _COUNTER = "shmem_ops/meetings"
 
-    def __init__(self, store: "Store") -> None:
-        self._store = store
-        self._number = store.add(self._COUNTER, 0)
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._store: Store = group.process_group.get_group_store()
+        self._number: int | None = None
 
     def set(self, key: str, value: bytes) -> None:
-        self._store.set(self._key(key), value.decode())
+        with self._naming_the_host():
+            key, mark = self._place(key)
+            self._store.set(key, (mark + value).decode())
 
     def get(self, key: str) -> bytes | None:
-        return self._store.get(self._key(key)) if self._store.check([self._key(key)]) else None
+        with self._naming_the_host():
+            key, mark = self._place(key)
+            value = self._store.get(key) if self._store.check([key]) else None
+        return value.removeprefix(mark) if value and value.startswith(mark) else None
 
     def close(self) -> None:
         """Moves the next meeting elsewhere, unless another rank has done so already."""
-        self._store.compare_set(self._COUNTER, str(self._number), str(self._number + 1))
+        # The extension drops this object late, and a store tidies up only when it is dropped.
+        store = vars(self).pop("_store")
+        if self._number is not None:
+            store.compare_set(self._COUNTER, str(self._number), str(self._number + 1))
 
-    def _key(self, key: str) -> str:
-        return f"shmem_ops/{self._number}/{key}"
+    def _place(self, key: str) -> tuple[str, bytes]:
+        if key.startswith("/"):
+            if self._group.life is None:
+                self._group.life = self._store.add(f"shmem_ops/lives/{self._group.rank}", 1)
+            return f"shmem_ops{key}", f"{self._group.life} ".encode()
+        if self._number is None:
+            self._number = self._store.add(self._COUNTER, 0)
+        return f"shmem_ops/{self._number}/{key}", b""
+
+    @contextlib.contextmanager
+    def _naming_the_host(self) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistNetworkError as error:
+            launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+            host = "the launcher" if launcher else "rank 0 of the default group"
+            cause = str(error).partition("\n")[0]
+            raise RuntimeError(f"{host}, which serves it, has probably died ({cause})") from None
 
 
-def _timeout_of(group: dist.ProcessGroup) -> timedelta:
-    for device in group._device_types:
-        options = getattr(group._get_backend(device), "options", None)
-        timeout = getattr(options, "_timeout", None)
-        if isinstance(timeout, timedelta):
-            return timeout
-    return dist.constants.default_pg_timeout
+def _enrol(process_group: dist.ProcessGroup) -> None:
+    # A group that we cannot make sense of may never be used with us, and says so if it is.
+    with contextlib.suppress(Exception):
+        if process_group.size() > 1:
+            _native.enrol(Group(process_group))
+
+
+def _enrol_with(register: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(register)
+    def register_and_enrol(group_name: str, process_group: dist.ProcessGroup) -> None:
+        register(group_name, process_group)
+        _enrol(process_group)
+
+    return register_and_enrol
 
 
 def _release_with(unregister: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,6 +235,12 @@ def _release_with(unregister: Callable[..., Any]) -> Callable[..., Any]:
     return release_and_unregister
 
 
-# torch has no hook for a group's end, but every way to destroy one goes through these two.
+# torch has no hooks for a group's start and end, but every way to make or destroy one goes through
+# these three.
+vars(c10d)["_register_process_group"] = _enrol_with(vars(c10d)["_register_process_group"])
 for _function in ("_unregister_process_group", "_unregister_all_process_groups"):
     setattr(c10d, _function, _release_with(getattr(c10d, _function)))
+
+for _existing in list(c10d._world.pg_names):
+    _enrol(_existing)
+    del _existing
