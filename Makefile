@@ -10,13 +10,17 @@ export VIRTUAL_ENV := $(VENV)
 export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo bench test build lint format test-rust test-neon test-python test-install wheel
+.PHONY: demo bench soak test build lint format test-rust test-neon test-python test-install wheel
 
 demo: build
 	$(BIN)/shmem-ops demo
 
 bench: build
 	$(BIN)/shmem-ops bench
+
+# A million calls and hundreds of kills, so it is not part of `make test`.
+soak: build $(VENV)/.test-tools
+	$(BIN)/python tests/soak.py
 
 test: lint test-rust test-neon test-python
 

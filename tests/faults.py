@@ -35,6 +35,9 @@ class Moment:
             time.sleep(0.005)
         return int(self._shared[1])
 
+    def age_s(self):
+        return time.monotonic() - self._shared[0]
+
     def send(self, number, after_s=0):
         """Marks it by signalling this process, now or from a timer."""
         if after_s:
@@ -52,7 +55,7 @@ class Moment:
         entry = time.monotonic()
         with pytest.raises(kind, match=match) as caught:
             yield caught
-        assert time.monotonic() - max(entry, self._shared[0]) < within_s
+        assert min(time.monotonic() - entry, self.age_s()) < within_s
 
 
 def raises_soon(match, within_s=NOTICE_S):

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -225,17 +226,12 @@ def test_ctrl_c_ends_a_wait_for_another_threads_call():
     def body(rank):
         good_call()
         if rank == 0:
-            outcome = []
-            other = threading.Thread(
-                target=lambda: outcome.append(pytest.raises(RuntimeError, good_call))
-            )
-            other.start()
+            other = ThreadPoolExecutor(1).submit(good_call)
             time.sleep(0.3)
             pressed.send(signal.SIGINT, after_s=0.2)
             with pressed.raises(None, KeyboardInterrupt, INTERRUPT_S):
                 good_call()
-            other.join()
-            outcome[0].match("interrupted")
+            assert "interrupted" in str(other.exception())
 
     ranks.run(2, body, deadline_s=30)
 

@@ -72,10 +72,11 @@ impl Pledges {
         }
         let Self { unit, arguments: [sending, expecting], .. } = self;
         let twist = if sent.count == expected.count { ", whose entries differ" } else { "" };
-        Err(Error::Disagreement([
-            (from, format!("sends {} {unit} to rank {to} by its {sending}", sent.count)),
-            (to, format!("expects {} from it by its {expecting}{twist}", expected.count)),
-        ]))
+        Err(Error::Disagreement(format!(
+            "rank {from} sends {} {unit} to rank {to} by its {sending}, \
+             but rank {to} expects {} from it by its {expecting}{twist}",
+            sent.count, expected.count
+        )))
     }
 }
 

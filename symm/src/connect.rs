@@ -3,7 +3,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
@@ -15,7 +15,7 @@ use crate::memory::{self, Pool};
 use crate::roll::Beacon;
 use crate::{Error, MAX_RANKS, Patience, Result, Roll, Store, Team, store};
 
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// How often a waiting rank looks for those that are gone.
 const ROLL_CALL_EVERY: Duration = Duration::from_millis(100);
@@ -86,6 +86,7 @@ impl Roll {
 #[derive(Serialize, Deserialize)]
 struct Card {
     version: String,
+    process: (u32, Option<PathBuf>),
     beacon: Beacon,
     port: String,
     pools: Vec<Pool>,
@@ -128,7 +129,15 @@ impl Meeting<'_> {
             let (beacon, port) =
                 sockets.as_ref().map_err(|error| format!("cannot open a socket: {error}"))?;
             let version = env!("CARGO_PKG_VERSION").into();
-            Ok(Card { version, beacon: beacon.clone(), port: port.name.clone(), pools, offer })
+            let process = (std::process::id(), std::fs::read_link("/proc/self/ns/pid").ok());
+            Ok(Card {
+                version,
+                process,
+                beacon: beacon.clone(),
+                port: port.name.clone(),
+                pools,
+                offer,
+            })
         });
         let cards =
             self.exchange("card", &card, |rank, card| self.roll.note(rank, &card.beacon))?;
@@ -136,7 +145,10 @@ impl Meeting<'_> {
             return Ok(Connection::Apart(reason));
         }
         let (_, port) = sockets.expect("every rank had a card");
-        let heaps = self.share_heaps(&port, &cards)?;
+        let mut heaps = self.share_heaps(&port, &cards)?;
+        heaps.housemates = (0..self.size)
+            .filter(|&rank| cards[rank].process == cards[self.rank].process)
+            .collect();
         Ok(Connection::Team(Team::new(self.rank, heaps, self.patience)))
     }
 

@@ -52,6 +52,8 @@ pub struct Heaps {
     file: PrivateFd,
     base: NonNull<u8>,
     pub layout: Layout,
+    /// The ranks that are threads of this process. They all lose their locks when one leaves.
+    pub housemates: Vec<usize>,
 }
 
 // SAFETY: the mapping belongs to no thread, and is handed out only as atomics or raw pointers.
@@ -83,7 +85,12 @@ impl Heaps {
             // SAFETY: the range is our mapping, and a forked child never touches it (rule 9).
             io::Result::Ok((base, unsafe { mm::madvise(base, len_bytes, Advice::LinuxDontFork) }))
         })?;
-        let heaps = Self { file, base: NonNull::new(base.cast()).expect("mapped"), layout };
+        let heaps = Self {
+            file,
+            base: NonNull::new(base.cast()).expect("mapped"),
+            layout,
+            housemates: Vec::new(),
+        };
         hidden?;
 
         heaps.control(rank).inboxes.iter().for_each(|inbox| inbox.initialise());
@@ -111,9 +118,8 @@ impl Heaps {
     /// Whether `rank`'s process exists. It holds a POSIX lock on byte `rank`, which the kernel
     /// drops when it dies and which its forked children do not inherit (rule 8).
     pub fn is_alive(&self, rank: usize) -> bool {
-        // The first also sees ranks that are threads of this process, but not all kernels have it.
-        let holder = self.lock(libc::F_OFD_GETLK, rank).or_else(|_| self.lock(libc::F_GETLK, rank));
-        holder.map_or(true, |lock| i32::from(lock.l_type) != libc::F_UNLCK)
+        let is_held = |lock: libc::flock| i32::from(lock.l_type) != libc::F_UNLCK;
+        self.housemates.contains(&rank) || self.lock(libc::F_GETLK, rank).map_or(true, is_held)
     }
 
     fn heap(&self, rank: usize) -> NonNull<u8> {
@@ -130,7 +136,7 @@ impl Heaps {
             l_len: 1,
             l_pid: 0,
         };
-        // SAFETY: all commands that we use take a `flock`, and the descriptor is open.
+        // SAFETY: both commands that we use take a `flock`, and the descriptor is open.
         match unsafe { libc::fcntl(self.file.as_fd().as_raw_fd(), command, &mut lock) } {
             -1 => Err(io::Error::last_os_error()),
             _ => Ok(lock),

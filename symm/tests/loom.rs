@@ -38,7 +38,7 @@ mod sync {
     }
 }
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::time::Duration;
 
 use control::{BANKS, Inbox, Intent, State, Status, bank_of};
@@ -89,10 +89,11 @@ fn model(threads: usize, body: fn(usize, &Heap, &Heap)) {
     let mut builder = loom::model::Builder::new();
     (builder.preemption_bound, builder.max_branches) = (Some(3), 10_000);
     builder.check(move || {
-        let heaps = Arc::new([(); 2].map(|()| Box::<Heap>::default()));
+        // loom runs all its threads on one.
+        let heaps = Rc::new([(); 2].map(|()| Box::<Heap>::default()));
         heaps.iter().for_each(|heap| heap.inbox.initialise());
         let spawn = |_| {
-            let heaps = Arc::clone(&heaps);
+            let heaps = Rc::clone(&heaps);
             loom::thread::spawn(move || body(1, &heaps[1], &heaps[0]))
         };
         let others: Vec<_> = (1..threads).map(spawn).collect();

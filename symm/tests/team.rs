@@ -160,6 +160,36 @@ fn a_rank_that_left_is_named() {
 }
 
 #[test]
+fn a_thread_that_leaves_does_not_make_the_others_look_dead() {
+    let mut teams = teams(3, |_| ());
+    teams.pop().unwrap().refuse("leaving").unwrap();
+    each(&mut teams, |team| {
+        let error = team.barrier().unwrap_err();
+        assert!(matches!(error, Error::Refused { rank: 2, .. }), "{error}");
+        assert_eq!(team.barrier(), Err(Error::Left { rank: 2 }));
+    });
+}
+
+#[test]
+fn texts_that_differ_only_beyond_a_greetings_room_disagree() {
+    each(&mut teams(2, |_| ()), |team| {
+        let long = "x".repeat(5000);
+        team.call(&long, |_| Ok(())).unwrap();
+        let outcome = team.call(&format!("{long}{}", team.rank()), |_| Ok(()));
+        assert!(matches!(outcome, Err(Error::Disagreement(_))));
+    });
+}
+
+#[test]
+fn a_rank_that_backs_out_by_itself_cannot_feed_its_next_call_to_a_peer() {
+    let mut teams = teams(2, |_| ());
+    let own = Error::Disagreement("its own idea".into());
+    assert_eq!(teams[0].call("f()", |_| Err::<(), _>(own.clone())), Err(own.clone()));
+    assert_eq!(teams[0].barrier(), Err(Error::Broken(Box::new(own))));
+    assert!(matches!(teams[1].call("f()", |_| Ok(())), Err(Error::GaveUp { rank: 0, .. })));
+}
+
+#[test]
 fn an_interrupt_ends_a_wait() {
     static CONNECTED: AtomicUsize = AtomicUsize::new(0);
     let mut teams = teams(2, |config| {

@@ -104,7 +104,7 @@ impl PythonGroup {
         arguments: &Arguments<'_>,
         results: &[UniquePtr<ffi::Tensor>],
     ) -> Result<()> {
-        let warning = attached(|py| {
+        let harmless = attached(|py| {
             let serial = py.import("shmem_ops._serial")?;
             // The stable ABI cannot make a Python object of a tensor, but the dispatcher can.
             let lend = |tensor: &UniquePtr<ffi::Tensor>| {
@@ -128,15 +128,19 @@ impl PythonGroup {
                 keywords.set_item(name, object)?;
             }
             let results = results.iter().map(lend).collect::<PyResult<Vec<_>>>()?;
+            let disagreement = py.import("shmem_ops._groups")?.getattr("Disagreement")?;
             match serial.call_method1("run", (&self.object, operator, reason, results, keywords)) {
-                // A warning that was set to raise comes last, with the ranks still in step.
-                Err(error) if error.is_instance_of::<PyWarning>(py) => {
+                // These leave the ranks in step: a warning that was set to raise comes last.
+                Err(error)
+                    if error.is_instance_of::<PyWarning>(py)
+                        || error.is_instance(py, &disagreement) =>
+                {
                     Ok(Some(error.value(py).to_string()))
                 }
                 outcome => outcome.map(|_| None),
             }
         })?;
-        warning.map_or(Ok(()), |text| Err(text.into()))
+        harmless.map_or(Ok(()), |text| Err(text.into()))
     }
 }
 

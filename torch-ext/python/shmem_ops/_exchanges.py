@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shmem_ops._groups import GroupLike, name_of
+from shmem_ops._groups import GroupLike, in_step, name_of
 
 
+@in_step
 def alltoall_matmul(
     a: Tensor,
     b: Tensor,
@@ -28,6 +29,7 @@ def alltoall_matmul(
     return results
 
 
+@in_step
 def matmul_alltoall(
     a: Tensor, b: Tensor, group: GroupLike = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -42,12 +44,14 @@ def matmul_alltoall(
     return result
 
 
+@in_step
 def all_to_all(x: Tensor, group: GroupLike = None) -> Tensor:
     """Sends block ``j`` of dimension 0 to rank ``j``, and returns the arrivals in rank order."""
     result: Tensor = torch.ops.shmem.all_to_all.default(x, name_of("all_to_all", group))
     return result
 
 
+@in_step
 def alltoallv_grouped_matmul(
     a: Tensor,
     b: Tensor,
@@ -76,6 +80,7 @@ def alltoallv_grouped_matmul(
     return results
 
 
+@in_step
 def grouped_matmul_alltoallv(
     a: Tensor,
     b: Tensor,
@@ -94,6 +99,7 @@ def grouped_matmul_alltoallv(
     return result
 
 
+@in_step
 def kv_shuffle(
     k_cache: Tensor,
     v_cache: Tensor,

@@ -33,6 +33,10 @@ _inherited: set[dist.ProcessGroup] = set()
 os.register_at_fork(after_in_child=lambda: _inherited.update(c10d._world.pg_names))
 
 
+class Disagreement(RuntimeError):
+    """An error that every rank raises at the same point, so that the group stays usable."""
+
+
 def name_of(operator: str, group: GroupLike) -> str:
     """The name that ``torch.ops.shmem`` knows ``group`` by."""
     if group is None:

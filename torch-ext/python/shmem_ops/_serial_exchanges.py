@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shmem_ops._groups import Disagreement
+
 Group = dist.ProcessGroup
 
 # How many things pass between two ranks, and the numbers that both must agree on.
@@ -40,7 +42,7 @@ def _settle(
     sent, expected = torch.stack(everyone).cpu().unbind(1)
     for source, target in (sent != expected.transpose(0, 1)).any(2).nonzero().tolist():
         n, due = int(sent[source, target, 0]), int(expected[target, source, 0])
-        raise RuntimeError(
+        raise Disagreement(
             f"ranks disagree: rank {source} sends {n} {unit} to rank {target} by its {names[0]}, "
             f"but rank {target} expects {due} from it by its {names[1]}"
             + (", whose entries differ" if n == due else "")
