@@ -69,12 +69,14 @@ pub enum Step {
     Wait(Event),
     /// Makes the event happen, once the lane's earlier steps are complete and visible.
     Signal(Event),
-    /// `dst = a @ b + addend`, accumulated in fp32.
+    /// `dst = (a @ b) * scales + addend`, accumulated in fp32, or for int8 factors in int32.
     Matmul {
         /// The left factor.
         a: Region,
         /// The right factor.
         b: Region,
+        /// For int8 factors: a column that scales the rows, and a row that scales the columns.
+        scales: [Option<Region>; 2],
         /// A bias, or the sum over earlier blocks of K.
         addend: Option<Region>,
         /// The result.
@@ -104,10 +106,12 @@ impl Step {
     /// The regions that it reads, given its plan's `parts`.
     pub fn reads<'a>(&self, parts: &'a [Region]) -> impl Iterator<Item = Region> + use<'a> {
         let (own, listed) = match *self {
-            Self::Wait(_) | Self::Signal(_) => ([None; 3], 0..0),
-            Self::Matmul { a, b, addend, .. } => ([Some(a), Some(b), addend], 0..0),
-            Self::Copy { src, .. } => ([Some(src), None, None], 0..0),
-            Self::Reduce { parts, addend, .. } => ([addend, None, None], parts.iter()),
+            Self::Wait(_) | Self::Signal(_) => ([None; 5], 0..0),
+            Self::Matmul { a, b, addend, scales: [rows, cols], .. } => {
+                ([Some(a), Some(b), addend, rows, cols], 0..0)
+            }
+            Self::Copy { src, .. } => ([Some(src), None, None, None, None], 0..0),
+            Self::Reduce { parts, addend, .. } => ([addend, None, None, None, None], parts.iter()),
         };
         parts[listed].iter().copied().chain(own.into_iter().flatten())
     }

@@ -21,16 +21,32 @@ pub enum Operand {
     Keys,
     /// The cache of values that goes with it.
     Values,
+    /// A column with a scale for each row of an int8 `A`.
+    RowScales,
+    /// A row with a scale for each column of an int8 `B`.
+    ColScales,
+    /// The `RowScales` that reached this rank.
+    ExchangedScales,
 }
 
 impl Operand {
     /// Every role, in index order.
-    pub const ALL: [Self; 7] =
-        [Self::A, Self::B, Self::Bias, Self::Out, Self::Exchanged, Self::Keys, Self::Values];
+    pub const ALL: [Self; 10] = [
+        Self::A,
+        Self::B,
+        Self::Bias,
+        Self::Out,
+        Self::Exchanged,
+        Self::Keys,
+        Self::Values,
+        Self::RowScales,
+        Self::ColScales,
+        Self::ExchangedScales,
+    ];
 
     /// Whether a plan writes all of it.
     pub fn is_output(self) -> bool {
-        matches!(self, Self::Out | Self::Exchanged)
+        matches!(self, Self::Out | Self::Exchanged | Self::ExchangedScales)
     }
 
     /// Whether a plan may write any of it.

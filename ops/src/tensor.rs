@@ -24,13 +24,15 @@ impl DType {
     pub const BF16: Self = Self { name: "bfloat16", elem: Elem::BF16 };
     /// IEEE single precision.
     pub const F32: Self = Self { name: "float32", elem: Elem::F32 };
+    /// Quantised factors.
+    pub const I8: Self = Self { name: "int8", elem: Elem::I8 };
 
     /// A type that can be moved, but not computed with.
     pub const fn opaque(name: &'static str, size_bytes: u8) -> Self {
         Self { name, elem: Elem::Bytes(size_bytes) }
     }
 
-    /// Whether kernels can compute with it.
+    /// Whether it is a floating-point type that kernels can compute with.
     pub fn is_float(self) -> bool {
         [Self::F16, Self::BF16, Self::F32].contains(&self)
     }

@@ -1,4 +1,5 @@
-//! The verifier accepts the plans of the all-to-all operators and of those that follow a routing.
+//! The verifier accepts the plans of the all-to-all operators, of those that follow a routing, and
+//! of int8 products.
 
 #[expect(dead_code, reason = "these operators need only the profiles")]
 mod common;
@@ -62,6 +63,13 @@ fn every_operator(
         src_blocks: Indices::new(&[m], (0..m as i64).map(|block| block / 2).collect()),
         dst_blocks: Indices::new(&[m], (0..m as i64).rev().collect()),
     };
+    let int8 = |m| Matmul {
+        a_scale: Some(tensor(&[m])),
+        b_scale: Some(tensor(&[n])),
+        a: Tensor { dtype: DType::I8, ..tensor(&[m, k]) },
+        b: Tensor { dtype: DType::I8, ..tensor(&[k, n]) },
+        ..matmul(m, k, n)
+    };
     vec![
         plans(profile, |_| Request::AllToAll { x: tensor(&[ranks * m, k]) }),
         plans(profile, |_| Request::AlltoallMatmul {
@@ -77,6 +85,18 @@ fn every_operator(
             experts: grouped(&received[rank], &sent[rank]),
         }),
         plans(profile, |_| Request::KvShuffle(shuffle.clone())),
+        plans(profile, |_| Request::AllgatherMatmul {
+            matmul: int8(m),
+            gather_dim: 0,
+            gather_index: 0,
+            gather_output: true,
+        }),
+        plans(profile, |_| Request::MatmulReduceScatter {
+            matmul: int8(ranks * m),
+            scatter_dim: 0,
+            reduce_op: "sum",
+        }),
+        plans(profile, |_| Request::MatmulAllreduce { matmul: int8(m), reduce_op: "avg" }),
     ]
 }
 
@@ -95,8 +115,8 @@ proptest! {
         experts in 1..4_usize,
         mut rng in Just(()).prop_perturb(|(), rng| rng),
     ) {
-        // `kv_shuffle` opens two channels.
-        let profile = Profile { bank_bytes: 2 * profile.bank_bytes, ..profile };
+        // A second cache, or scales, take a channel of their own.
+        let profile = Profile { bank_bytes: 4 * profile.bank_bytes, ..profile };
         let calls = every_operator(&profile, sides, experts, || skewed(&mut rng));
         prop_assert_eq!(verify(&calls, &profile), Ok(()));
     }

@@ -16,7 +16,7 @@ const DTYPES: [(i32, DType); 22] = [
     (5, DType::F16),
     (6, DType::F32),
     (0, DType::opaque("uint8", 1)),
-    (1, DType::opaque("int8", 1)),
+    (1, DType::I8),
     (2, DType::opaque("int16", 2)),
     (3, DType::opaque("int32", 4)),
     (4, DType::opaque("int64", 8)),

@@ -11,6 +11,8 @@ pub enum Elem {
     BF16,
     /// IEEE single precision.
     F32,
+    /// Signed bytes, which can be copied, and multiplied by [`crate::Engine::matmul_int8`].
+    I8,
     /// Opaque elements of this many bytes (1, 2, 4, 8 or 16), which can only be copied.
     Bytes(u8),
 }
@@ -21,13 +23,14 @@ impl Elem {
         match self {
             Self::F16 | Self::BF16 => 2,
             Self::F32 => 4,
+            Self::I8 => 1,
             Self::Bytes(size_bytes) => size_bytes as usize,
         }
     }
 
-    /// Whether arithmetic is defined on this type.
+    /// Whether it is a floating-point type.
     pub const fn is_float(self) -> bool {
-        !matches!(self, Self::Bytes(_))
+        !matches!(self, Self::I8 | Self::Bytes(_))
     }
 }
 
@@ -51,7 +54,7 @@ macro_rules! scalars {
 }
 
 scalars!(
-    f16 => Elem::F16, bf16 => Elem::BF16, f32 => Elem::F32,
+    f16 => Elem::F16, bf16 => Elem::BF16, f32 => Elem::F32, i8 => Elem::I8,
     u8 => Elem::Bytes(1), u16 => Elem::Bytes(2), u32 => Elem::Bytes(4),
     u64 => Elem::Bytes(8), u128 => Elem::Bytes(16)
 );

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use crate::matmul::{self, Widened};
 use crate::simd::{self, Simd};
-use crate::{Elem, Mat, MatMut, Tile, copy, reduce};
+use crate::{Elem, Mat, MatMut, Scales, Tile, copy, int8, reduce};
 
 /// A way to multiply tiles.
 pub trait Engine: Send + Sync {
@@ -18,6 +18,15 @@ pub trait Engine: Send + Sync {
     /// # Panics
     /// If the shapes or types do not fit together.
     fn matmul(&self, tile: Tile<'_>);
+
+    /// Computes `c = (a @ b) * scales + addend` for int8 factors, with exact int32 sums. Every
+    /// engine gives the same bits.
+    ///
+    /// # Panics
+    /// If the shapes or types do not fit together, or K is above [`crate::MAX_INT8_DEPTH`].
+    fn matmul_int8(&self, tile: Tile<'_>, scales: Scales<'_>) {
+        isas()[0].matmul_int8(tile, scales);
+    }
 
     /// Measures, in a few milliseconds, how fast this core runs the engine's multiply instruction
     /// for inputs of type `elem` on registers alone. `None` if the engine cannot tell.
@@ -88,8 +97,12 @@ impl<S: Simd> Engine for Generic<S> {
             Elem::F16 => matmul::multiply(Widened::<S, f16>::new(self.0), tile),
             Elem::BF16 => matmul::multiply(Widened::<S, bf16>::new(self.0), tile),
             Elem::F32 => matmul::multiply(Widened::<S, f32>::new(self.0), tile),
-            Elem::Bytes(_) => panic!("matmul needs float inputs"),
+            _ => panic!("matmul needs float inputs"),
         }
+    }
+
+    fn matmul_int8(&self, tile: Tile<'_>, scales: Scales<'_>) {
+        int8::multiply(self.0, tile, scales);
     }
 
     fn peak_gflops(&self, elem: Elem) -> Option<f64> {

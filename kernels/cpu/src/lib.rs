@@ -17,6 +17,7 @@
 mod copy;
 mod elem;
 mod engine;
+mod int8;
 mod mat;
 mod matmul;
 mod prefetch;
@@ -30,6 +31,7 @@ mod tests;
 pub use copy::copy;
 pub use elem::{Elem, Scalar};
 pub use engine::{Engine, engines, has_foreign_matrix_unit};
+pub use int8::{MAX_INT8_DEPTH, Scales};
 pub use mat::{Axis, Mat, MatMut};
 pub use matmul::Tile;
 pub use reduce::reduce;

@@ -17,7 +17,7 @@ macro_rules! for_float {
             Elem::F16 => for_float!(@ $simd, F16, $constant, $body),
             Elem::BF16 => for_float!(@ $simd, BF16, $constant, $body),
             Elem::F32 => for_float!(@ $simd, F32, $constant, $body),
-            Elem::Bytes(_) => panic!("opaque elements can only be copied"),
+            _ => panic!("only floats can be summed"),
         }
     };
     (@ $simd:expr, $variant:ident, $constant:ident, $body:expr) => {

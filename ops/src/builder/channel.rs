@@ -54,11 +54,12 @@ impl Channel {
 }
 
 impl Builder<'_> {
-    /// The largest message, if the bank is shared evenly between channels with these routes.
+    /// The largest message, if channels with these routes share the rest of the bank evenly.
     pub fn message_limit_bytes(&self, routes: &[Route]) -> usize {
         let stages = routes.iter().map(|&route| self.rings(route) * self.profile.depth);
         let align_bytes = self.profile.stage_align_bytes;
-        self.profile.bank_bytes / stages.sum::<usize>() / align_bytes * align_bytes
+        (self.profile.bank_bytes - self.staging_bytes) / stages.sum::<usize>() / align_bytes
+            * align_bytes
     }
 
     /// Opens a channel for `rounds` messages, each no larger than `message`.

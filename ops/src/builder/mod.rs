@@ -106,8 +106,22 @@ impl<'a> Builder<'a> {
         (own..ranks.div_ceil(size)).chain(0..own).map(batch)
     }
 
-    /// `dst = a @ b + addend`, shared out over the cube lanes.
+    /// `dst = a @ b + addend`, shared out over the cube lanes. Operands bring their scales along.
     pub fn matmul(&mut self, a: Region, b: Region, addend: Option<Region>, dst: Region) {
+        let row_scales = self.optional(Operand::RowScales).map(|all| all.rows(a.block.rows));
+        self.matmul_scaled(a, row_scales, b, addend, dst);
+    }
+
+    /// The same where `a` is not this rank's own, and so has other scales.
+    pub fn matmul_scaled(
+        &mut self,
+        a: Region,
+        row_scales: Option<Region>,
+        b: Region,
+        addend: Option<Region>,
+        dst: Region,
+    ) {
+        let col_scales = self.optional(Operand::ColScales).map(|all| all.cols(b.block.cols));
         if a.width() == 0 && !self.profile.cube_adds {
             return self.reduce(&[], 1, addend, dst);
         }
@@ -117,12 +131,14 @@ impl<'a> Builder<'a> {
         for tile in Grid::for_lanes(dst.block, lanes, self.profile).blocks() {
             let (a, b, addend) =
                 (a.rows(tile.rows), b.cols(tile.cols), addend.map(|x| x.part(tile)));
+            let scales =
+                [row_scales.map(|x| x.rows(tile.rows)), col_scales.map(|x| x.cols(tile.cols))];
             let dst = dst.part(tile);
             if addend.is_none() || self.profile.cube_adds {
-                self.push(Pool::Cube, Step::Matmul { a, b, addend, dst });
+                self.push(Pool::Cube, Step::Matmul { a, b, scales, addend, dst });
             } else {
                 let product = self.scratch(tile);
-                self.push(Pool::Cube, Step::Matmul { a, b, addend: None, dst: product });
+                self.push(Pool::Cube, Step::Matmul { a, b, scales, addend: None, dst: product });
                 self.reduce(&[product], 1, addend, dst);
             }
         }

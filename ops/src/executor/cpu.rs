@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 
-use shmem_cpu::{Engine, Tile};
+use shmem_cpu::{Elem, Engine, Scales, Tile};
 use shmem_symm::{Awaited, Call, Error, Result};
 use smallvec::SmallVec;
 
@@ -185,9 +185,15 @@ impl Run<'_> {
             )
         };
         match *step {
-            Step::Matmul { .. } => {
-                let addend = reads.get(2).copied();
-                self.engine.matmul(Tile { a: reads[0], b: reads[1], addend, c: dst });
+            Step::Matmul { a, addend, scales: [rows, cols], .. } => {
+                let mut rest = reads[2..].iter().copied();
+                let [addend, rows, cols] =
+                    [addend, rows, cols].map(|x| x.and_then(|_| rest.next()));
+                let tile = Tile { a: reads[0], b: reads[1], addend, c: dst };
+                match a.elem {
+                    Elem::I8 => self.engine.matmul_int8(tile, Scales { rows, cols }),
+                    _ => self.engine.matmul(tile),
+                }
             }
             Step::Reduce { parts, divisor, .. } => {
                 let addend = reads.get(parts.len).copied();

@@ -1,11 +1,16 @@
 //! `all_gather`: each rank broadcasts its input, a chunk at a time.
 
-use crate::Operand;
 use crate::builder::{Builder, Grid, Route};
+use crate::{Operand, Region};
 
 pub fn plan(plan: &mut Builder) {
     let (x, out) = (plan.operand(Operand::A), plan.operand(Operand::Exchanged));
-    let limit_bytes = plan.message_limit_bytes(&[Route::Broadcast]).min(plan.profile.chunk_bytes);
+    gather(plan, x, out, plan.message_limit_bytes(&[Route::Broadcast]));
+}
+
+/// Stacks every rank's `x` in `out`, in messages of at most `limit_bytes`.
+pub fn gather(plan: &mut Builder, x: Region, out: Region, limit_bytes: usize) {
+    let limit_bytes = limit_bytes.min(plan.profile.chunk_bytes);
     let grid = Grid::for_copies(x.block, limit_bytes / x.elem.size_bytes(), plan.profile.granule);
     let channel = plan.channel(Route::Broadcast, grid.largest(x.elem), grid.count());
 

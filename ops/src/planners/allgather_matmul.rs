@@ -3,6 +3,7 @@
 
 use shmem_cpu::Elem;
 
+use super::all_gather;
 use crate::builder::{Builder, Channel, Cut, Grid, Route};
 use crate::{Block, Matrix, Operand, Region, Span};
 
@@ -10,6 +11,16 @@ use crate::{Block, Matrix, Operand, Region, Span};
 const LONG_ROWS: usize = 16;
 
 pub fn plan(plan: &mut Builder) {
+    if let Some(scales) = plan.optional(Operand::RowScales) {
+        // They are few, so they go ahead of their rows, and leave those most of the bank.
+        let gathered = plan.intermediate(Operand::ExchangedScales);
+        all_gather::gather(
+            plan,
+            scales,
+            gathered,
+            plan.message_limit_bytes(&[Route::Broadcast; 4]),
+        );
+    }
     let (a, profile) = (plan.operand(Operand::A), plan.profile);
     let row_bytes = (a.width() * a.elem.size_bytes()).max(1);
     let limit_bytes = plan.message_limit_bytes(&[Route::Broadcast, Route::Local]);
@@ -80,7 +91,8 @@ fn long_rows(plan: &mut Builder, limit_bytes: usize) {
                 let own = |sums: Region| sums.part(tile.at_origin().down(rank * tile.rows.len));
                 let addend = earlier.map(own).or(plan.bias(place));
                 let weight = b.part(Block { rows: depth, cols: tile.cols });
-                plan.matmul(arrived, weight, addend, sums.map_or(out.part(place), own));
+                let (scales, dst) = (scales(plan, place.rows), sums.map_or(out.part(place), own));
+                plan.matmul_scaled(arrived, scales, weight, addend, dst);
             });
             (earlier, round) = (sums, round + 1);
         }
@@ -120,5 +132,9 @@ fn keep(plan: &mut Builder, arrived: Region, place: Block) {
 
 fn multiply(plan: &mut Builder, arrived: Region, rows: Span) {
     let (b, dst) = (plan.operand(Operand::B), plan.operand(Operand::Out).rows(rows));
-    plan.matmul(arrived, b, plan.bias(dst.block), dst);
+    plan.matmul_scaled(arrived, scales(plan, rows), b, plan.bias(dst.block), dst);
+}
+
+fn scales(plan: &Builder, gathered_rows: Span) -> Option<Region> {
+    plan.optional(Operand::ExchangedScales).map(|all| all.rows(gathered_rows))
 }

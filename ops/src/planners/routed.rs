@@ -25,8 +25,8 @@ pub fn after_experts(plan: &mut Builder, routing: &Routing) {
 /// `kv_shuffle`: a row is one block of a cache.
 pub fn shuffle(plan: &mut Builder, routing: &Routing) {
     let caches = [Operand::Keys, Operand::Values].map(|operand| plan.operand(operand));
-    for cache in caches {
-        exchange(plan, routing, cache, cache, caches.len());
+    for (done, cache) in caches.into_iter().enumerate() {
+        exchange(plan, routing, cache, cache, caches.len() - done);
     }
 }
 
@@ -38,7 +38,7 @@ fn experts(plan: &mut Builder, routing: &Routing, src: Region, dst: Region) {
     }
 }
 
-/// Moves rows of `src` to rows of `dst`, as one of `exchanges` that share the bank.
+/// Moves rows of `src` to rows of `dst`, as one of `exchanges` that share the rest of the bank.
 fn exchange(plan: &mut Builder, routing: &Routing, src: Region, dst: Region, exchanges: usize) {
     if src.width() == 0 {
         return;

@@ -45,6 +45,12 @@ pub fn allgather_matmul(
         // (a @ g)^T = g^T @ a^T, in which the gathered columns are rows of the left factor.
         call.views = call.views.map(|view| view.map(View::transposed));
         call.views.swap(Operand::A as usize, Operand::B as usize);
+        call.views.swap(Operand::RowScales as usize, Operand::ColScales as usize);
+    }
+    if let Some(own) = &call.views[Operand::RowScales as usize] {
+        let shape = Dims::from_slice(&[own.rows.count().saturating_mul(ranks), 1]);
+        let all = context.result(shape, DType::F32, a.device)?;
+        call.bind(Operand::ExchangedScales, rows_of(&all, None));
     }
     Ok(call)
 }
@@ -106,20 +112,18 @@ impl Matmul {
             b.shape,
             a.shape
         );
-        checks::float("a", a.dtype)?;
+        require!(
+            a.dtype.is_float() || a.dtype == DType::I8,
+            "a has dtype {}, but must be float16, bfloat16, float32 or int8",
+            a.dtype
+        );
         require!(b.dtype == a.dtype, "b has dtype {}, but must be {} like a", b.dtype, a.dtype);
         let out_dtype = self.out_dtype();
         require!(
             out_dtype.is_float(),
             "out_dtype is {out_dtype}, but must be float16, bfloat16 or float32"
         );
-        for (name, scale) in [("a_scale", &self.a_scale), ("b_scale", &self.b_scale)] {
-            require!(
-                scale.is_none(),
-                "{name} was given, but must be None for {} operands",
-                a.dtype
-            );
-        }
+        self.check_scales()?;
         for (name, tensor) in [("b", b)].into_iter().chain(bias.iter().map(|bias| ("bias", bias))) {
             checks::beside(name, tensor, "a", a)?;
         }
@@ -131,7 +135,8 @@ impl Matmul {
                 bias.shape
             );
             require!(
-                bias.dtype == a.dtype || bias.dtype == out_dtype,
+                bias.dtype == out_dtype
+                    || bias.dtype.is_float() && [bias.dtype, DType::I8].contains(&a.dtype),
                 "bias has dtype {}, but must be {out_dtype} like the result",
                 bias.dtype
             );
@@ -144,7 +149,7 @@ impl Matmul {
     }
 
     fn out_dtype(&self) -> DType {
-        self.out_dtype.unwrap_or(self.a.dtype)
+        self.out_dtype.unwrap_or(if self.a.dtype == DType::I8 { DType::BF16 } else { self.a.dtype })
     }
 
     fn product_shape(&self) -> Dims {
@@ -171,6 +176,9 @@ impl Matmul {
         if let Some(bias) = &self.bias {
             call.bind(Operand::Bias, View::repeated(bias, out.rows.count()));
         }
+        call.views[Operand::RowScales as usize] =
+            self.row_scales().map(|x| rows_of(&x, a_sharding));
+        call.views[Operand::ColScales as usize] = self.col_scales().map(|x| rows_of(&x, None));
         call.bind(Operand::Out, out);
         call
     }
@@ -182,6 +190,9 @@ impl fmt::Display for Matmul {
         write!(f, "a={}, b={}, ", self.a, self.b)?;
         if let Some(bias) = &self.bias {
             write!(f, "bias={bias}, ")?;
+        }
+        for (name, scale) in [("a_scale", &self.a_scale), ("b_scale", &self.b_scale)] {
+            scale.iter().try_for_each(|scale| write!(f, "{name}={scale}, "))?;
         }
         write!(f, "comm_turn={}, out_dtype={}", self.comm_turn, self.out_dtype())
     }

@@ -6,6 +6,7 @@ mod collective;
 mod dense;
 mod experts;
 mod kv_shuffle;
+mod scales;
 
 use std::fmt;
 

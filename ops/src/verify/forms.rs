@@ -69,10 +69,12 @@ pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdi
 fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
     let like_dst = |region: Region| region.block.at_origin() == dst.block.at_origin();
     match *step {
-        Step::Matmul { a, b, addend, .. } => {
+        Step::Matmul { a, b, addend, scales: [rows, cols], .. } => {
             (a.height(), a.width(), b.width()) == (dst.height(), b.height(), dst.width())
                 && a.elem == b.elem
                 && addend.is_none_or(like_dst)
+                && rows.is_none_or(|rows| (rows.height(), rows.width()) == (dst.height(), 1))
+                && cols.is_none_or(|cols| (cols.height(), cols.width()) == (1, dst.width()))
         }
         Step::Copy { src, .. } => like_dst(src) && src.elem == dst.elem,
         _ => step.reads(&plan.parts).all(like_dst),

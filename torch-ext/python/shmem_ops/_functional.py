@@ -28,14 +28,14 @@ def allgather_matmul(
         b: ``[K, N]``. Passing ``weight.t()`` costs no copy.
         group: A process group, its name, a 1-D mesh, or ``None`` for the default group.
         bias: One entry for each column of the result.
-        a_scale: Must be ``None`` for floating-point operands.
-        b_scale: Must be ``None`` for floating-point operands.
+        a_scale: For int8 operands, in float32: one for each of this rank's rows, or one in all.
+        b_scale: The same for the columns of ``b``.
         gather_dim: Any dimension of ``a`` but the last.
         gather_index: With 1, ``g`` is every rank's ``b`` joined along columns, and the first
             result is ``a @ g + bias``.
         gather_output: With ``False``, ``g`` is never built and the second result is empty.
         comm_turn: How many chunks each rank's rows travel in. 0 lets the planner choose.
-        out_dtype: The first result's type, if not the operands'.
+        out_dtype: The first result's type, if not the operands' (for int8, bfloat16).
     """
     results: tuple[Tensor, Tensor] = torch.ops.shmem.allgather_matmul.default(
         a,

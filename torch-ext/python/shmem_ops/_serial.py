@@ -3,6 +3,8 @@
 The extension has already checked the arguments and allocated the results.
 """
 
+import functools
+import math
 import threading
 import warnings
 from collections.abc import Callable
@@ -65,8 +67,26 @@ def _reduce(x: Tensor, reduce_op: str, group: dist.ProcessGroup, dim: int | None
     return total / group.size() if reduce_op == "avg" else total
 
 
-def _matmul(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    return a @ b if dtype == a.dtype else a.float() @ b.float()
+def _matmul(a: Tensor, b: Tensor, dtype: torch.dtype, scales: list[Tensor | None]) -> Tensor:
+    if a.is_floating_point():
+        return a @ b if dtype == a.dtype else a.float() @ b.float()
+    # Not every device multiplies integers, but float32 sums of this many products are exact.
+    pieces = zip(a.split(1024, -1), b.split(1024), strict=True)
+    product = functools.reduce(
+        torch.add, ((x.float() @ y.float()).int() for x, y in pieces)
+    ).float()
+    return math.prod((scale for scale in scales if scale is not None), start=product)
+
+
+def _scales(
+    a: Tensor, b: Tensor, a_scale: Tensor | None, b_scale: Tensor | None
+) -> list[Tensor | None]:
+    """The scales in the shapes of ``a`` with one column, and of ``b`` with one row."""
+    shapes = [(*a.shape[:-1], 1), (1, b.shape[1])]
+    return [
+        x if x is None else x.flatten().expand(math.prod(shape)).reshape(shape)
+        for x, shape in zip((a_scale, b_scale), shapes, strict=True)
+    ]
 
 
 def _biased(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -80,16 +100,21 @@ def _allgather_matmul(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
+    a_scale: Tensor | None,
+    b_scale: Tensor | None,
     gather_dim: int,
     gather_index: int,
     gather_output: bool,
     **_: Any,
 ) -> list[Tensor]:
+    scales = _scales(a, b, a_scale, b_scale)
+    if (own := scales[gather_index]) is not None:
+        scales[gather_index] = _gather(own, 1 if gather_index else gather_dim, group)
     if gather_index == 0:
         a = gathered = _gather(a, gather_dim, group)
     else:
         b = gathered = _gather(b, 1, group)
-    out = _biased(_matmul(a, b, dtype), bias)
+    out = _biased(_matmul(a, b, dtype, scales), bias)
     return [out, gathered] if gather_output else [out]
 
 
@@ -100,11 +125,14 @@ def _matmul_reduce(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
+    a_scale: Tensor | None,
+    b_scale: Tensor | None,
     reduce_op: str,
     scatter_dim: int | None = None,
     **_: Any,
 ) -> list[Tensor]:
-    return [_biased(_reduce(_matmul(a, b, dtype), reduce_op, group, scatter_dim), bias)]
+    product = _matmul(a, b, dtype, _scales(a, b, a_scale, b_scale))
+    return [_biased(_reduce(product, reduce_op, group, scatter_dim), bias)]
 
 
 _OPERATORS: dict[str, Callable[..., list[Tensor]]] = {

@@ -25,7 +25,7 @@ use crate::{Axis, Mat, MatMut};
 /// The operands of `c = a @ b + addend`.
 #[derive(Copy, Clone, Debug)]
 pub struct Tile<'a> {
-    /// M by K, of a float type.
+    /// M by K, of a float type or int8.
     pub a: Mat<'a>,
     /// K by N, of the same type as `a`.
     pub b: Mat<'a>,
@@ -42,7 +42,7 @@ impl Tile<'_> {
     }
 
     /// The same product, as `c^T = b^T @ a^T + addend^T`.
-    fn transposed(self) -> Self {
+    pub(crate) fn transposed(self) -> Self {
         Self {
             a: self.b.transposed(),
             b: self.a.transposed(),

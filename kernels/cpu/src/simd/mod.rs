@@ -123,7 +123,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
             Elem::F16 => self.widen_f16(v),
             Elem::BF16 => self.widen_bf16(v),
             Elem::F32 => v,
-            Elem::Bytes(_) => unreachable!(),
+            _ => unreachable!(),
         }
     }
 
@@ -139,7 +139,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
                 Elem::F16 => self.store_bytes(dst, 2 * count, self.narrow_f16(v)),
                 Elem::BF16 => self.store_bytes(dst, 2 * count, self.narrow_bf16(v)),
                 Elem::F32 => self.store_bytes(dst, 4 * count, v),
-                Elem::Bytes(_) => unreachable!(),
+                _ => unreachable!(),
             }
         }
     }

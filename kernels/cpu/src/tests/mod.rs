@@ -1,6 +1,7 @@
 //! Every engine and instruction set that the CPU has, element by element against plain loops.
 
 mod copy;
+mod int8;
 mod matmul;
 mod operand;
 mod reduce;
