@@ -22,7 +22,7 @@ bench: build
 soak: build $(VENV)/.test-tools
 	$(BIN)/python tests/soak.py
 
-test: lint test-rust test-neon test-python
+test: lint test-rust test-neon test-tch test-python
 
 build: $(VENV)/.build-tools
 	$(BIN)/maturin develop --release --quiet
@@ -49,6 +49,19 @@ test-rust:
 
 test-neon: $(VENV)/.build-tools
 	kernels/cpu/test-neon.sh
+
+# torch's own package holds the libtorch that tch builds against and loads.
+LIBTORCH = $(shell $(BIN)/python -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)")
+WITH_LIBTORCH = LIBTORCH=$(LIBTORCH) LD_LIBRARY_PATH=$(LIBTORCH)/lib
+TCH := --quiet --package shmem-ops --features tch
+.PHONY: example-rust test-tch
+
+example-rust: $(VENV)/.build-tools
+	$(WITH_LIBTORCH) cargo run $(TCH) --profile test --example mlp
+
+test-tch: example-rust
+	$(WITH_LIBTORCH) cargo test $(TCH) --test torch
+	$(WITH_LIBTORCH) cargo clippy $(TCH) --features tch/doc-only --all-targets -- -D warnings
 
 test-python: build $(VENV)/.test-tools
 	$(BIN)/pytest

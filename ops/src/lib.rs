@@ -22,6 +22,8 @@ mod region;
 pub mod semantics;
 mod settings;
 pub mod tensor;
+#[cfg(feature = "tch")]
+pub mod torch;
 pub mod verify;
 
 pub use group::Group;

@@ -1,0 +1,91 @@
+//! The operators on `tch::Tensor`, for Rust programs that have no Python.
+//!
+//! They take CPU tensors, on ranks that share a host, and record no gradients. Otherwise they
+//! mean what their namesakes in Python do, and read the same `SHMEM_OPS_*` settings.
+
+mod operators;
+mod store;
+mod tensors;
+
+use std::time::Duration;
+
+pub use operators::{Gather, Product, ReduceOp};
+pub use shmem_symm::Store;
+use shmem_symm::{Config, Connection, Patience};
+pub use store::FolderStore;
+use tch::Tensor;
+
+use crate::Settings;
+use crate::executor::cpu::ScopedThreads;
+use crate::semantics::{Refusal, Request};
+
+/// The result of a call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a group could not connect, or a call failed.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// This rank's arguments are wrong. The others get an error too, and the group stays usable.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// Something went wrong between the ranks.
+    #[error(transparent)]
+    Team(#[from] shmem_symm::Error),
+    /// The ranks cannot share memory, for this reason.
+    #[error("the ranks must share memory, but do not: {0}")]
+    Apart(String),
+}
+
+/// One rank's part in a group. All ranks make the same calls in the same order.
+pub struct Group(crate::Group);
+
+impl Group {
+    /// Meets the other ranks through an empty `store`. `timeout` is the longest wait for a peer.
+    pub fn connect(store: &dyn Store, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
+        if rank >= size {
+            Err(Refusal(format!("rank is {rank}, but must be below the size, {size}")))?;
+        }
+        let settings = Settings::from_env();
+        let own_timeout = settings.as_ref().ok().and_then(|settings| settings.timeout);
+        let offer = settings.as_ref().map(Settings::offer).map_err(Clone::clone);
+        let patience = Patience::new(own_timeout.unwrap_or(timeout));
+        match shmem_symm::connect(store, Config { rank, size, offer, patience })? {
+            Connection::Apart(reason) => Err(Error::Apart(reason)),
+            Connection::Team(team) => {
+                Ok(Self(crate::Group::new(team, settings.expect("bad settings fail to connect"))))
+            }
+        }
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.0.team.rank()
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.0.team.size()
+    }
+
+    /// Returns once every rank has arrived.
+    pub fn barrier(&mut self) -> Result<()> {
+        Ok(self.0.team.barrier()?)
+    }
+
+    /// Runs a request on tensors that the caller has borrowed, and returns its `N` results.
+    fn run<'a, const N: usize>(
+        &mut self,
+        request: impl FnOnce() -> std::result::Result<Request<'a>, Refusal>,
+    ) -> Result<[Tensor; N]> {
+        let mut results = tensors::Results::default();
+        let call = request()
+            .and_then(|request| request.check(self.rank(), self.size(), &mut results))
+            // The refusal is what the caller reports. A failure here shows in the next call.
+            .inspect_err(|refusal| drop(self.0.team.refuse(&refusal.0)))?;
+        let threads = ScopedThreads(tch::get_num_threads().max(1) as usize);
+        // SAFETY: the arguments are borrowed and the results held until this returns.
+        unsafe { self.0.run(&call, &threads, None) }?;
+        let mut results = results.0.into_iter();
+        Ok(std::array::from_fn(|_| results.next().expect("the operator has that many")))
+    }
+}
