@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from reference import DENSE
+from shmem_ops import stats
 
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
@@ -34,6 +35,16 @@ def test_bench_prints_json():
     for row in results:
         assert row["fused"]
         assert row["speedup"] == pytest.approx(row["serial_us"] / row["fused_us"])
+
+
+def test_bench_covers_every_operator_and_int8():
+    arguments = ["--shape=4,9,7", "--bytes=100", "--dtype=bf16", "--dtype=int8", "--ranks=3"]
+    done = shmem_ops("bench", "--json", "--rounds=1", *arguments)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)["results"]
+    assert all(row["fused"] for row in results)
+    assert {row["operator"] for row in results} == set(stats())
+    assert [row["operator"] for row in results if "over_bf16" in row] == DENSE
 
 
 def test_bench_prints_a_table_and_marks_what_ran_serially():

@@ -64,6 +64,7 @@ pub struct Event {
 
 /// One unit of work.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "steps are plain data of one size")]
 pub enum Step {
     /// Holds the lane until the event has happened.
     Wait(Event),

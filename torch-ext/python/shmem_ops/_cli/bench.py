@@ -1,6 +1,8 @@
 """Race the fused operators against serial and against the bare matmul.
 
 Each rank multiplies M x K by K x N, with the weight stored as [N, K]. M counts all ranks' rows.
+For MoE, M tokens each go to 2 experts, with 8 experts a rank. int8 races bfloat16. A plain
+collective's size is that of its input or its result, whichever is larger.
 Times are medians of the slowest rank's, and ratios are medians of the rounds' own ratios.
 """
 
@@ -15,9 +17,9 @@ import torch.distributed as dist
 
 import shmem_ops
 from shmem_ops import _native
-from shmem_ops._cli import launch, rivals, timing
+from shmem_ops._cli import launch, rivals, timing, workloads
+from shmem_ops._cli.workloads import DENSE, OPERATORS, PLAIN, Shape, Workload
 
-Shape = tuple[int, int, int]
 Row = dict[str, Any]
 
 SUITE: list[Shape] = [
@@ -30,8 +32,8 @@ SUITE: list[Shape] = [
     (2048, 512, 4096),
     (1024, 4096, 4096),
 ]
-OPERATORS = ["allgather_matmul", "matmul_reduce_scatter", "matmul_allreduce"]
-_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
+SIZES_BYTES = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20]
+_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i8": "int8"}
 
 # Each column's key, heading and format.
 _COLUMNS = [
@@ -39,6 +41,7 @@ _COLUMNS = [
     ("serial_us", "serial us", ".1f"),
     ("matmul_us", "matmul us", ".1f"),
     ("over_matmul", "/ matmul", ".2f"),
+    ("over_bf16", "/ bf16", ".2f"),
     ("speedup", "speed-up", ".2f"),
     ("gflops", "GFLOP/s", ".0f"),
     ("of_peak", "of peak", ".0%"),
@@ -53,16 +56,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         type=lambda name: _DTYPES.get(name, name),
         choices=_DTYPES.values(),
-        help="types, also as bf16, f16 or f32 (bfloat16)",
+        help="types, also as bf16, f16, f32 or i8 (bfloat16)",
         **many,
     )
     parser.add_argument("--shape", type=_shape, metavar="M,K,N", help="shapes (the suite)", **many)
+    parser.add_argument(
+        "--bytes",
+        type=launch.positive,
+        help="sizes of plain collectives (4 KiB to 256 MiB)",
+        **many,
+    )
     parser.add_argument("--rounds", type=launch.positive, default=9, help="samples of each (9)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
 def run(options: argparse.Namespace) -> None:
+    if not _chosen(options):
+        raise SystemExit("no operator takes those options: int8 is for " + ", ".join(DENSE))
     launch.on_ranks(_bench, options)
+
+
+def _chosen(options: argparse.Namespace) -> list[tuple[str, str]]:
+    """Types and operators. Shapes alone leave out the plain collectives, and sizes the others."""
+    given = {False: options.shape, True: options.bytes}
+    usual = [name for name in OPERATORS if given[name in PLAIN] or not any(given.values())]
+    pairs = itertools.product(options.dtype or ["bfloat16"], options.op or usual)
+    return [(dtype, name) for dtype, name in pairs if dtype != "int8" or name in DENSE]
 
 
 def _shape(text: str) -> Shape:
@@ -86,61 +105,59 @@ def _bench(options: argparse.Namespace) -> None:
     }
     say("Measured with " + ", ".join(f"{key} {value}" for key, value in setup.items()))
     results, means = [], []
-    for dtype, operator in itertools.product(
-        options.dtype or ["bfloat16"], options.op or OPERATORS
-    ):
-        say(f"\n{operator}, {dtype}\n{'M,K,N':>18}" + "".join(f"{c[1]:>11}" for c in _COLUMNS))
-        rows = []
-        for shape in options.shape or SUITE:
-            rows.append(_measure(operator, dtype, shape, options))
-            say(_line("{m},{k},{n}".format(**rows[-1]), rows[-1]))
-        mean = {
-            key: statistics.geometric_mean(row[key] for row in rows)
-            for key in ("over_matmul", "speedup")
-        }
-        say(_line("geometric mean", mean))
+    shapes, sizes_bytes = options.shape or SUITE, options.bytes or SIZES_BYTES
+    for dtype, operator in _chosen(options):
+        rows: list[Row] = []
+        for workload in workloads.of(operator, getattr(torch, dtype), shapes, sizes_bytes):
+            rows.append(_measure(operator, dtype, workload, options))
+            columns = [column for column in _COLUMNS if column[0] in rows[0]]
+            if len(rows) == 1:
+                heading = f"{'size' if operator in PLAIN else 'M,K,N':>22}"
+                say(f"\n{operator}, {dtype}\n{heading}" + "".join(f"{c[1]:>11}" for c in columns))
+            say(_line(_label(rows[-1]), rows[-1], columns))
+        ratios = [key for key in ("over_matmul", "over_bf16", "speedup") if key in rows[0]]
+        mean: Row = {key: statistics.geometric_mean(row[key] for row in rows) for key in ratios}
+        say(_line("geometric mean", mean, columns))
         results += rows
         means.append({"operator": operator, "dtype": dtype, **mean})
     if options.json:
         launch.say(json.dumps({**setup, "results": results, "geometric_means": means}, indent=2))
 
 
-def _line(label: str, row: Row) -> str:
-    cells = (format(row[key], style) if key in row else "" for key, _, style in _COLUMNS)
+def _line(label: str, row: Row, columns: list[tuple[str, str, str]]) -> str:
+    cells = (format(row[key], style) if key in row else "" for key, _, style in columns)
     note = "  (ran serially)" if row.get("fused") is False else ""
-    return (f"{label:>18}" + "".join(f"{cell:>11}" for cell in cells)).rstrip() + note
+    return (f"{label:>22}" + "".join(f"{cell:>11}" for cell in cells)).rstrip() + note
 
 
-def _measure(operator: str, dtype: str, shape: Shape, options: argparse.Namespace) -> Row:
-    (m, k, n), ranks = shape, dist.get_world_size()
-    m += -m % ranks
-    whole = torch.randn(m, k).to(getattr(torch, dtype))
-    a = whole[: m // ranks] if operator == "allgather_matmul" else whole
-    b = (torch.randn(n, k) / k**0.5).to(whole.dtype).t()
-    fused, serial = getattr(torch.ops.shmem, operator), getattr(rivals, operator)
+def _label(row: Row) -> str:
+    if "bytes" in row:
+        return f"{row['bytes']:,} bytes"
+    return f"{row.get('routing', '')} {row['m']},{row['k']},{row['n']}"
 
+
+def _measure(operator: str, dtype: str, workload: Workload, options: argparse.Namespace) -> Row:
     fused_before = shmem_ops.stats()[operator]["fused"]
     got, expected = (
-        out[0] if isinstance(out, tuple) else out for out in (fused(a, b), serial(a, b))
+        out[0] if isinstance(out, tuple) else out for out in (workload.fused(), workload.serial())
     )
     rivals.check(operator, got, expected)
     del got, expected
 
-    peaks = [_native.peak_gflops(dtype)]
-    contenders = {
-        "fused": lambda: fused(a, b),
-        "serial": lambda: serial(a, b),
-        "matmul": lambda: torch.matmul(whole, b),
-    }
+    has_peak = "matmul" in workload.yardsticks
+    peak_before = _native.peak_gflops(dtype) if has_peak else 0.0
+    contenders = {"fused": workload.fused, "serial": workload.serial, **workload.yardsticks}
     times = timing.race(contenders, options.rounds)
-    peaks.append(_native.peak_gflops(dtype))
-    gflops = 2 * m * k * n / statistics.median(times["fused"]) / 1e9
-    return {
-        **{"operator": operator, "dtype": dtype, "m": m, "k": k, "n": n},
+    row = {
+        **{"operator": operator, "dtype": dtype, **workload.sizes},
         "fused": shmem_ops.stats()[operator]["fused"] > fused_before,
         **{f"{name}_us": statistics.median(samples) * 1e6 for name, samples in times.items()},
-        "over_matmul": timing.paired_ratio(times["fused"], times["matmul"]),
+        **{f"over_{y}": timing.paired_ratio(times["fused"], times[y]) for y in workload.yardsticks},
         "speedup": timing.paired_ratio(times["serial"], times["fused"]),
-        "gflops": gflops,
-        "of_peak": gflops / (max(peaks) * options.threads),
     }
+    if workload.flops:
+        row["gflops"] = workload.flops / row["fused_us"] / 1e3
+    if has_peak:
+        peak = max(peak_before, _native.peak_gflops(dtype))
+        row["of_peak"] = row["gflops"] / (peak * options.threads)
+    return row

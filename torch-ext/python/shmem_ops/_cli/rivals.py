@@ -9,22 +9,99 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
+def all_gather(x: Tensor) -> Tensor:
+    gathered = x.new_empty(dist.get_world_size() * len(x), *x.shape[1:])
+    _all_gather(gathered, x)
+    return gathered
+
+
+def reduce_scatter(x: Tensor) -> Tensor:
+    shard = x.new_empty(len(x) // dist.get_world_size(), *x.shape[1:])
+    _reduce_scatter(shard, x)
+    return shard
+
+
+def all_reduce(x: Tensor) -> Tensor:
+    total = x.clone()
+    dist.all_reduce(total)
+    return total
+
+
+def all_to_all(x: Tensor) -> Tensor:
+    arrivals = torch.empty_like(x)
+    dist.all_to_all_single(arrivals, x)
+    return arrivals
+
+
 def allgather_matmul(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    gathered = a.new_empty(dist.get_world_size() * len(a), a.shape[1])
-    _all_gather(gathered, a)
+    gathered = all_gather(a)
     return torch.matmul(gathered, b), gathered
 
 
 def matmul_reduce_scatter(a: Tensor, b: Tensor) -> Tensor:
-    shard = a.new_empty(len(a) // dist.get_world_size(), b.shape[1])
-    _reduce_scatter(shard, torch.matmul(a, b))
-    return shard
+    return reduce_scatter(torch.matmul(a, b))
 
 
 def matmul_allreduce(a: Tensor, b: Tensor) -> Tensor:
     product = torch.matmul(a, b)
     dist.all_reduce(product)
     return product
+
+
+def alltoall_matmul(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    joined = torch.cat(all_to_all(a).chunk(dist.get_world_size()), 1)
+    return torch.matmul(joined, b), joined
+
+
+def matmul_alltoall(a: Tensor, b: Tensor) -> Tensor:
+    return all_to_all(torch.cat(torch.matmul(a, b).chunk(dist.get_world_size(), 1)))
+
+
+def kv_shuffle(k_cache: Tensor, v_cache: Tensor, table: Tensor, src: Tensor, dst: Tensor) -> None:
+    partner, receives = table[dist.get_rank()].tolist()
+    for cache in (k_cache, v_cache) if partner >= 0 else ():
+        if receives:
+            arrivals = cache.new_empty(len(dst), *cache.shape[1:])
+            dist.recv(arrivals, partner)
+            cache.index_copy_(0, dst, arrivals)
+        else:
+            dist.send(cache.index_select(0, src), partner)
+
+
+class Experts:
+    """Both halves of an MoE layer, for counts of shape [ranks, experts].
+
+    The permutations are worked out beforehand, and so cost the rival no time.
+    """
+
+    def __init__(self, sent: Tensor, received: Tensor) -> None:
+        self._sent, self._received = sent.sum(1).tolist(), received.sum(1).tolist()
+        self._by_expert = received.sum(0).tolist()
+        experts = torch.arange(received.shape[1]).repeat(len(received))
+        self._order = experts.repeat_interleave(received.flatten()).argsort(stable=True)
+        self._order_back = self._order.argsort()
+
+    def alltoallv_grouped_matmul(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        arrivals = self._exchange(a, self._sent, self._received).index_select(0, self._order)
+        return self._multiply(arrivals, b), arrivals
+
+    def grouped_matmul_alltoallv(self, a: Tensor, b: Tensor) -> Tensor:
+        products = self._multiply(a, b).index_select(0, self._order_back)
+        return self._exchange(products, self._received, self._sent)
+
+    def _multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        out = a.new_empty(len(a), b.shape[2])
+        runs = (x.split(self._by_expert) for x in (a, out))
+        for weight, rows, products in zip(b, *runs, strict=True):
+            if len(rows):
+                torch.mm(rows, weight, out=products)
+        return out
+
+    @staticmethod
+    def _exchange(x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        arrivals = x.new_empty(sum(received), x.shape[1])
+        dist.all_to_all_single(arrivals, x, received, sent)
+        return arrivals
 
 
 def check(name: str, fused: Tensor, serial: Tensor) -> float:
@@ -35,4 +112,4 @@ def check(name: str, fused: Tensor, serial: Tensor) -> float:
     scale = serial.float().abs() + serial.float().square().mean().sqrt()
     if not bool((difference <= rounding * scale).all()):
         raise RuntimeError(f"{name} differs from the serial result by {difference.max():.3g}")
-    return difference.max().item()
+    return difference.max().item() if difference.numel() else 0.0

@@ -1,0 +1,135 @@
+"""What `bench` races: each operator's arguments, and the calls that do the same work."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shmem_ops._cli import rivals
+
+Shape = tuple[int, int, int]
+Contender = Callable[[], Any]
+
+DENSE = ["allgather_matmul", "matmul_reduce_scatter", "matmul_allreduce"]
+ALL_TO_ALL = ["alltoall_matmul", "matmul_alltoall"]
+MOE = ["alltoallv_grouped_matmul", "grouped_matmul_alltoallv"]
+PLAIN = ["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "kv_shuffle"]
+OPERATORS = DENSE + ALL_TO_ALL + MOE + PLAIN
+
+_EXPERTS, _TOP_K = 8, 2
+# Expert i is chosen in proportion to 1 / (i + 1) to this power.
+_ROUTINGS = {"even": 0.0, "skewed": 2.0}
+_BLOCK_BYTES = 32 << 10
+
+
+@dataclass
+class Workload:
+    """The contenders return the same result, apart from those in `yardsticks`."""
+
+    sizes: dict[str, Any]
+    fused: Contender
+    serial: Contender
+    yardsticks: dict[str, Contender] = field(default_factory=dict)
+    flops: int = 0
+
+
+def of(
+    operator: str, dtype: torch.dtype, shapes: list[Shape], sizes_bytes: list[int]
+) -> Iterator[Workload]:
+    """The operator's workloads, each made only when it is due."""
+    if operator in PLAIN:
+        build = _shuffle if operator == "kv_shuffle" else partial(collective, operator)
+        return (build(dtype, size_bytes) for size_bytes in sizes_bytes)
+    shapes = [(_even(m), k, n) for m, k, n in shapes]
+    if operator in MOE:
+        return (_moe(operator, dtype, shape, routing) for routing in _ROUTINGS for shape in shapes)
+    if dtype == torch.int8:
+        return (_int8(operator, shape) for shape in shapes)
+    return (_product(operator, dtype, shape) for shape in shapes)
+
+
+def collective(operator: str, dtype: torch.dtype, size_bytes: int) -> Workload:
+    """The size is that of the input or the result, whichever is larger."""
+    elems = _even(-(-size_bytes // dtype.itemsize))
+    x = torch.randn(elems // dist.get_world_size() if operator == "all_gather" else elems).to(dtype)
+    return _pair({"bytes": elems * dtype.itemsize}, operator, x)
+
+
+def _pair(sizes: dict[str, Any], operator: str, *arguments: Any) -> Workload:
+    fused, serial = getattr(torch.ops.shmem, operator).default, getattr(rivals, operator)
+    return Workload(sizes, partial(fused, *arguments), partial(serial, *arguments))
+
+
+def _product(operator: str, dtype: torch.dtype, shape: Shape) -> Workload:
+    (m, k, n), ranks = shape, dist.get_world_size()
+    k = _even(k) if operator == "alltoall_matmul" else k
+    n = _even(n) if operator == "matmul_alltoall" else n
+    whole, b = torch.randn(m, k).to(dtype), _weight(dtype, n, k)
+    a = whole[: m // ranks] if operator == "allgather_matmul" else whole
+    if operator == "alltoall_matmul":
+        a = whole.view(ranks * m, k // ranks)
+    workload = _pair({"m": m, "k": k, "n": n}, operator, a, b)
+    workload.yardsticks, workload.flops = {"matmul": partial(torch.matmul, whole, b)}, 2 * m * k * n
+    return workload
+
+
+def _int8(operator: str, shape: Shape) -> Workload:
+    """Its rivals get the same values in bfloat16."""
+    m, k, n = shape
+    rows = m // dist.get_world_size() if operator == "allgather_matmul" else m
+    a, weight = (torch.randint(-128, 128, (height, k), dtype=torch.int8) for height in (rows, n))
+    # Powers of two, so that bfloat16 holds the scaled values exactly.
+    a_scale, b_scale = (2.0 ** torch.randint(-9, -7, (height, 1)) for height in (rows, n))
+    floats = _pair({}, operator, (a * a_scale).bfloat16(), (weight * b_scale).bfloat16().t())
+    fused = getattr(torch.ops.shmem, operator).default
+    ours = partial(fused, a, weight.t(), "", None, a_scale, b_scale.t())
+    return Workload(
+        {"m": m, "k": k, "n": n}, ours, floats.serial, {"bf16": floats.fused}, 2 * m * k * n
+    )
+
+
+def _moe(operator: str, dtype: torch.dtype, shape: Shape, routing: str) -> Workload:
+    (m, k, n), ranks = shape, dist.get_world_size()
+    odds = torch.arange(1.0, ranks * _EXPERTS + 1) ** -_ROUTINGS[routing]
+    sent = odds.expand(m // ranks, -1).multinomial(_TOP_K).flatten().bincount(minlength=len(odds))
+    received = rivals.all_to_all(sent)
+    rival = rivals.Experts(sent.view(ranks, -1), received.view(ranks, -1))
+    counts = (sent, received) if operator == MOE[0] else (received, sent)
+    a, b = torch.randn(int(counts[0].sum()), k).to(dtype), _weight(dtype, _EXPERTS, n, k)
+    fused = getattr(torch.ops.shmem, operator).default
+    return Workload(
+        {"routing": routing, "m": m, "k": k, "n": n},
+        partial(fused, a, b, *(side.tolist() for side in counts)),
+        partial(getattr(rival, operator), a, b),
+    )
+
+
+def _shuffle(dtype: torch.dtype, size_bytes: int) -> Workload:
+    """Each even rank sends all its blocks, in random order, to the next."""
+    ranks, block_bytes = dist.get_world_size(), min(_BLOCK_BYTES, -(-size_bytes // 2))
+    shape = (max(1, size_bytes // 2 // block_bytes), -(-block_bytes // dtype.itemsize))
+    table = torch.tensor([[r ^ 1 if r ^ 1 < ranks else -1, r % 2] for r in range(ranks)])
+    generator = torch.Generator().manual_seed(0)
+    lists = [torch.randperm(shape[0], generator=generator) for _ in range(2)]
+    start = torch.randn(2, *shape).to(dtype)
+
+    def contender(shuffle: Any) -> Contender:
+        caches = start.clone()
+        arguments = (*caches, table, *lists)
+        return lambda: (caches, shuffle(*arguments))
+
+    contenders = map(contender, (torch.ops.shmem.kv_shuffle.default, rivals.kv_shuffle))
+    return Workload({"bytes": start.nbytes}, next(contenders), next(contenders))
+
+
+def _weight(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=dtype).uniform_(-1, 1).div_(shape[-1] ** 0.5).mT
+
+
+def _even(count: int) -> int:
+    """The next number that the ranks can share equally."""
+    return count + -count % dist.get_world_size()
