@@ -5,7 +5,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use shmem_symm::{Awaited, Error, Result, Team};
+use shmem_symm::{Error, Result, Team};
 
 /// A rank's account of what passes in one direction between it and a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -37,23 +37,10 @@ const PLEDGE_BYTES: usize = 16;
 impl Pledges {
     /// Succeeds on all ranks if they are making the same call and all pairs agree, or on none.
     pub fn settle(&self, team: &mut Team, fingerprint: &str) -> Result<()> {
-        let (me, ranks) = (team.rank(), team.size());
+        let ranks = team.size();
         let words = self.by_peer.as_flattened().iter().flat_map(|one| [one.count, one.checksum]);
         let mine: Vec<_> = words.flat_map(u64::to_le_bytes).collect();
-        let mut table = vec![0; ranks * mine.len()];
-        team.call(fingerprint, |link| {
-            let peers = || (0..ranks).filter(|&rank| rank != me);
-            for rank in 0..ranks {
-                // SAFETY: this part of each bank is ours, and is read after our signal (rule 2).
-                unsafe { link.put(rank, me * mine.len(), &mine) };
-            }
-            peers().for_each(|rank| link.signal(rank, 0, 1));
-            peers().try_for_each(|rank| link.wait(Awaited { rank, signal: 0, count: 1 }))?;
-            // SAFETY: every writer has signalled. If one is making another call, this one fails,
-            // and the bytes are thrown away (rule 5).
-            unsafe { link.get(me, 0, &mut table) };
-            Ok(())
-        })?;
+        let table = team.gather(fingerprint, &mine)?;
 
         let pledge = |rank: usize, peer: usize, direction: usize| {
             let bytes = &table[((rank * ranks + peer) * 2 + direction) * PLEDGE_BYTES..];

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::Port;
-use crate::heap::{Heaps, Layout};
+use crate::heap::{self, Heaps, Layout};
 use crate::memory::{self, Pool};
 use crate::roll::Beacon;
 use crate::{Error, MAX_RANKS, Patience, Result, Roll, Store, Team, store};
@@ -154,8 +154,11 @@ impl Meeting<'_> {
 
     fn share_heaps(&self, port: &Port, cards: &[Card]) -> Result<Heaps> {
         let layout = Layout::new(self.size, cards[0].offer.workspace_bytes);
-        memory::afford(cards.iter().map(|card| &card.pools[..]), layout.heap_bytes)
-            .map_err(|(rank, reason)| Error::Setup { rank, reason })?;
+        memory::afford(cards.iter().map(|card| &card.pools[..]), layout.heap_bytes, "workspaces")
+            .map_err(|(rank, reason)| Error::Setup {
+            rank,
+            reason: reason + ": lower SHMEM_OPS_WORKSPACE_MB",
+        })?;
         let heaps = match self.rank {
             0 => self.deal(layout, port, cards)?,
             _ => self.accept(layout, port, &cards[0])?,
@@ -170,7 +173,7 @@ impl Meeting<'_> {
 
     /// Rank 0's part. The outer error ends the meeting, and the inner one is this rank's outcome.
     fn deal(&self, layout: Layout, port: &Port, cards: &[Card]) -> Result<io::Result<Heaps>> {
-        let file = match layout.create_file() {
+        let file = match heap::create_file(layout.file_bytes) {
             Ok(file) => file,
             Err(error) => return Ok(Err(error)),
         };

@@ -11,7 +11,7 @@ use crate::control::{BANKS, Control, bank_of};
 use crate::fork::{self, PrivateFd};
 
 /// The largest page size of the supported hosts.
-const PAGE_BYTES: usize = 64 << 10;
+pub const PAGE_BYTES: usize = 64 << 10;
 
 const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(PAGE_BYTES);
 
@@ -24,7 +24,7 @@ pub struct Layout {
     pub ranks: usize,
     pub bank_bytes: usize,
     pub heap_bytes: usize,
-    file_bytes: usize,
+    pub file_bytes: usize,
 }
 
 impl Layout {
@@ -34,17 +34,33 @@ impl Layout {
         let heap_bytes = (BANKS * bank_bytes).saturating_add(CONTROL_BYTES);
         Self { ranks, bank_bytes, heap_bytes, file_bytes: heap_bytes.saturating_mul(ranks) }
     }
+}
 
-    /// Makes the file, sealed so that nobody can shrink it under a mapping.
-    pub fn create_file(&self) -> io::Result<PrivateFd> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = PrivateFd::open(|| Ok(fs::memfd_create("shmem-ops", flags)?))?;
-        // Ranks are given a descriptor, so nobody has a reason to open it through /proc.
-        fs::fchmod(&file, Mode::empty())?;
-        fs::ftruncate(&file, self.file_bytes as u64)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok(file)
+/// Makes a file, sealed so that nobody can shrink it under a mapping.
+pub fn create_file(file_bytes: usize) -> io::Result<PrivateFd> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = PrivateFd::open(|| Ok(fs::memfd_create("shmem-ops", flags)?))?;
+    // Ranks are given a descriptor, so nobody has a reason to open it through /proc.
+    fs::fchmod(&file, Mode::empty())?;
+    fs::ftruncate(&file, file_bytes as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Checks that the file has a part for each of `ranks`, and gives `rank`'s its memory.
+pub fn take_part(file: &PrivateFd, rank: usize, ranks: usize, part_bytes: usize) -> io::Result<()> {
+    let sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+    if !sealed || fs::fstat(file)?.st_size as u64 != (ranks * part_bytes) as u64 {
+        return Err(io::Error::other("the shared memory does not have the agreed size"));
     }
+    // Running out of memory is an error here, but would be SIGBUS at first touch.
+    for done_bytes in (0..part_bytes).step_by(ALLOCATION_BYTES) {
+        let start_bytes = (rank * part_bytes + done_bytes) as u64;
+        let len_bytes = ALLOCATION_BYTES.min(part_bytes - done_bytes) as u64;
+        let allocate = || fs::fallocate(file, FallocateFlags::empty(), start_bytes, len_bytes);
+        rustix::io::retry_on_intr(allocate)?;
+    }
+    Ok(())
 }
 
 /// This process's mapping of every rank's heap.
@@ -64,18 +80,7 @@ unsafe impl Sync for Heaps {}
 impl Heaps {
     /// Maps the file, and takes possession of `rank`'s heap.
     pub fn open(file: PrivateFd, layout: Layout, rank: usize) -> io::Result<Self> {
-        let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
-        if !sealed || fs::fstat(&file)?.st_size as u64 != layout.file_bytes as u64 {
-            return Err(io::Error::other("the shared memory does not have the agreed size"));
-        }
-        // Running out of memory is an error here, but would be SIGBUS at first touch.
-        for done_bytes in (0..layout.heap_bytes).step_by(ALLOCATION_BYTES) {
-            let start_bytes = (rank * layout.heap_bytes + done_bytes) as u64;
-            let len_bytes = ALLOCATION_BYTES.min(layout.heap_bytes - done_bytes) as u64;
-            let allocate = || fs::fallocate(&file, FallocateFlags::empty(), start_bytes, len_bytes);
-            rustix::io::retry_on_intr(allocate)?;
-        }
-
+        take_part(&file, rank, layout.ranks, layout.heap_bytes)?;
         let (len_bytes, access) = (layout.file_bytes, ProtFlags::READ | ProtFlags::WRITE);
         let (base, hidden) = fork::held_off(|| {
             // SAFETY: a new mapping at an address of the kernel's choice aliases nothing of ours.

@@ -25,27 +25,32 @@
 //! 9. The heap has no name. Its descriptor goes only to the sockets that the ranks published in
 //!    the store, and a forked child keeps neither it, nor those sockets, nor the mapping.
 
+mod atomics;
 mod call;
 mod connect;
 mod control;
 mod error;
 mod fork;
+mod gather;
 mod handoff;
 mod heap;
 mod memory;
 mod roll;
+mod segment;
 mod signal;
 mod store;
 mod sync;
 mod team;
 mod wait;
 
+pub use atomics::{Update, Word};
 pub use call::Call;
 pub use connect::{Config, Connection, Offer, connect, detect_host};
 pub use control::{BANKS, MAX_RANKS, SIGNALS_PER_PEER, bank_of};
 pub use error::{Error, Result};
 pub use fork::Process;
 pub use roll::Roll;
+pub use segment::Segment;
 pub use store::{MemoryStore, Store};
 pub use team::Team;
 pub use wait::{Awaited, Patience};

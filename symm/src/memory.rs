@@ -60,6 +60,7 @@ pub fn pools(root: &Path) -> Vec<Pool> {
 pub fn afford<'a>(
     ranks: impl Iterator<Item = &'a [Pool]>,
     each_bytes: usize,
+    what: &str,
 ) -> Result<(), (usize, String)> {
     let mut users = BTreeMap::<_, Vec<_>>::new();
     for (rank, pools) in ranks.enumerate() {
@@ -75,8 +76,8 @@ pub fn afford<'a>(
         let place = if cgroup.is_some() { "in its cgroup" } else { "on its host" };
         let (needed_mib, available_mib) = (needed_bytes.div_ceil(1 << 20), available_bytes >> 20);
         let reason = format!(
-            "the workspaces {place} need {needed_mib} MiB of memory, but only {available_mib} MiB \
-             is available: lower SHMEM_OPS_WORKSPACE_MB"
+            "the {what} {place} need {needed_mib} MiB of memory, but only {available_mib} MiB \
+             is available"
         );
         Err((rank, reason))
     })
@@ -148,7 +149,7 @@ mod tests {
     fn a_pool_must_hold_the_heaps_of_the_ranks_that_share_it() {
         let check = |cgroups: [u64; 3]| {
             let pools = cgroups.map(|id| [Pool { cgroup: Some(id), available_bytes: 100 * MIB }]);
-            afford(pools.iter().map(|pools| &pools[..]), 64 << 20)
+            afford(pools.iter().map(|pools| &pools[..]), 64 << 20, "heaps")
         };
         assert_eq!(check([7, 8, 9]), Ok(()));
         let (rank, reason) = check([7, 8, 8]).unwrap_err();

@@ -1,6 +1,7 @@
 //! A connected team, and the sequence of its calls.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
 
 use crate::control::{Control, Inbox, Intent};
 use crate::heap::Heaps;
@@ -10,8 +11,8 @@ use crate::{Call, Error, Patience, Result};
 /// One rank's membership of a team. All ranks make the same calls in the same order.
 pub struct Team {
     rank: usize,
-    pub(crate) heaps: Heaps,
-    pub(crate) patience: Patience,
+    pub(crate) heaps: Arc<Heaps>,
+    pub(crate) patience: Arc<Patience>,
     /// The number of the latest call, from 1.
     pub(crate) epoch: u64,
     /// Whether every peer is known to have started the latest call.
@@ -21,6 +22,7 @@ pub struct Team {
 
 impl Team {
     pub(crate) fn new(rank: usize, heaps: Heaps, patience: Patience) -> Self {
+        let (heaps, patience) = (Arc::new(heaps), Arc::new(patience));
         Self { rank, heaps, patience, epoch: 0, all_started: true, failure: None }
     }
 

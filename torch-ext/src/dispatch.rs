@@ -34,7 +34,7 @@ pub fn refuse(operator: &str, group: &str, reason: &str) -> String {
     message(operator, reason)
 }
 
-fn message(operator: &str, reason: &str) -> String {
+pub fn message(operator: &str, reason: &str) -> String {
     format!("shmem.{operator}: {reason}")
 }
 

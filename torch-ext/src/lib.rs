@@ -9,6 +9,7 @@ mod interrupt;
 mod local;
 mod operators;
 mod python;
+mod segments;
 mod store;
 mod tensors;
 
@@ -20,6 +21,8 @@ mod _native {
     use crate::bridge::ffi;
     use crate::operators::OPERATORS;
     use crate::python::PythonGroup;
+    #[pymodule_export]
+    use crate::segments::{Segment, barrier, quiet};
     use crate::{dispatch, groups, interrupt, tensors};
 
     #[pymodule_init]

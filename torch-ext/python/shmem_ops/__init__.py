@@ -12,6 +12,7 @@ from shmem_ops import (  # noqa: F401  # They register their rules.
     _gradients,
     _native,
     _shapes,
+    symm,
 )
 from shmem_ops._exchanges import (
     all_to_all,
@@ -45,6 +46,7 @@ __all__ = [
     "matmul_reduce_scatter",
     "reduce_scatter",
     "stats",
+    "symm",
 ]
 
 

@@ -1,0 +1,235 @@
+"""Symmetric tensors on the CPU, and one-sided operations on them, for building new operators.
+
+`empty` gives every rank of a group a tensor of the same shape. A view of it, with a rank ``pe`` of
+that group, names the same elements on that rank. Only `empty` and `barrier` are collective.
+"""
+
+import ctypes
+import math
+import operator
+import weakref
+from collections.abc import Collection, Sequence
+from typing import Any, Literal, NoReturn
+
+import torch
+from torch import Tensor
+
+from shmem_ops import _native
+from shmem_ops._groups import GroupLike, name_of, resolve
+
+__all__ = [
+    "atomic",
+    "barrier",
+    "compare_swap",
+    "empty",
+    "fence",
+    "get",
+    "put",
+    "put_signal",
+    "quiet",
+    "signal",
+    "wait_until",
+]
+
+# Whether a signal that is below, at or above the value ends the wait.
+_COMPARISONS = {
+    cmp: [getattr(operator, cmp)(sign, 0) for sign in (-1, 0, 1)]
+    for cmp in ("eq", "ne", "gt", "ge", "lt", "le")
+}
+
+
+class _Allocation:
+    """Lives as long as the storage of this rank's tensor."""
+
+    def __init__(self, group: str, fingerprint: str, len_bytes: int) -> None:
+        self.segment = _native.Segment(group, fingerprint, len_bytes)
+        self.len_bytes, members = len_bytes, resolve(group)
+        self.rank = members.rank
+        self.parts = [self.part(pe, self.segment).untyped_storage() for pe in range(members.size)]
+
+    def part(self, pe: int, owner: object) -> Tensor:
+        """The bytes of ``pe``, as a tensor that keeps ``owner`` alive."""
+        buffer: Any = (ctypes.c_byte * self.len_bytes).from_address(self.segment.address(pe))
+        buffer.owner = owner
+        return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+# By the address of this rank's part.
+_allocations = weakref.WeakValueDictionary[int, _Allocation]()
+
+
+def empty(shape: int | Sequence[int], dtype: torch.dtype, group: GroupLike = None) -> Tensor:
+    """Returns a new symmetric CPU tensor, which is freed like any other.
+
+    Every rank of the group must call it, with the same shape and type, or all of them raise.
+    """
+    name = name_of("symm.empty", group)
+    try:
+        form = torch.empty(shape, dtype=dtype, device="meta")
+    except (RuntimeError, TypeError, ValueError):
+        reason = f"shape and dtype are {shape!r} and {dtype!r}, but must be those of a tensor"
+        raise RuntimeError(_native.refuse("symm.empty", name, reason)) from None
+    fingerprint = f"symm.empty({list(form.shape)}, {form.dtype})"
+    allocation = _Allocation(name, fingerprint, max(1, math.prod(form.shape)) * form.itemsize)
+    storage = allocation.part(allocation.rank, allocation).untyped_storage()
+    _allocations[storage.data_ptr()] = allocation
+    return _laid_out_like(form, storage)
+
+
+def put(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
+    """Copies the local ``src`` to the symmetric ``dst`` on ``pe``.
+
+    With ``non_blocking=True``, leave ``src`` alone until `quiet`.
+    """
+    _put("put", dst, src, pe)
+
+
+def get(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
+    """Copies the symmetric ``src`` on ``pe`` to the local ``dst``.
+
+    With ``non_blocking=True``, leave ``dst`` alone until `quiet`.
+    """
+    _check_local("get", "dst", dst, src)
+    remote, _ = _remote("get", "src", src, pe)
+    dst.detach().copy_(remote)
+
+
+def put_signal(
+    dst: Tensor, src: Tensor, signal: Tensor, value: int, pe: int, op: Literal["set", "add"] = "set"
+) -> None:
+    """A `put` and then a `signal`. Whoever sees the signal on ``pe`` sees the data."""
+    _check_choice("put_signal", "op", op, ("set", "add"))
+    allocation, word = _word("put_signal", "signal", signal, value=value)
+    _check_rank("put_signal", allocation, pe)
+    _put("put_signal", dst, src, pe)
+    allocation.segment.update("put_signal", pe, word, op, [value])
+
+
+def signal(signal: Tensor, value: int, pe: int, op: Literal["set", "add"] = "set") -> None:
+    """Atomically sets, or adds to, one symmetric int32 or int64 on ``pe``."""
+    _check_choice("signal", "op", op, ("set", "add"))
+    _update("signal", "signal", signal, pe, op, value=value)
+
+
+def wait_until(
+    signal: Tensor, cmp: Literal["eq", "ne", "gt", "ge", "lt", "le"], value: int
+) -> None:
+    """Waits until this rank's ``signal`` compares so with ``value``.
+
+    Raises if a rank of the group dies, or at the group's timeout.
+    """
+    _check_choice("wait_until", "cmp", cmp, _COMPARISONS)
+    allocation, word = _word("wait_until", "signal", signal, value=value)
+    allocation.segment.wait_until(word, _COMPARISONS[cmp], value, f"{cmp} {value}")
+
+
+def atomic(target: Tensor, op: Literal["add", "max", "swap"], value: int, pe: int) -> int:
+    """Atomically changes one symmetric int32 or int64 on ``pe``, and returns what it held."""
+    _check_choice("atomic", "op", op, ("add", "max", "swap"))
+    return _update("atomic", "target", target, pe, op, value=value)
+
+
+def compare_swap(target: Tensor, expected: int, value: int, pe: int) -> int:
+    """Atomically stores ``value`` if ``target`` on ``pe`` is ``expected``. Returns what it held."""
+    return _update(
+        "compare_swap", "target", target, pe, "compare_swap", expected=expected, value=value
+    )
+
+
+def fence(group: GroupLike = None) -> None:
+    """Makes this thread's earlier puts to each rank arrive before its later ones."""
+    _native.quiet("fence", name_of("symm.fence", group))
+
+
+def quiet(group: GroupLike = None) -> None:
+    """Returns once this thread's puts and gets are complete."""
+    _native.quiet("quiet", name_of("symm.quiet", group))
+
+
+def barrier(group: GroupLike = None) -> None:
+    """Returns once every rank has arrived, with all their earlier puts complete."""
+    _native.barrier(name_of("symm.barrier", group))
+
+
+def _put(function: str, dst: Tensor, src: Tensor, pe: int) -> None:
+    _check_local(function, "src", src, dst)
+    remote, allocation = _remote(function, "dst", dst, pe)
+    remote.copy_(src.detach())
+    allocation.segment.wake(function, pe)
+
+
+def _update(function: str, name: str, x: Tensor, pe: int, op: str, **values: int) -> int:
+    allocation, word = _word(function, name, x, **values)
+    _check_rank(function, allocation, pe)
+    return allocation.segment.update(function, pe, word, op, list(values.values()))
+
+
+def _remote(function: str, name: str, x: Tensor, pe: int) -> tuple[Tensor, _Allocation]:
+    """The elements on ``pe`` that ``x`` names."""
+    allocation = _allocation_of(function, name, x)
+    _check_rank(function, allocation, pe)
+    allocation.segment.wake(function, allocation.rank)
+    # Our own stays in its storage, so that torch notices if it overlaps the other operand.
+    return x.detach() if pe == allocation.rank else _laid_out_like(
+        x, allocation.parts[pe]
+    ), allocation
+
+
+def _laid_out_like(x: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    blank = torch.empty(0, dtype=x.dtype, device="cpu")
+    return blank.set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
+def _word(
+    function: str, name: str, x: Tensor, **values: int
+) -> tuple[_Allocation, tuple[int, int]]:
+    """The offset and size in bytes of an integer that can hold the values."""
+    allocation = _allocation_of(function, name, x)
+    if x.numel() != 1 or x.dtype not in (torch.int32, torch.int64):
+        _refuse(function, name, _form(x), "one element of int32 or int64")
+    limit = 1 << (8 * x.itemsize - 1)
+    for label, value in values.items():
+        if not isinstance(value, int) or not -limit <= value < limit:
+            _refuse(function, label, repr(value), f"an integer that fits in {x.dtype}")
+    return allocation, (int(x.storage_offset()) * x.itemsize, x.itemsize)
+
+
+def _allocation_of(function: str, name: str, x: Tensor) -> _Allocation:
+    _check_on_cpu(function, name, x)
+    allocation = _allocations.get(x.untyped_storage().data_ptr())
+    if allocation is None or x.is_conj() or x.is_neg():
+        _refuse(function, name, "an ordinary tensor", "a plain view of one made by symm.empty")
+    return allocation
+
+
+def _check_local(function: str, name: str, x: Tensor, other: Tensor) -> None:
+    _check_on_cpu(function, name, x)
+    _check_on_cpu(function, "dst" if name == "src" else "src", other)
+    if (x.dtype, x.shape) != (other.dtype, other.shape):
+        _refuse(function, name, _form(x), f"{_form(other)} like the symmetric tensor")
+
+
+def _check_on_cpu(function: str, name: str, x: object) -> None:
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
+        _refuse(function, name, f"a {getattr(x, 'layout', type(x).__name__)}", "a dense tensor")
+    if not x.is_cpu:
+        _refuse(function, name, f"on device {x.device}", "on cpu: symm is for CPU tensors only")
+
+
+def _check_rank(function: str, allocation: _Allocation, pe: int) -> None:
+    ranks = len(allocation.parts)
+    if not isinstance(pe, int) or not 0 <= pe < ranks:
+        _refuse(function, "pe", repr(pe), f"a rank of the tensor's group, in 0..={ranks - 1}")
+
+
+def _check_choice(function: str, name: str, given: str, choices: Collection[str]) -> None:
+    if given not in choices:
+        _refuse(function, name, repr(given), f"one of {', '.join(map(repr, choices))}")
+
+
+def _form(x: Tensor) -> str:
+    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+
+
+def _refuse(function: str, name: str, given: str, wanted: str) -> NoReturn:
+    raise RuntimeError(f"shmem.symm.{function}: {name} is {given}, but must be {wanted}")

@@ -1,0 +1,107 @@
+//! What `shmem_ops.symm` needs of the extension. That module checks the arguments.
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use shmem_symm::{Update, Word};
+
+use crate::dispatch::{Result, message};
+use crate::groups::{self, Link};
+use crate::interrupt;
+
+/// A symmetric allocation, which is unmapped with this object.
+#[pyclass(frozen, module = "shmem_ops._native")]
+pub struct Segment(shmem_symm::Segment);
+
+#[pymethods]
+impl Segment {
+    #[new]
+    fn new(py: Python<'_>, group: &str, fingerprint: &str, len_bytes: usize) -> PyResult<Self> {
+        waiting(py, "empty", || {
+            groups::find(group)?.with_link(|link| match link {
+                Link::Team(group) => Ok(Self(group.team.allocate(fingerprint, len_bytes)?)),
+                Link::Apart { python, reason } => {
+                    python.agree(Ok(fingerprint))?;
+                    Err(format!("the group must share memory, but does not: {reason}").into())
+                }
+            })
+        })
+    }
+
+    /// Where `rank`'s part starts.
+    fn address(&self, rank: usize) -> PyResult<usize> {
+        raising("empty", self.0.address(rank, 0, 0)).map(|address| address as usize)
+    }
+
+    fn wake(&self, function: &str, rank: usize) -> PyResult<()> {
+        raising(function, self.0.wake(rank))
+    }
+
+    /// `word` is an offset and a size, in bytes.
+    fn update(
+        &self,
+        function: &str,
+        rank: usize,
+        word: (usize, usize),
+        op: &str,
+        values: Vec<i64>,
+    ) -> PyResult<i64> {
+        let update = match (op, &values[..]) {
+            ("add", &[value]) => Update::Add(value),
+            ("max", &[value]) => Update::Max(value),
+            ("set" | "swap", &[value]) => Update::Swap(value),
+            ("compare_swap", &[old, new]) => Update::CompareSwap(old, new),
+            _ => return raising(function, Err(format!("there is no update {op}{values:?}"))),
+        };
+        raising(function, self.0.update(rank, word_at(word), update))
+    }
+
+    /// `accepted` says whether a word that is below, at and above `value` ends the wait.
+    fn wait_until(
+        &self,
+        py: Python<'_>,
+        word: (usize, usize),
+        accepted: [bool; 3],
+        value: i64,
+        what: &str,
+    ) -> PyResult<()> {
+        let wanted = |seen: i64| accepted[(seen.cmp(&value) as isize + 1) as usize];
+        waiting(py, "wait_until", || Ok(self.0.wait_until(word_at(word), wanted, what)?))
+    }
+}
+
+/// Returns once every rank of the group has arrived.
+#[pyfunction]
+pub fn barrier(py: Python<'_>, group: &str) -> PyResult<()> {
+    waiting(py, "barrier", || {
+        groups::find(group)?.with_link(|link| match link {
+            Link::Team(group) => Ok(group.team.barrier()?),
+            Link::Apart { python, .. } => python.agree(Ok("barrier()")),
+        })
+    })
+}
+
+/// Completes this thread's earlier puts, which over shared memory also orders them.
+#[pyfunction]
+pub fn quiet(py: Python<'_>, function: &str, group: &str) -> PyResult<()> {
+    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+    waiting(py, function, || groups::find(group).map(drop))
+}
+
+fn word_at((offset_bytes, size_bytes): (usize, usize)) -> Word {
+    Word { offset_bytes, wide: size_bytes == 8 }
+}
+
+/// Runs `body` without the interpreter. A signal handler's exception comes before its own error.
+fn waiting<T: Send>(
+    py: Python<'_>,
+    function: &str,
+    body: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<T> {
+    let outcome = py.detach(|| body().map_err(|error| error.to_string()));
+    interrupt::take_interruption().0.map_or_else(|| raising(function, outcome), Err)
+}
+
+fn raising<T>(function: &str, outcome: Result<T, impl ToString>) -> PyResult<T> {
+    let text = |reason: String| message(&format!("symm.{function}"), &reason);
+    outcome.map_err(|error| PyRuntimeError::new_err(text(error.to_string())))
+}
