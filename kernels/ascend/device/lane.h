@@ -1,0 +1,76 @@
+// One core's share of a call: its epoch, its steps, and the memory that they name.
+#pragma once
+
+#include "launch.h"
+#include "scalar.h"
+
+namespace shmem_ops {
+
+// The cross-core flags: the AIVs let their AIC start a job, and it tells them that it is done.
+constexpr uint8_t kWithinBlock = 2;
+constexpr uint16_t kStartFlag = 0, kDoneFlag = 1;
+
+// The count that a lane which has given up sends in place of all others.
+constexpr uint32_t kGaveUp = (1U << ASCEND_COUNT_BITS) - 1;
+
+// A region, found in memory. For a peer's stage, `address` is that of our own stage in its place.
+struct Matrix {
+  uint64_t address, stride_elems;
+  uint32_t elem, elem_bytes, rank;
+  bool column_major;
+
+  __aicore__ __gm__ uint8_t* At(uint64_t row, uint64_t col) const {
+    const uint64_t elems = column_major ? col * stride_elems + row : row * stride_elems + col;
+    return reinterpret_cast<__gm__ uint8_t*>(address + elems * elem_bytes);
+  }
+};
+
+class Lane {
+ public:
+  // Every lane runs in every call, so each can count the calls for itself.
+  __aicore__ Lane(const Arguments& arguments, uint32_t lane) : args(arguments), index(lane) {
+    const uint64_t calls = args.heap.calls + index * kLineBytes;
+    call = ReadConstant<uint32_t>(calls, 0) + 1;
+    Publish(calls, call);
+    first_ = ReadConstant<uint32_t>(args.program.lane_starts, index);
+    steps = ReadConstant<uint32_t>(args.program.lane_starts, index + 1) - first_;
+  }
+
+  __aicore__ AscendStep Enter(uint32_t step) {
+    // Marks the step in a build with ASCENDC_TIME_STAMP_ON. Lower ids are the vendor's.
+    AscendC::PrintTimeStamp(0x10000 + step);
+    current_step = step;
+    return ReadConstant<AscendStep>(args.program.steps, first_ + step);
+  }
+
+  __aicore__ Matrix Locate(uint32_t region_index) const {
+    const auto region = ReadConstant<AscendRegion>(args.program.regions, region_index);
+    Matrix matrix{0, region.stride_elems, region.elem, region.elem_bytes, region.rank, false};
+    if (region.operand == ASCEND_IN_HEAP) {
+      matrix.address = args.heap.banks + call % kBanks * args.heap.bank_bytes + region.offset_bytes;
+    } else {
+      const AscendOperand& operand = args.call.operands[region.operand];
+      matrix.address = operand.address;
+      matrix.stride_elems = operand.stride_elems;
+      matrix.column_major = operand.column_major != 0;
+    }
+    matrix.address = reinterpret_cast<uint64_t>(matrix.At(region.row, region.col));
+    return matrix;
+  }
+
+  // A signal's value in this call. The tag wraps around every 256 calls.
+  __aicore__ uint32_t Stamp(uint32_t count) const { return call << ASCEND_COUNT_BITS | count; }
+
+  __aicore__ uint64_t Counter(uint32_t lane) const {
+    return args.heap.counters + lane * kLineBytes;
+  }
+
+  const Arguments& args;
+  const uint32_t index;
+  uint32_t call, steps, current_step = 0;
+
+ private:
+  uint32_t first_;
+};
+
+}  // namespace shmem_ops

@@ -1,0 +1,41 @@
+// What the host tells the kernel.
+#pragma once
+
+#include "shmem_ops_ascend.h"
+
+namespace shmem_ops {
+
+// Scalar caches are not coherent, so every control word has a line of this size to itself.
+constexpr uint64_t kLineBytes = 64;
+constexpr uint32_t kLanesPerBlock = 3, kBanks = 2;
+// A greeting, then the signals.
+constexpr uint32_t kInboxLines = 1 + ASCEND_SIGNALS_PER_PEER;
+
+// Device addresses within this rank's heap.
+struct HeapMap {
+  // A line for each lane: how many calls it has run, its progress, and why it last gave up.
+  uint64_t calls, counters, reports;
+  // A line for each peer: whether it has missed a call.
+  uint64_t absences;
+  // An inbox for each bank and peer.
+  uint64_t inboxes;
+  uint64_t banks, bank_bytes;
+};
+
+// Device addresses of the arrays of an AscendPlan.
+struct ProgramMap {
+  uint64_t lane_starts, steps, regions;
+};
+
+// Nothing here counts calls, so that a graph can replay a launch.
+struct Arguments {
+  AscendCall call;
+  ProgramMap program;
+  HeapMap heap;
+  uint64_t flag_base, instance, timeout_cycles;
+  uint32_t rank, ranks, blocks;
+};
+
+void Launch(const Arguments& arguments, void* stream);
+
+}  // namespace shmem_ops

@@ -1,0 +1,193 @@
+// An AIV's copies and sums, which pass through its unified buffer (UB) a piece at a time.
+//
+//   copy:    GM --MTE2--> transit --MTE3--> GM
+//   reduce:  GM --MTE2--> arrival --V--> sum --V--> result --MTE3--> GM
+//
+// The transit, arrival and result buffers each have two stages, so that the pipes overlap. An event
+// whose id is the stage's number hands it forward when it is full, and back when it is free.
+#pragma once
+
+#include "block_matmul.h"
+#include "lane.h"
+#include "shmem.h"
+
+namespace shmem_ops {
+
+class Mover {
+ public:
+  __aicore__ Mover(OnChip& chip, const Lane& lane)
+      : ub_(chip.ubBuf.GetBufferByByte<uint8_t>(0)), lane_(lane) {
+    for (int32_t stage = 0; stage < kStages; ++stage) {
+      AscendC::SetFlag<Event::MTE3_MTE2>(stage);
+      AscendC::SetFlag<Event::V_MTE2>(stage);
+      AscendC::SetFlag<Event::MTE3_V>(stage);
+    }
+  }
+
+  // Events outlive a kernel, so none may be left set.
+  __aicore__ ~Mover() {
+    for (int32_t stage = 0; stage < kStages; ++stage) {
+      AscendC::WaitFlag<Event::MTE3_MTE2>(stage);
+      AscendC::WaitFlag<Event::V_MTE2>(stage);
+      AscendC::WaitFlag<Event::MTE3_V>(stage);
+    }
+  }
+
+  // Returns once the result is in memory, so that a signal or another step may follow.
+  __aicore__ void Run(const AscendStep& step) {
+    const Matrix dst = lane_.Locate(step.dst);
+    const bool copies = step.kind == ASCEND_STEP_COPY;
+    const uint32_t room_elems = copies ? kTransitBytes / dst.elem_bytes : kSumElems;
+    // Rows start at whole UB blocks, in every type that the piece takes.
+    const uint32_t granule_elems = kBlockBytes / (copies ? dst.elem_bytes : sizeof(half));
+    Piece piece;
+    for (piece.col = 0; piece.col < step.cols; piece.col += piece.cols) {
+      piece.cols = Least(step.cols - piece.col, room_elems);
+      piece.pitch_elems = RoundUp(piece.cols, granule_elems);
+      for (piece.row = 0; piece.row < step.rows; piece.row += piece.rows) {
+        piece.rows = Least(step.rows - piece.row, room_elems / piece.pitch_elems);
+        copies ? Copy(step, dst, piece) : Reduce(step, dst, piece);
+      }
+    }
+    AscendC::SetFlag<Event::MTE3_S>(0);
+    AscendC::WaitFlag<Event::MTE3_S>(0);
+  }
+
+ private:
+  using Event = AscendC::HardEvent;
+  using Bytes = AscendC::LocalTensor<uint8_t>;
+  using Floats = AscendC::LocalTensor<float>;
+
+  // A part of a step's block, and the distance between its rows in UB.
+  struct Piece {
+    uint32_t row, col, rows, cols, pitch_elems;
+  };
+
+  enum class Way { kIn, kOut };
+
+  static constexpr int32_t kStages = 2;
+  static constexpr uint32_t kBlockBytes = 32, kTransitBytes = 32 << 10;
+  static constexpr uint32_t kSumElems = 5 << 10, kSumBytes = kSumElems * sizeof(float);
+  // Where the buffers start.
+  static constexpr uint32_t kTransit = 0;
+  static constexpr uint32_t kArrival = kTransit + kStages * kTransitBytes;
+  static constexpr uint32_t kResult = kArrival + kStages * kSumBytes;
+  static constexpr uint32_t kSum = kResult + kStages * kSumBytes;
+  static constexpr uint32_t kTerm = kSum + kSumBytes;
+  static_assert(kTerm + kSumBytes <= Arch::UB_SIZE);
+  static_assert(kTransitBytes / kBlockBytes <= 4095, "a copy has at most 4095 rows");
+
+  __aicore__ void Copy(const AscendStep& step, const Matrix& dst, const Piece& piece) {
+    const int32_t stage = transit_stage_ ^= 1;
+    const Bytes transit = ub_[kTransit + stage * kTransitBytes];
+    AscendC::WaitFlag<Event::MTE3_MTE2>(stage);
+    Move<Way::kIn>(transit, lane_.Locate(step.dst + 1), piece);
+    AscendC::SetFlag<Event::MTE2_MTE3>(stage);
+    AscendC::WaitFlag<Event::MTE2_MTE3>(stage);
+    Move<Way::kOut>(transit, dst, piece);
+    AscendC::SetFlag<Event::MTE3_MTE2>(stage);
+  }
+
+  __aicore__ void Reduce(const AscendStep& step, const Matrix& dst, const Piece& piece) {
+    const Floats sum = ub_[kSum].ReinterpretCast<float>();
+    const Floats term = ub_[kTerm].ReinterpretCast<float>();
+    const int32_t elems = piece.rows * piece.pitch_elems;
+    // Vector instructions overlap, and each of these needs the one before it.
+    if (step.sources == 0) {
+      AscendC::PipeBarrier<PIPE_V>();
+      AscendC::Duplicate(sum, 0.0F, elems);
+    }
+    for (uint32_t source = 0; source < step.sources; ++source) {
+      Widen(source == 0 ? sum : term, lane_.Locate(step.dst + 1 + source), piece);
+      if (source > 0) {
+        AscendC::PipeBarrier<PIPE_V>();
+        AscendC::Add(sum, sum, term, elems);
+      }
+      if (source + 1 == step.parts && step.divisor > 1) {
+        AscendC::PipeBarrier<PIPE_V>();
+        AscendC::Duplicate(term, float(int32_t(step.divisor)), elems);
+        AscendC::PipeBarrier<PIPE_V>();
+        AscendC::Div(sum, sum, term, elems);
+      }
+    }
+    Narrow(dst, sum, piece);
+  }
+
+  // Loads a piece of `src` as fp32.
+  __aicore__ void Widen(const Floats& wide, const Matrix& src, const Piece& piece) {
+    const int32_t stage = arrival_stage_ ^= 1, elems = piece.rows * piece.pitch_elems;
+    const Bytes arrival = ub_[kArrival + stage * kSumBytes];
+    AscendC::WaitFlag<Event::V_MTE2>(stage);
+    Move<Way::kIn>(arrival, src, piece);
+    AscendC::SetFlag<Event::MTE2_V>(stage);
+    AscendC::WaitFlag<Event::MTE2_V>(stage);
+    AscendC::PipeBarrier<PIPE_V>();
+    constexpr auto kExact = AscendC::RoundMode::CAST_NONE;
+    if (src.elem == ASCEND_ELEM_F16) {
+      AscendC::Cast(wide, arrival.ReinterpretCast<half>(), kExact, elems);
+    } else if (src.elem == ASCEND_ELEM_BF16) {
+      AscendC::Cast(wide, arrival.ReinterpretCast<bfloat16_t>(), kExact, elems);
+    } else {
+      AscendC::Muls(wide, arrival.ReinterpretCast<float>(), 1.0F, elems);
+    }
+    AscendC::SetFlag<Event::V_MTE2>(stage);
+  }
+
+  // Rounds fp32 values into a piece of `dst`.
+  __aicore__ void Narrow(const Matrix& dst, const Floats& wide, const Piece& piece) {
+    const int32_t stage = result_stage_ ^= 1, elems = piece.rows * piece.pitch_elems;
+    const Bytes result = ub_[kResult + stage * kSumBytes];
+    AscendC::WaitFlag<Event::MTE3_V>(stage);
+    AscendC::PipeBarrier<PIPE_V>();
+    constexpr auto kNearestEven = AscendC::RoundMode::CAST_RINT;
+    if (dst.elem == ASCEND_ELEM_F16) {
+      AscendC::Cast(result.ReinterpretCast<half>(), wide, kNearestEven, elems);
+    } else if (dst.elem == ASCEND_ELEM_BF16) {
+      AscendC::Cast(result.ReinterpretCast<bfloat16_t>(), wide, kNearestEven, elems);
+    } else {
+      AscendC::Muls(result.ReinterpretCast<float>(), wide, 1.0F, elems);
+    }
+    AscendC::SetFlag<Event::V_MTE3>(stage);
+    AscendC::WaitFlag<Event::V_MTE3>(stage);
+    Move<Way::kOut>(result, dst, piece);
+    AscendC::SetFlag<Event::MTE3_V>(stage);
+  }
+
+  // Moves a piece between UB and any rank's memory.
+  template <Way kWay>
+  __aicore__ void Move(const Bytes& ub, const Matrix& matrix, const Piece& piece) const {
+    const uint32_t row_bytes = piece.cols * matrix.elem_bytes;
+    const uint32_t pitch_bytes = piece.pitch_elems * matrix.elem_bytes;
+    const uint64_t stride_bytes = matrix.stride_elems * matrix.elem_bytes;
+    // One instruction takes all the rows only if the gap between them fits 32 unsigned bits.
+    const bool at_once = stride_bytes >= row_bytes && stride_bytes <= UINT32_MAX;
+    const uint32_t rows = at_once ? piece.rows : 1, gm_bytes = at_once ? stride_bytes : row_bytes;
+    const uint32_t gap_bytes = gm_bytes - row_bytes;
+    const uint32_t gap_blocks = (pitch_bytes - row_bytes) / kBlockBytes;
+    const bool remote = matrix.rank != lane_.args.rank;
+    for (uint32_t row = 0; row < piece.rows; row += rows) {
+      AscendC::GlobalTensor<uint8_t> gm;
+      gm.SetGlobalBuffer(matrix.At(piece.row + row, piece.col));
+      const Bytes near = ub[row * pitch_bytes];
+      if (kWay == Way::kIn && remote) {
+        const non_contiguous_copy_param shape{rows, row_bytes, gm_bytes, pitch_bytes};
+        aclshmemx_mte_get_nbi(near, gm, shape, matrix.rank, 0);
+      } else if (kWay == Way::kIn) {
+        const AscendC::DataCopyExtParams shape(rows, row_bytes, gap_bytes, gap_blocks, 0);
+        AscendC::DataCopyPad(near, gm, shape, AscendC::DataCopyPadExtParams<uint8_t>());
+      } else if (remote) {
+        const non_contiguous_copy_param shape{rows, row_bytes, pitch_bytes, gm_bytes};
+        aclshmemx_mte_put_nbi(gm, near, shape, matrix.rank, 0);
+      } else {
+        const AscendC::DataCopyExtParams shape(rows, row_bytes, gap_blocks, gap_bytes, 0);
+        AscendC::DataCopyPad(gm, near, shape);
+      }
+    }
+  }
+
+  const Bytes ub_;
+  const Lane& lane_;
+  int32_t transit_stage_ = 0, arrival_stage_ = 0, result_stage_ = 0;
+};
+
+}  // namespace shmem_ops

@@ -1,0 +1,148 @@
+// An AIV's greetings, signals and bounded waits.
+//
+// 1. A signal holds a tag and a count, and only this call's tag satisfies a wait. Every signal is
+//    rewritten long before its tag comes round again.
+// 2. Each rank greets each peer with the call's fingerprint. No lane touches a peer's stages, or
+//    believes its signals, before it has met that peer: seen its greeting, and found it the same.
+// 3. A call ends only when every peer has greeted it, and so has left the call before. Calls
+//    alternate between two banks of stages and of inboxes, so they need no barrier.
+// 4. A lane that gives up does no more work, and sends kGaveUp in place of its counts, so that
+//    all who depend on it give up too.
+#pragma once
+
+#include "lane.h"
+#include "shmem.h"
+
+namespace shmem_ops {
+
+class Signals {
+ public:
+  __aicore__ explicit Signals(Lane& lane)
+      : lane_(lane), args_(lane.args), start_cycles_(AscendC::GetSystemCycle()) {
+    met_ = uint64_t{1} << args_.rank;
+    SignalLane(0);
+    for (uint32_t peer = FirstCharge(); peer < args_.ranks; peer += args_.blocks) {
+      Send(peer, lane_.call, kGreeting, args_.call.fingerprint);
+    }
+  }
+
+  __aicore__ ~Signals() {
+    for (uint32_t peer = FirstCharge(); peer < args_.ranks; peer += args_.blocks) {
+      const uint32_t cause = Greeted(peer);
+      if (cause == ASCEND_CAUSE_PEER_ABSENT) {
+        // The calls queued behind this one need not wait for it again.
+        Publish(Absence(peer), uint32_t{1});
+      } else {
+        // The peer has left the last call, so nobody reads the other inbox (rule 1).
+        const uint32_t turn = lane_.call / kBanks % ASCEND_SIGNALS_PER_PEER;
+        Send(peer, lane_.call + 1, kFirstSignal + turn, 0);
+      }
+      GiveUpIf(cause, peer);
+    }
+  }
+
+  __aicore__ bool GaveUp() const { return gave_up_; }
+
+  // Says whether the lane may go on with `peer`.
+  __aicore__ bool Meet(uint32_t peer) {
+    if (!gave_up_) GiveUpIf(Greeted(peer), peer);
+    return !gave_up_;
+  }
+
+  __aicore__ void WaitPeer(const AscendStep& step) {
+    if (!Meet(step.rank)) return;
+    const uint64_t signal = Inbox(step.rank, lane_.call, kFirstSignal + step.index);
+    const uint32_t seen = Await(signal, step.count, AscendC::GetSystemCycle());
+    if (seen == kGaveUp) GiveUpIf(ASCEND_CAUSE_PEER_GAVE_UP, step.rank);
+    if (seen == kLate) GiveUpIf(ASCEND_CAUSE_SIGNAL_LATE, step.rank, step.index, step.count);
+  }
+
+  __aicore__ void WaitLane(const AscendStep& step) {
+    if (gave_up_) return;
+    const uint32_t seen = Await(lane_.Counter(step.index), step.count, AscendC::GetSystemCycle());
+    // That lane has said why.
+    if (seen == kGaveUp) Stop();
+    if (seen == kLate) GiveUpIf(ASCEND_CAUSE_LANE_LATE, args_.rank, step.index, step.count);
+  }
+
+  __aicore__ void SignalPeer(const AscendStep& step) {
+    Send(step.rank, lane_.call, kFirstSignal + step.index, gave_up_ ? kGaveUp : step.count);
+  }
+
+  __aicore__ void SignalLane(uint32_t count) {
+    if (!gave_up_) Publish(lane_.Counter(lane_.index), lane_.Stamp(count));
+  }
+
+ private:
+  static constexpr uint32_t kGreeting = 0, kFirstSignal = 1, kLate = ~0U;
+
+  // The lanes that relay for the AICs have the least to do, so they share out the peers.
+  __aicore__ uint32_t FirstCharge() const {
+    const uint32_t first_relay = 2 * args_.blocks;
+    return lane_.index < first_relay ? args_.ranks : lane_.index - first_relay;
+  }
+
+  // Waits for the greeting of `peer`, and says what is wrong with it.
+  __aicore__ uint32_t Greeted(uint32_t peer) {
+    if (met_ >> peer & 1) return ASCEND_CAUSE_NONE;
+    if (ReadFresh(Absence(peer)) != 0) return ASCEND_CAUSE_PEER_ABSENT;
+    const uint32_t theirs = Await(Inbox(peer, lane_.call, kGreeting), 0, start_cycles_);
+    const uint32_t ours = args_.call.fingerprint;
+    if (theirs == kLate) return ASCEND_CAUSE_PEER_ABSENT;
+    if (theirs != ours && ours != ASCEND_REFUSAL) {
+      return theirs == ASCEND_REFUSAL ? ASCEND_CAUSE_PEER_REFUSED : ASCEND_CAUSE_PEER_DISAGREES;
+    }
+    met_ |= uint64_t{1} << peer;
+    return ASCEND_CAUSE_NONE;
+  }
+
+  // The only wait: the word's count once it has reached `count` in this call, or else kLate.
+  __aicore__ uint32_t Await(uint64_t word, uint32_t count, int64_t since_cycles) const {
+    do {
+      const uint32_t seen = ReadFresh(word) ^ lane_.Stamp(0);
+      if (seen >= count && seen <= kGaveUp) return seen;
+    } while (uint64_t(AscendC::GetSystemCycle() - since_cycles) < args_.timeout_cycles);
+    return kLate;
+  }
+
+  // Writes to the inbox that `peer` reads in the call numbered `call`, with this call's tag.
+  __aicore__ void Send(uint32_t peer, uint32_t call, uint32_t line, uint32_t count) const {
+    if (peer == args_.rank) return;
+    auto* signal = reinterpret_cast<__gm__ int32_t*>(Inbox(args_.rank, call, line));
+    aclshmemx_signal_op(signal, int32_t(lane_.Stamp(count)), ACLSHMEM_SIGNAL_SET, peer);
+  }
+
+  __aicore__ void GiveUpIf(uint32_t cause, uint32_t rank, uint32_t index = 0, uint32_t count = 0) {
+    if (cause <= cause_) return;
+    cause_ = cause;
+    const uint32_t fingerprint = args_.call.fingerprint;
+    Publish(args_.heap.reports + lane_.index * kLineBytes,
+            AscendReport{cause, lane_.call, fingerprint, lane_.index, lane_.current_step, rank,
+                         index, count});
+    Stop();
+  }
+
+  __aicore__ void Stop() {
+    SignalLane(kGaveUp);
+    gave_up_ = true;
+  }
+
+  __aicore__ uint64_t Inbox(uint32_t writer, uint32_t call, uint32_t line) const {
+    return args_.heap.inboxes +
+           ((writer * kBanks + call % kBanks) * kInboxLines + line) * kLineBytes;
+  }
+
+  __aicore__ uint64_t Absence(uint32_t peer) const {
+    return args_.heap.absences + peer * kLineBytes;
+  }
+
+  Lane& lane_;
+  const Arguments& args_;
+  const int64_t start_cycles_;
+  // A bit for each rank.
+  uint64_t met_;
+  uint32_t cause_ = ASCEND_CAUSE_NONE;
+  bool gave_up_ = false;
+};
+
+}  // namespace shmem_ops

@@ -1,0 +1,157 @@
+// The device library's C interface, and the layout of a plan. Rust reads this through bindgen,
+// and the kernel includes it, so the two cannot differ.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  ASCEND_MAX_RANKS = 64,
+  ASCEND_MAX_OPERANDS = 8,
+  ASCEND_SIGNALS_PER_PEER = 8,
+  // The largest result of a matmul step.
+  ASCEND_TILE_ROWS = 128,
+  ASCEND_TILE_COLS = 256,
+  // A signal is an epoch tag above this many bits, and a count or a fingerprint in them.
+  ASCEND_COUNT_BITS = 24,
+  // The fingerprint of a call that its own rank refused.
+  ASCEND_REFUSAL = 0,
+  // In place of an operand's index: the region is in the call's bank.
+  ASCEND_IN_HEAP = ASCEND_MAX_OPERANDS,
+};
+
+enum { ASCEND_ELEM_OPAQUE, ASCEND_ELEM_F16, ASCEND_ELEM_BF16, ASCEND_ELEM_F32 };
+
+enum {
+  ASCEND_STEP_WAIT_PEER,
+  ASCEND_STEP_WAIT_LANE,
+  ASCEND_STEP_WAIT_PARTNERS,
+  ASCEND_STEP_SIGNAL_PEER,
+  ASCEND_STEP_SIGNAL_LANE,
+  ASCEND_STEP_SIGNAL_PARTNERS,
+  ASCEND_STEP_MATMUL,
+  ASCEND_STEP_COPY,
+  ASCEND_STEP_REDUCE,
+};
+
+// Why a lane gave up. Of two causes in one call, the later in this list explains more.
+enum {
+  ASCEND_CAUSE_NONE,
+  ASCEND_CAUSE_PEER_GAVE_UP,
+  ASCEND_CAUSE_LANE_LATE,
+  ASCEND_CAUSE_SIGNAL_LATE,
+  ASCEND_CAUSE_PEER_DISAGREES,
+  ASCEND_CAUSE_PEER_REFUSED,
+  ASCEND_CAUSE_PEER_ABSENT,
+};
+
+// The corner of a block of a matrix. Its step gives the size.
+typedef struct {
+  uint64_t row, col;
+  // For a stage: where it starts in the bank, and the distance between its rows.
+  uint64_t offset_bytes, stride_elems;
+  uint32_t operand;
+  uint32_t rank;
+  uint32_t elem, elem_bytes;
+} AscendRegion;
+
+typedef struct {
+  uint32_t kind;
+  // For a wait or a signal: the peer, the number of the signal or lane, and the count.
+  uint32_t rank, index, count;
+  // For work: the size of the result, and K.
+  uint32_t rows, cols, depth;
+  // The result is region `dst`, and the `sources` regions after it are read.
+  uint32_t dst, sources;
+  // A reduction divides the sum of its first `parts` sources, then adds any others.
+  uint32_t parts, divisor;
+} AscendStep;
+
+// With B blocks, lane b is block b's AIC, and lanes B + b and 2B + b are its AIVs.
+typedef struct {
+  // 3B + 1 indices into `steps`.
+  const uint32_t* lane_starts;
+  const AscendStep* steps;
+  const AscendRegion* regions;
+  uint64_t region_count;
+} AscendPlan;
+
+typedef struct {
+  uint64_t address;
+  // The distance between its rows, or between its columns if it is column-major.
+  uint64_t stride_elems;
+  // Only a matmul's right factor may be.
+  uint64_t column_major;
+} AscendOperand;
+
+typedef struct {
+  AscendOperand operands[ASCEND_MAX_OPERANDS];
+  uint64_t fingerprint;
+  // The longest that a lane waits.
+  uint64_t timeout_us;
+} AscendCall;
+
+typedef struct {
+  uint32_t cause;
+  // The call, counted from 1, and this rank's fingerprint of it.
+  uint32_t call, fingerprint;
+  uint32_t lane, step;
+  // What the lane waited for.
+  uint32_t rank, index, count;
+} AscendReport;
+
+typedef struct {
+  uint32_t blocks;
+  char soc[60];
+} AscendDevice;
+
+typedef struct {
+  uint8_t bytes[256];
+} AscendUniqueId;
+
+typedef struct {
+  AscendUniqueId id;
+  int32_t device;
+  uint32_t rank, ranks, blocks;
+  // The SHMEM instance, which nothing else in this process may be using.
+  uint64_t instance;
+  // The heap has two banks, and control words.
+  uint64_t bank_bytes;
+  // The longest that the host waits for the other ranks, if less than SHMEM's own limit.
+  uint64_t timeout_s;
+} AscendConfig;
+
+typedef struct AscendGroup AscendGroup;
+typedef struct AscendProgram AscendProgram;
+
+// Every function returns null, or an error that lasts until the thread's next call.
+#pragma GCC visibility push(default)
+
+const char* shmem_ops_describe(int32_t device, AscendDevice* description);
+
+// One rank makes the id, and all connect with it.
+const char* shmem_ops_unique_id(AscendUniqueId* id);
+const char* shmem_ops_connect(const AscendConfig* config, AscendGroup** group);
+
+const char* shmem_ops_upload(AscendGroup* group, const AscendPlan* plan, AscendProgram** program);
+// A program that a graph may replay is kept until the group is released.
+const char* shmem_ops_discard(AscendGroup* group, AscendProgram* program);
+
+// Queues a call on an `aclrtStream`, and returns at once.
+const char* shmem_ops_launch(AscendGroup* group, AscendProgram* program, const AscendCall* call,
+                             void* stream);
+
+// Reports the latest failure, once. Unless `wait` is set or there is one, it does not block.
+const char* shmem_ops_status(AscendGroup* group, int32_t wait, AscendReport* report);
+
+// Waits for the peers, unless `abandon` says that they may never come. That leaks the heap.
+const char* shmem_ops_release(AscendGroup* group, int32_t abandon);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+}
+#endif
