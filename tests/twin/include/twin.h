@@ -1,0 +1,76 @@
+// The twin's own vocabulary. kernel_operator.h and shmem.h translate the vendor's calls into it.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+// PIPE_ALL is last, and so is also the number of pipes.
+enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX, PIPE_ALL };
+
+namespace twin {
+
+enum class Space { kUb, kL1, kL0A, kL0B, kL0C, kUnmodelled };
+enum class Type { kF16, kBf16, kF32 };
+
+// An address in one of the current core's buffers.
+struct Local {
+  Space space = Space::kUnmodelled;
+  uint64_t offset_bytes = 0;
+
+  Local operator+(uint64_t bytes) const { return {space, offset_bytes + bytes}; }
+};
+
+// An address in global memory, or with a `pe`, the same place in that rank's heap.
+struct Global {
+  static constexpr int kHere = -1;
+  uint64_t address;
+  int pe = kHere;
+};
+
+// Where a synchronisation call is written, so that TWIN_SKIP can take it out.
+struct Site {
+  const char* file;
+  int line;
+
+  static Site Here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    return {file, line};
+  }
+};
+
+void Launch(uint32_t blocks, void* stream, std::function<void()> kernel);
+
+bool OnCube();
+int64_t Block();
+int64_t SubBlock();
+int64_t Cycles();
+void MarkStep(uint32_t step);
+void SetFlagBase(uint64_t address, Site site);
+
+void SetEvent(pipe_t from, pipe_t to, int32_t id, Site site);
+void WaitEvent(pipe_t from, pipe_t to, int32_t id, Site site);
+void Barrier(pipe_t pipe, Site site);
+void SetCrossFlag(int mode, pipe_t pipe, uint16_t id, Site site);
+void WaitCrossFlag(uint16_t id, Site site);
+
+uint32_t ScalarLoad(uint64_t address);
+void ScalarStore(uint64_t address, uint32_t value);
+void FlushCache(uint64_t address, bool whole, Site site);
+void SetSignal(Global signal, uint32_t value, Site site);
+
+// DataCopyPad's shape. Gaps count bytes in global memory, and 32-byte blocks in UB.
+struct Rows {
+  uint32_t count, row_bytes, gm_gap_bytes, ub_gap_blocks;
+};
+void CopyRows(Local ub, Global gm, Rows rows, bool to_gm);
+
+struct Vector {
+  Local at;
+  Type type;
+};
+enum class Math { kCopy, kAdd, kDivide, kScale, kFill };
+void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, float scalar,
+             int64_t count);
+
+[[noreturn]] void OutOfRange(const char* what);
+
+}  // namespace twin

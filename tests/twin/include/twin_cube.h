@@ -1,0 +1,128 @@
+// The cube core's instructions, for 16-bit factors.
+#pragma once
+
+enum QuantMode_t {
+  NoQuant,
+  F322F16,
+  F322BF16,
+  DEQF16,
+  VDEQF16,
+  QF322B8_PRE,
+  VQF322B8_PRE,
+  REQ8,
+  VREQ8,
+};
+
+namespace AscendC {
+
+// The fields are as wide as the vendor's, so a value that is too large is cut short here too.
+struct Nd2NzParams {
+  uint16_t ndNum = 0, nValue = 0, dValue = 0, srcNdMatrixStride = 0, srcDValue = 0;
+  uint16_t dstNzC0Stride = 0, dstNzNStride = 0, dstNzMatrixStride = 0;
+};
+
+struct LoadData2DParams {
+  uint16_t startIndex = 0;
+  uint8_t repeatTimes = 0;
+  uint16_t srcStride = 0;
+  uint8_t sid = 0;
+  uint16_t dstGap = 0;
+  bool ifTranspose = false;
+  uint8_t addrMode = 0;
+};
+using LoadData2dParams = LoadData2DParams;
+
+struct MmadParams {
+  uint16_t m = 0, n = 0, k = 0;
+  uint8_t unitFlag = 0;
+  bool cmatrixSource = false, cmatrixInitVal = true, kDirectionAlign = false;
+};
+
+struct FixpipeParamsV220 {
+  uint16_t nSize = 0, mSize = 0, srcStride = 0;
+  uint32_t dstStride = 0;
+  QuantMode_t quantPre = NoQuant;
+  uint64_t deqScalar = 0;
+  uint8_t unitFlag = 0;
+  bool reluEn = false, isChannelSplit = false;
+};
+
+struct FixpipeConfig {
+  bool row_major;
+};
+inline constexpr FixpipeConfig CFG_ROW_MAJOR{true}, CFG_NZ{false};
+
+}  // namespace AscendC
+
+namespace twin {
+
+void CopyToFractals(Local dst, Global src, const AscendC::Nd2NzParams& params);
+void LoadFractals(Local dst, Local src, const AscendC::LoadData2DParams& params);
+void MultiplyFractals(Local c, Local a, Local b, Type type, const AscendC::MmadParams& params);
+void StoreFractals(Global dst, Local src, Type type, const AscendC::FixpipeParamsV220& params);
+
+}  // namespace twin
+
+namespace AscendC {
+
+template <class T>
+void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& params) {
+  static_assert(sizeof(T) == 2, "not modelled");
+  twin::CopyToFractals(dst.at, {src.address}, params);
+}
+
+template <class T>
+void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src,
+              const LoadData2DParams& params) {
+  static_assert(sizeof(T) == 2, "not modelled");
+  twin::LoadFractals(dst.at, src.at, params);
+}
+
+template <class T>
+void Mmad(const LocalTensor<float>& c, const LocalTensor<T>& a, const LocalTensor<T>& b,
+          const MmadParams& params) {
+  static_assert(sizeof(T) == 2, "not modelled");
+  twin::MultiplyFractals(c.at, a.at, b.at, twin::TypeOf<T>(), params);
+}
+
+template <class To, class From, const FixpipeConfig& kConfig>
+void Fixpipe(const GlobalTensor<To>& dst, const LocalTensor<From>& src,
+             const FixpipeParamsV220& params) {
+  static_assert(kConfig.row_major && std::is_same_v<From, float>, "not modelled");
+  twin::StoreFractals({dst.address}, src.at, twin::TypeOf<To>(), params);
+}
+
+// The rest is only named by CATLASS templates that we never instantiate.
+struct int4b_t {};
+template <class A, class B>
+using IsSameType = std::is_same<A, B>;
+struct DataCopyParams {
+  DataCopyParams(...);
+  uint16_t blockCount, blockLen, srcStride, dstStride;
+};
+struct LoadData2dTransposeParams {
+  uint16_t startIndex, repeatTimes, srcStride, dstGap, dstFracGap, addrMode;
+};
+template <class T>
+struct LoadData3DParamsV2 {
+  uint16_t channelSize, kExtension, mExtension;
+  bool enTranspose, fMatrixCtrl;
+};
+struct LoadData3DParamsV2Pro {
+  uint64_t channelSize, enTranspose, fMatrixCtrl, extConfig, filterConfig;
+};
+struct IsResetLoad3dConfig {
+  bool isSetFMatrix, isSetPadding;
+};
+enum class FmatrixMode { FMATRIX_LEFT, FMATRIX_RIGHT };
+void SetFmatrix(...);
+void Load3DSetFMatrixCal(...);
+void LoadDataWithTranspose(...);
+void LoadDataWithSparse(...);
+template <class T, const IsResetLoad3dConfig&>
+void LoadData(...);
+void DataCopy(...);
+template <class T, bool>
+void SetFixPipeConfig(...);
+
+}  // namespace AscendC

@@ -1,0 +1,133 @@
+// Kernels that each break one of the hardware's rules. `twin-misuse NAME` runs one on a single
+// block, and prints what the twin made of it.
+
+#include <iostream>
+#include <map>
+
+#include "acl/acl.h"
+#include "shmem.h"
+#include "src/device.h"
+
+using namespace AscendC;
+
+namespace {
+
+constexpr auto kLoaded = HardEvent::MTE2_MTE3;
+const LocalTensor<uint8_t> ub = TBuf<TPosition::VECCALC>().Get<uint8_t>();
+const LocalTensor<float> floats = ub.ReinterpretCast<float>();
+const LocalTensor<half> l1 = TBuf<TPosition::A1>().Get<half>();
+const LocalTensor<half> l0a = TBuf<TPosition::A2>().Get<half>();
+const LocalTensor<half> l0b = TBuf<TPosition::B2>().Get<half>();
+const LocalTensor<float> l0c = TBuf<TPosition::CO1>().Get<float>();
+GlobalTensor<uint8_t> heap, outside;
+GlobalTensor<uint32_t> words;
+
+void Load(uint32_t ub_bytes, uint32_t gm_bytes = 4096, uint16_t rows = 1) {
+  DataCopyPad(ub[ub_bytes], heap[gm_bytes], {rows, 64, 0, 0, 0}, {});
+}
+
+void Put(GlobalTensor<uint8_t> dst) { aclshmemx_mte_put_nbi(dst, ub, {1, 64, 64, 64}, 0, 0); }
+
+void Signal() {
+  aclshmemx_signal_op(reinterpret_cast<int32_t*>(heap.address), 1, ACLSHMEM_SIGNAL_SET, 0);
+}
+
+void Flush() {
+  DataCacheCleanAndInvalid<uint32_t, CacheLine::SINGLE_CACHE_LINE, DcciDst::CACHELINE_OUT>(words);
+}
+
+void Poll() {
+  for (Flush(); words.GetValue(0) == 0; Flush()) GetSystemCycle();
+}
+
+void PollAndLoad() {
+  Poll();
+  Load(0);
+}
+
+void LoadFractals(LocalTensor<half> dst, uint16_t first) {
+  LoadData2DParams params;
+  params.startIndex = first;
+  params.repeatTimes = 2;
+  params.srcStride = 1;
+  LoadData(dst, l1, params);
+}
+
+// What the AIC and the two AIVs do.
+struct Kernel {
+  std::function<void()> cube, first, second;
+};
+
+Kernel OnCube(std::function<void()> body) { return {body, {}, {}}; }
+Kernel OnVectors(std::function<void()> first, std::function<void()> second = {}) {
+  return {{}, first, second};
+}
+
+// clang-format off
+const std::map<std::string, Kernel> kKernels = {
+  {"nothing wrong", OnVectors([] {
+     Load(0, 8192); SetFlag<kLoaded>(0); WaitFlag<kLoaded>(0); Put(heap[4096]);
+     SetFlag<HardEvent::MTE3_S>(0); WaitFlag<HardEvent::MTE3_S>(0); Signal();
+   }, PollAndLoad)},
+  {"no event", OnVectors([] { Load(0, 8192); Put(heap[4096]); })},
+  {"no barrier", OnVectors([] { Duplicate(floats, 1, 8); Add(floats[8], floats, floats, 8); })},
+  {"early signal", OnVectors([] { Put(heap[4096]); Signal(); }, PollAndLoad)},
+  {"stale line", OnVectors([] { while (words.GetValue(0) == 0) GetSystemCycle(); },
+                           [] { GetSystemCycle(); GetSystemCycle(); Signal(); })},
+  {"two writers", OnVectors([] { words.SetValue(0, 1); Flush(); },
+                            [] { words.SetValue(15, 1); Flush(); })},
+  {"no flush", OnVectors([] { words.SetValue(0, 1); })},
+  {"UB overflow", OnVectors([] { Load(192 * 1024 - 32); })},
+  {"L1 overflow", OnCube([] { LoadFractals(l0a, 1023); })},
+  {"L0 overflow", OnCube([] { LoadFractals(l0a[127 * 256], 0); })},
+  {"UB overlap", OnVectors([] { Muls(floats[8], floats, 2, 16); })},
+  {"L0 overlap", OnCube([] { LoadFractals(l0b, 0); LoadFractals(l0b[256], 2); })},
+  {"UB misaligned", OnVectors([] { Load(16); })},
+  {"L0 misaligned", OnCube([] { LoadFractals(l0a[16], 0); })},
+  {"too many rows", OnVectors([] { Load(0, 0, 4096); })},
+  {"one-row Mmad", OnCube([] { Mmad(l0c, l0a, l0b, {1, 16, 16}); })},
+  {"put on a cube", OnCube([] { Put(heap); })},
+  {"event set twice", OnVectors([] { SetFlag<kLoaded>(0); SetFlag<kLoaded>(0); })},
+  {"event may be set twice", OnVectors([] {
+     SetFlag<kLoaded>(0); WaitFlag<kLoaded>(0); SetFlag<kLoaded>(0);
+   })},
+  {"event left set", OnVectors([] { SetFlag<kLoaded>(0); })},
+  {"reserved event", OnVectors([] { SetFlag<kLoaded>(6); })},
+  {"flag past its count", OnCube([] {
+     for (int set = 0; set < 16; ++set) CrossCoreSetFlag<2, PIPE_FIX>(0);
+   })},
+  {"reserved flag", OnCube([] { CrossCoreSetFlag<2, PIPE_FIX>(8); })},
+  {"remote address not in the heap", OnVectors([] { Put(outside); })},
+  {"remote address past the heap", OnVectors([] { Put(heap[(2 << 20) - 32]); })},
+  {"only one AIV sets", {[] { CrossCoreWaitFlag(0); }, [] { CrossCoreSetFlag<2, PIPE_MTE3>(0); }, {}}},
+  {"event never set", OnVectors([] { WaitFlag<kLoaded>(0); })},
+};
+// clang-format on
+
+}  // namespace
+
+int main(int, char** arguments) {
+  const Kernel& kernel = kKernels.at(arguments[1]);
+  aclshmemx_uniqueid_t id;
+  aclshmemx_init_attr_t attributes;
+  void* memory = nullptr;
+  if (aclrtSetDevice(0) || aclrtMalloc(&memory, 64, ACL_MEM_MALLOC_HUGE_FIRST) ||
+      aclshmemx_get_uniqueid(&id) ||
+      aclshmemx_set_attr_uniqueid_args(0, 1, 2 << 20, &id, &attributes) ||
+      aclshmemx_init_attr(ACLSHMEMX_INIT_WITH_UNIQUEID, &attributes)) {
+    return 1;
+  }
+  outside.SetGlobalBuffer(static_cast<uint8_t*>(memory));
+  heap.SetGlobalBuffer(static_cast<uint8_t*>(aclshmem_calloc(1, 2 << 20)));
+  words.address = heap.address;
+  twin::Launch(1, nullptr, [&] {
+    SetSyncBaseAddr(twin::kFlagBase);
+    aclshmemx_instance_ctx_set(0);
+    PrintTimeStamp(0x10000 + 7);
+    const auto& body = twin::OnCube()     ? kernel.cube
+                       : GetSubBlockIdx() ? kernel.second
+                                          : kernel.first;
+    if (body) body();
+  });
+  std::cout << (aclrtSynchronizeDevice() == ACL_SUCCESS ? "no fault" : aclGetRecentErrMsg());
+}

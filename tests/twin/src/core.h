@@ -1,0 +1,167 @@
+// One core: a scalar unit that runs the kernel, and pipes that run its instructions later.
+//
+// Two things happen to an instruction. When it is issued, it is checked against what is *sure* to
+// be complete by then, so a missing event is found whatever the timing. Its effect then waits in
+// its pipe's queue until the scheduler picks it, in a seeded order.
+#pragma once
+
+#include <ucontext.h>
+
+#include <array>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <random>
+
+#include "fault.h"
+#include "memory.h"
+#include "twin.h"
+
+namespace twin {
+
+constexpr int kEventIds = 6, kCrossFlagIds = 8, kCrossFlagLimit = 15;
+constexpr uint64_t kBlockBytes = 32;
+
+// A count of instructions for each of a core's pipes.
+using Ticks = std::array<uint32_t, PIPE_ALL>;
+void Join(Ticks& ticks, const Ticks& other);
+const char* NameOf(pipe_t pipe);
+
+struct Core;
+
+// What the cores of one launch share.
+struct Run {
+  uint64_t number;
+  std::vector<Core*> cores;
+  std::function<void()> kernel;
+  std::mt19937 random;
+  // The places, as `file:line`, whose synchronisation calls do nothing.
+  std::vector<std::string> skipped;
+  uint32_t mute_step;
+  Heaps* heaps = nullptr;
+  // How often the scheduler has slept because every core was polling.
+  uint64_t naps = 0;
+};
+
+// An on-chip buffer, with the latest accesses to each of its blocks.
+struct Buffer {
+  struct History {
+    Ticks reads;
+    pipe_t writer;
+    uint32_t write;
+  };
+  std::vector<uint8_t> bytes;
+  std::vector<History> history;
+};
+
+struct Event {
+  // What its waiter will know, if it is set.
+  std::optional<Ticks> carried;
+  // The tick of its last wait, on the waiter's pipe.
+  uint32_t cleared = 0;
+};
+
+// One set of a cross-core flag. It lands when the setter's pipe gets to it.
+struct Token {
+  Clock carried;
+  bool landed = false;
+};
+
+struct CacheLine {
+  std::array<uint8_t, kLineBytes> bytes;
+  bool dirty;
+};
+
+struct Core {
+  explicit Core(int index);
+
+  // The core whose scalar unit is running on this thread, if any.
+  static Core* Running();
+  static Core& Current() { return *Running(); }
+
+  void Start(Run& launch);
+  // Does one thing that can be done now, and says whether there was one.
+  bool Advance();
+  bool IsDone() const { return returned && retired == issued; }
+  // Faults on state that the next kernel would trip over.
+  void CheckClean() const;
+
+  // Ends the scalar unit's run without unwinding it, as the kernel's destructors issue
+  // instructions.
+  [[noreturn]] void Stop(const std::string& fault);
+  // Lets others run until `condition` holds.
+  void Await(const char* what, std::function<bool()> condition);
+
+  bool IsCube() const { return index % kCoresPerBlock == 0; }
+  bool Skips(Site site) const;
+  Actor Who() const { return {run->heaps ? run->heaps->rank : 0, index}; }
+  std::string Where() const;
+  // What the next instruction of a pipe knows of all ranks, given what it knows of this core.
+  Clock Knowledge(const Ticks& own) const;
+
+  const int index;
+  Run* run = nullptr;
+  uint32_t step = 0;
+  bool returned = true, has_flag_base = false, polling = false;
+  const char* awaited = "";
+
+  struct Pending {
+    Ticks after;
+    std::function<void()> effect;
+  };
+  std::deque<Pending> queues[PIPE_ALL];
+  Ticks issued{}, retired{};
+  // What is sure to be complete before each pipe's next instruction starts.
+  Ticks known[PIPE_ALL]{};
+  // What the scalar unit has learnt of other cores, and so passes on to all that it issues.
+  Clock others;
+
+  Buffer buffers[int(Space::kUnmodelled)];
+  Event events[PIPE_ALL][PIPE_ALL][kEventIds];
+  // By flag, and by the setter's place in the block.
+  std::deque<std::shared_ptr<Token>> tokens[kCrossFlagIds][kCoresPerBlock];
+  // It outlives a kernel, and never evicts.
+  std::map<uint64_t, CacheLine> cache;
+  // The address and value of the last scalar load, now and when the time was last asked.
+  std::pair<uint64_t, uint32_t> last_load, last_poll;
+  uint32_t doorbell = 0;
+
+ private:
+  static void Enter();
+  void Resume();
+  bool CanRetire(int pipe) const;
+
+  std::function<bool()> condition_;
+  std::optional<std::string> fault_;
+  std::vector<char> stack_;
+  ucontext_t context_, scheduler_;
+};
+
+// An instruction while it is issued: it declares what it touches, then queues its effect.
+class Instruction {
+ public:
+  Instruction(pipe_t pipe, const char* name);
+
+  uint8_t* Read(Local at, Space space, uint64_t size_bytes, uint64_t align_bytes = kBlockBytes);
+  uint8_t* Write(Local at, Space space, uint64_t size_bytes, uint64_t align_bytes = kBlockBytes);
+  // `bytes` starts at 0, which is at `at`.
+  uint8_t* Touch(Global at, Footprint bytes, bool stores);
+  void Limit(const char* parameter, uint64_t value, uint64_t least, uint64_t most) const;
+
+  void Queue(std::function<void()> effect = nullptr);
+
+  Core& core;
+
+ private:
+  uint8_t* Use(Local at, Space space, uint64_t size_bytes, uint64_t align_bytes, bool writes);
+
+  const pipe_t pipe_;
+  const char* const name_;
+  const uint32_t tick_;
+};
+
+// The bytes of `at`, on whichever rank it names.
+Backing Reach(Core& core, Global at, uint64_t size_bytes);
+
+}  // namespace twin

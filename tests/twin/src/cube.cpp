@@ -1,0 +1,143 @@
+// The cube core's instructions. Its buffers hold fractals: squares of 16 x 16 elements.
+
+#include <algorithm>
+
+#include "core.h"
+#include "kernel_operator.h"
+#include "numbers.h"
+
+namespace twin {
+namespace {
+
+constexpr uint64_t kSide = 16, kFractalElems = kSide * kSide, kElemBytes = 2;
+constexpr uint64_t kFractalBytes = kFractalElems * kElemBytes;
+constexpr uint64_t kSumFractalBytes = kFractalElems * sizeof(float);
+
+uint64_t Fractals(uint64_t count) { return (count + kSide - 1) / kSide; }
+
+}  // namespace
+
+// Each row is cut into blocks, the last padded with zeros.
+void CopyToFractals(Local dst, Global src, const AscendC::Nd2NzParams& p) {
+  Instruction copy(PIPE_MTE2, "DataCopy");
+  copy.Limit("ndNum", p.ndNum, 1, 1);
+  copy.Limit("nValue", p.nValue, 1, 16384);
+  copy.Limit("dValue", p.dValue, 1, 65535);
+  copy.Limit("dstNzC0Stride", p.dstNzC0Stride, 1, 16384);
+  // The strides between rows do not matter if there is only one.
+  copy.Limit("srcDValue", p.srcDValue, p.nValue > 1, 65535);
+  copy.Limit("dstNzNStride", p.dstNzNStride, p.nValue > 1, 1);
+  uint8_t* tile = nullptr;
+  for (uint64_t block = Fractals(p.dValue); block-- > 0;) {
+    const Local column = dst + block * p.dstNzC0Stride * kBlockBytes;
+    tile = copy.Write(column, Space::kL1, p.nValue * kBlockBytes);
+  }
+  const uint64_t row_bytes = p.dValue * kElemBytes, stride_bytes = p.srcDValue * kElemBytes;
+  const uint8_t* rows = copy.Touch(src, {0, row_bytes, stride_bytes, p.nValue}, false);
+  copy.Queue([=] {
+    for (uint64_t row = 0; row < p.nValue; ++row) {
+      for (uint64_t at = 0; at < row_bytes; at += kBlockBytes) {
+        uint8_t* block = tile + at * p.dstNzC0Stride + row * kBlockBytes;
+        memset(block, 0, kBlockBytes);
+        memcpy(block, rows + row * stride_bytes + at, std::min(kBlockBytes, row_bytes - at));
+      }
+    }
+  });
+}
+
+void LoadFractals(Local dst, Local src, const AscendC::LoadData2DParams& p) {
+  Instruction load(PIPE_MTE1, "LoadData");
+  load.Limit("repeatTimes", p.repeatTimes, 1, 255);
+  load.Limit("addrMode", p.addrMode, 0, 0);
+  const Space space = dst.space == Space::kL0B ? Space::kL0B : Space::kL0A;
+  const uint64_t from_bytes = p.srcStride * kFractalBytes,
+                 to_bytes = (p.dstGap + 1) * kFractalBytes;
+  uint8_t *from = nullptr, *to = nullptr;
+  for (uint64_t index = p.repeatTimes; index-- > 0;) {
+    const Local source = src + p.startIndex * kFractalBytes + index * from_bytes;
+    from = load.Read(source, Space::kL1, kFractalBytes);
+    to = load.Write(dst + index * to_bytes, space, kFractalBytes, kFractalBytes);
+  }
+  load.Queue([=] {
+    for (uint64_t index = 0; index < p.repeatTimes; ++index) {
+      for (uint64_t at = 0; at < kFractalElems; ++at) {
+        const uint64_t mirror = p.ifTranspose ? at % kSide * kSide + at / kSide : at;
+        Put(to + index * to_bytes, at, Get<uint16_t>(from + index * from_bytes, mirror));
+      }
+    }
+  });
+}
+
+// A's fractals are row-major and go by rows, B's are column-major and go by rows, and C's are
+// row-major and go by columns.
+void MultiplyFractals(Local c, Local a, Local b, Type type, const AscendC::MmadParams& p) {
+  Instruction mmad(PIPE_M, "Mmad");
+  // A single row selects a mode that reads A in another layout.
+  mmad.Limit("m", p.m, 2, 4095);
+  mmad.Limit("n", p.n, 1, 4095);
+  mmad.Limit("k", p.k, 1, 4095);
+  mmad.Limit("unitFlag", p.unitFlag, 0, 0);
+  const uint64_t down = Fractals(p.m), across = Fractals(p.n), deep = Fractals(p.k);
+  const uint8_t* left = mmad.Read(a, Space::kL0A, down * deep * kFractalBytes, kFractalBytes);
+  const uint8_t* right = mmad.Read(b, Space::kL0B, deep * across * kFractalBytes, kFractalBytes);
+  uint8_t* sums = mmad.Write(c, Space::kL0C, down * across * kSumFractalBytes, kSumFractalBytes);
+  mmad.Queue([=] {
+    std::vector<float> rows(down * kSide * p.k), strip(p.k * kSide);
+    for (uint64_t row = 0; row < down * kSide; ++row) {
+      for (uint64_t k = 0; k < p.k; ++k) {
+        const uint64_t fractal = row / kSide * deep + k / kSide;
+        rows[row * p.k + k] =
+            Widen(type, left, (fractal * kSide + row % kSide) * kSide + k % kSide);
+      }
+    }
+    for (uint64_t column = 0; column < across; ++column) {
+      for (uint64_t at = 0; at < strip.size(); ++at) {
+        const uint64_t k = at / kSide, fractal = k / kSide * across + column;
+        strip[at] = Widen(type, right, (fractal * kSide + at % kSide) * kSide + k % kSide);
+      }
+      for (uint64_t row = 0; row < down * kSide; ++row) {
+        uint8_t* stored = sums + (column * down * kSide + row) * kSide * sizeof(float);
+        float sum[kSide] = {};
+        if (!p.cmatrixInitVal) memcpy(sum, stored, sizeof(sum));
+        for (uint64_t k = 0; k < p.k; ++k) {
+#pragma GCC unroll 16
+          for (uint64_t col = 0; col < kSide; ++col) {
+            sum[col] += rows[row * p.k + k] * strip[k * kSide + col];
+          }
+        }
+        memcpy(stored, sum, sizeof(sum));
+      }
+    }
+  });
+  // The next Mmad cannot catch up with one this long.
+  if ((p.m / kSide) * (p.n / kSide) >= 10)
+    mmad.core.known[PIPE_M][PIPE_M] = mmad.core.issued[PIPE_M];
+}
+
+void StoreFractals(Global dst, Local src, Type type, const AscendC::FixpipeParamsV220& p) {
+  Instruction store(PIPE_FIX, "Fixpipe");
+  const QuantMode_t cast = type == Type::kF32 ? NoQuant : type == Type::kF16 ? F322F16 : F322BF16;
+  store.Limit("mSize", p.mSize, 1, 8192);
+  store.Limit("nSize", p.nSize, 1, 4095);
+  store.Limit("dstStride", p.dstStride, p.nSize, UINT32_MAX);
+  store.Limit("quantPre", p.quantPre, cast, cast);
+  store.Limit("unitFlag", p.unitFlag, 0, 0);
+  constexpr uint64_t kRowBytes = kSide * sizeof(float);
+  const uint8_t* sums = nullptr;
+  for (uint64_t column = Fractals(p.nSize); column-- > 0;) {
+    const Local at = src + column * p.srcStride * kRowBytes;
+    sums = store.Read(at, Space::kL0C, p.mSize * kRowBytes, kRowBytes);
+  }
+  const Footprint bytes{0, p.nSize * SizeOf(type), p.dstStride * SizeOf(type), p.mSize};
+  uint8_t* result = store.Touch(dst, bytes, true);
+  store.Queue([=] {
+    for (uint64_t row = 0; row < p.mSize; ++row) {
+      for (uint64_t col = 0; col < p.nSize; ++col) {
+        const auto sum = Get<float>(sums, (col / kSide * p.srcStride + row) * kSide + col % kSide);
+        Narrow(type, result, row * p.dstStride + col, sum);
+      }
+    }
+  });
+}
+
+}  // namespace twin

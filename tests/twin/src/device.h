@@ -1,0 +1,34 @@
+// The process's one device. All its streams share a queue, which a thread of its own works through.
+//
+// Settings, read from the environment whenever they are needed:
+//   TWIN_BLOCKS     how many blocks the device has (3)
+//   TWIN_SOC        its name (Ascend910B4)
+//   TWIN_SEED       seeds the order in which cores and pipes move (0)
+//   TWIN_SKIP       `file:line,...` of synchronisation calls to leave out
+//   TWIN_MUTE_STEP  from this step of a lane on, its signals are lost
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace twin {
+
+constexpr uint64_t kFlagBase = 0xF1A65;
+
+using Task = std::function<void()>;
+
+const char* Setting(const char* name, const char* fallback);
+int Blocks();
+
+// Queues a task, or during a capture, adds it to the graph.
+void Submit(Task task);
+// Waits for the queue to empty. Throws the first fault since the last time.
+void Synchronize();
+
+bool IsCapturing();
+void BeginCapture();
+std::vector<Task> EndCapture();
+
+}  // namespace twin

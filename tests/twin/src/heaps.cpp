@@ -1,0 +1,204 @@
+#include "heaps.h"
+
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+#include <mutex>
+#include <thread>
+
+#include "fault.h"
+
+namespace twin {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A race is found if its two accesses are no further apart than this.
+constexpr uint64_t kRecentAccesses = 4096;
+constexpr uint64_t kScalarLines = 2048, kHeaderBytes = 4096;
+
+// A lock that works across processes when zeroed, and whose holder may have been killed.
+class SharedLock {
+ public:
+  void lock() {
+    const auto deadline = std::chrono::steady_clock::now() + 60s;
+    while (held_.exchange(true)) {
+      Require(std::chrono::steady_clock::now() < deadline, "a rank died inside the twin");
+      std::this_thread::yield();
+    }
+  }
+  void unlock() { held_ = false; }
+
+ private:
+  std::atomic<bool> held_;
+};
+
+}  // namespace
+
+struct Heaps::Header {
+  std::atomic<uint32_t> arrivals;
+  std::atomic<bool> aborting, aborted;
+  char fault[1024];
+};
+
+struct Heaps::Line {
+  // From 1, so that 0 is a free entry.
+  uint64_t number, launch;
+  Actor writer;
+};
+
+// It is followed by a clock for each line, then by the heap.
+struct Heaps::Ledger {
+  SharedLock lock;
+  std::atomic<uint32_t> doorbell;
+  uint64_t accesses;
+  Access recent[kRecentAccesses];
+  Line lines[kScalarLines];
+};
+
+std::string Actor::Name() const {
+  const int place = core % kCoresPerBlock;
+  const std::string kind = place == 0 ? "AIC" : Text("AIV ", place - 1);
+  return Text("rank ", rank, ", block ", core / kCoresPerBlock, ", ", kind);
+}
+
+void Join(Clock& clock, const uint32_t* other) {
+  for (size_t at = 0; at < clock.size(); ++at) clock[at] = std::max(clock[at], other[at]);
+}
+
+bool Footprint::Overlaps(const Footprint& other) const {
+  if (End() <= other.start_bytes || other.End() <= start_bytes) return false;
+  for (uint64_t row = 0; row < rows; ++row) {
+    const uint64_t start = start_bytes + row * stride_bytes;
+    // The first of the other's rows that ends after this one starts.
+    const uint64_t first_end = other.start_bytes + other.row_bytes;
+    const uint64_t next =
+        start < first_end ? 0 : (start - first_end) / std::max<uint64_t>(other.stride_bytes, 1) + 1;
+    if (next < other.rows && other.start_bytes + next * other.stride_bytes < start + row_bytes) {
+      return true;
+    }
+  }
+  return false;
+}
+
+Heaps::Heaps(int file, int rank, int ranks, uint64_t heap_bytes, std::chrono::seconds patience)
+    : rank(rank),
+      ranks(ranks),
+      heap_bytes(heap_bytes),
+      inherited(Actor{ranks, 0}.ClockIndex(false)),
+      patience_(patience) {
+  static_assert(sizeof(Header) <= kHeaderBytes);
+  const uint64_t size_bytes = kHeaderBytes + ranks * RankBytes();
+  Require(ftruncate(file, size_bytes) == 0, "cannot size the heaps: ", strerror(errno));
+  void* mapping = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  Require(mapping != MAP_FAILED, "cannot map the heaps: ", strerror(errno));
+  header_ = static_cast<Header*>(mapping);
+}
+
+Heaps::~Heaps() { munmap(header_, kHeaderBytes + ranks * RankBytes()); }
+
+uint64_t Heaps::RankBytes() const {
+  return sizeof(Ledger) + kScalarLines * inherited.size() * sizeof(uint32_t) + heap_bytes;
+}
+
+Heaps::Ledger& Heaps::LedgerOf(int pe) const {
+  char* ledgers = reinterpret_cast<char*>(header_) + kHeaderBytes;
+  return *reinterpret_cast<Ledger*>(ledgers + pe * RankBytes());
+}
+
+uint8_t* Heaps::Bytes(int pe) const {
+  return reinterpret_cast<uint8_t*>(&LedgerOf(pe)) + RankBytes() - heap_bytes;
+}
+
+Heaps::Line& Heaps::LineAt(int pe, uint64_t offset_bytes) const {
+  const uint64_t number = offset_bytes / kLineBytes + 1;
+  for (uint64_t probe = 0; probe < kScalarLines; ++probe) {
+    Line& line = LedgerOf(pe).lines[(number + probe) % kScalarLines];
+    if (line.number == 0 || line.number == number) return line;
+  }
+  Fail("scalar units have written more lines than the twin has room for");
+}
+
+uint32_t* Heaps::ClockOf(int pe, const Line& line) const {
+  Ledger& ledger = LedgerOf(pe);
+  return reinterpret_cast<uint32_t*>(&ledger + 1) + (&line - ledger.lines) * inherited.size();
+}
+
+bool Heaps::Barrier() {
+  const auto deadline = std::chrono::steady_clock::now() + patience_;
+  ++header_->arrivals;
+  for (++barriers_; header_->arrivals < barriers_ * ranks; std::this_thread::sleep_for(1ms)) {
+    if (header_->aborted || std::chrono::steady_clock::now() > deadline) return false;
+  }
+  return true;
+}
+
+void Heaps::Record(int pe, const Access& access, const Clock& clock) {
+  Ledger& ledger = LedgerOf(pe);
+  std::unique_lock held(ledger.lock);
+  for (uint64_t index = 0; index < std::min(ledger.accesses, kRecentAccesses); ++index) {
+    const Access& other = ledger.recent[index];
+    const bool ordered = clock[other.actor.ClockIndex(other.stores)] >= other.tick;
+    if (ordered || !(access.stores || other.stores) || !access.bytes.Overlaps(other.bytes))
+      continue;
+    const Access rival = other;
+    held.unlock();
+    Fail("race: it ", access.stores ? "writes" : "reads", " bytes of rank ", pe, "'s heap that ",
+         rival.actor.Name(), ", step ", rival.step, " may still be ",
+         rival.stores ? "writing" : "reading",
+         ": a wait is missing, or a signal was set before its data had drained");
+  }
+  ledger.recent[ledger.accesses++ % kRecentAccesses] = access;
+}
+
+void Heaps::WriteLine(int pe, uint64_t offset_bytes, const uint8_t* bytes, Actor writer,
+                      uint64_t launch, const Clock& clock) {
+  Ledger& ledger = LedgerOf(pe);
+  {
+    std::unique_lock held(ledger.lock);
+    Line& line = LineAt(pe, offset_bytes);
+    const bool in_turn = line.writer.rank == writer.rank && line.launch != launch;
+    if (line.number != 0 && !in_turn && !(line.writer == writer)) {
+      const Actor rival = line.writer;
+      held.unlock();
+      Fail("two writers of one cache line: ", rival.Name(), " also writes byte ", offset_bytes,
+           " of rank ", pe, "'s heap");
+    }
+    line = {offset_bytes / kLineBytes + 1, launch, writer};
+    std::copy(clock.begin(), clock.end(), ClockOf(pe, line));
+    memcpy(Bytes(pe) + offset_bytes, bytes, kLineBytes);
+  }
+  ++ledger.doorbell;
+  if (pe != rank) syscall(SYS_futex, &ledger.doorbell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Heaps::ReadLine(uint64_t offset_bytes, uint8_t* bytes, Clock& clock) {
+  const std::lock_guard held(LedgerOf(rank).lock);
+  const Line& line = LineAt(rank, offset_bytes);
+  if (line.number != 0) Join(clock, ClockOf(rank, line));
+  memcpy(bytes, Bytes(rank) + offset_bytes, kLineBytes);
+}
+
+uint32_t Heaps::Doorbell() const { return LedgerOf(rank).doorbell; }
+
+void Heaps::Sleep(uint32_t doorbell, std::chrono::milliseconds at_most) const {
+  const timespec timeout{0, std::chrono::nanoseconds(at_most).count()};
+  syscall(SYS_futex, &LedgerOf(rank).doorbell, FUTEX_WAIT, doorbell, &timeout, nullptr, 0);
+}
+
+void Heaps::Abort(const std::string& fault) {
+  if (header_->aborting.exchange(true)) return;
+  snprintf(header_->fault, sizeof(header_->fault), "%s", fault.c_str());
+  header_->aborted = true;
+}
+
+void Heaps::CheckAborted() const {
+  if (header_->aborted) throw Fault(header_->fault);
+}
+
+}  // namespace twin

@@ -1,0 +1,90 @@
+// One SHMEM instance: every rank's heap in one shared file, with a record of who touched what.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <string>
+#include <vector>
+
+namespace twin {
+
+constexpr int kMaxBlocks = 25, kCoresPerBlock = 3, kMaxCores = kMaxBlocks * kCoresPerBlock;
+constexpr uint64_t kLineBytes = 64;
+
+// A core of some rank. Each block has an AIC, then two AIVs.
+struct Actor {
+  int rank, core;
+
+  bool operator==(Actor other) const { return rank == other.rank && core == other.core; }
+  std::string Name() const;
+  // A core loads on one pipe and stores on another, and a Clock has an entry for each.
+  size_t ClockIndex(bool stores) const { return (rank * kMaxCores + core) * 2 + stores; }
+};
+
+// How many instructions of each pipe that reaches global memory are sure to be complete.
+using Clock = std::vector<uint32_t>;
+void Join(Clock& clock, const uint32_t* other);
+
+// Evenly spaced runs of bytes.
+struct Footprint {
+  uint64_t start_bytes, row_bytes, stride_bytes, rows;
+
+  uint64_t End() const { return start_bytes + (rows - 1) * stride_bytes + row_bytes; }
+  bool Overlaps(const Footprint& other) const;
+};
+
+struct Access {
+  Footprint bytes;
+  Actor actor;
+  uint32_t tick, step;
+  bool stores;
+};
+
+class Heaps {
+ public:
+  Heaps(int file, int rank, int ranks, uint64_t heap_bytes, std::chrono::seconds patience);
+  Heaps(const Heaps&) = delete;
+  ~Heaps();
+
+  uint8_t* Bytes(int pe) const;
+  // Whether all ranks arrived in time.
+  bool Barrier();
+
+  // Faults unless `clock` orders the access after each recent one that it conflicts with.
+  void Record(int pe, const Access& access, const Clock& clock);
+
+  // A scalar cache's write-back, which tells its readers all that `clock` knows. Faults if another
+  // core has written the line in the same launch, or another rank ever has.
+  void WriteLine(int pe, uint64_t offset_bytes, const uint8_t* line, Actor writer, uint64_t launch,
+                 const Clock& clock);
+  void ReadLine(uint64_t offset_bytes, uint8_t* line, Clock& clock);
+
+  // It changes whenever a line of this rank's is written back.
+  uint32_t Doorbell() const;
+  void Sleep(uint32_t doorbell, std::chrono::milliseconds at_most) const;
+
+  // A fault stops every rank, so that none sits out its timeout.
+  void Abort(const std::string& fault);
+  void CheckAborted() const;
+
+  const int rank, ranks;
+  const uint64_t heap_bytes;
+  // What this rank knew at the end of its last kernel.
+  Clock inherited;
+
+ private:
+  struct Header;
+  struct Ledger;
+  struct Line;
+
+  Ledger& LedgerOf(int pe) const;
+  Line& LineAt(int pe, uint64_t offset_bytes) const;
+  uint32_t* ClockOf(int pe, const Line& line) const;
+  uint64_t RankBytes() const;
+
+  const std::chrono::seconds patience_;
+  Header* header_;
+  uint32_t barriers_ = 0;
+};
+
+}  // namespace twin

@@ -1,0 +1,58 @@
+// The vector core's instructions.
+
+#include "core.h"
+#include "numbers.h"
+
+namespace twin {
+
+void CopyRows(Local ub, Global gm, Rows rows, bool to_gm) {
+  Instruction copy(to_gm ? PIPE_MTE3 : PIPE_MTE2, "DataCopyPad");
+  copy.Limit("blockCount", rows.count, 1, 4095);
+  copy.Limit("blockLen", rows.row_bytes, 1, 2097151);
+  const uint64_t padded_bytes = (rows.row_bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
+  const uint64_t pitch_bytes = padded_bytes + rows.ub_gap_blocks * kBlockBytes;
+  const uint64_t stride_bytes = uint64_t{rows.row_bytes} + rows.gm_gap_bytes;
+  uint8_t* near = nullptr;
+  for (uint64_t row = rows.count; row-- > 0;) {
+    const Local at = ub + row * pitch_bytes;
+    near =
+        to_gm ? copy.Read(at, Space::kUb, padded_bytes) : copy.Write(at, Space::kUb, padded_bytes);
+  }
+  uint8_t* far = copy.Touch(gm, {0, rows.row_bytes, stride_bytes, rows.count}, to_gm);
+  copy.Queue([=] {
+    for (uint64_t row = 0; row < rows.count; ++row) {
+      uint8_t *in_ub = near + row * pitch_bytes, *in_gm = far + row * stride_bytes;
+      // The hardware fills the rest of the last block with values of its own choosing.
+      if (!to_gm) memset(in_ub + rows.row_bytes, 0xFF, padded_bytes - rows.row_bytes);
+      memcpy(to_gm ? in_gm : in_ub, to_gm ? in_ub : in_gm, rows.row_bytes);
+    }
+  });
+}
+
+void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, float scalar,
+             int64_t count) {
+  Instruction op(PIPE_V, name);
+  op.Limit("count", count, 1, INT32_MAX);
+  const auto size_bytes = [&](Vector vector) { return count * SizeOf(vector.type); };
+  uint8_t* result = op.Write(dst.at, Space::kUb, size_bytes(dst));
+  const auto source = [&](Vector src) -> const uint8_t* {
+    const uint64_t start = src.at.offset_bytes, dst_start = dst.at.offset_bytes;
+    // In place, the write has made all the checks that a read would.
+    if (start == dst_start && src.type == dst.type) return result;
+    Require(start + size_bytes(src) <= dst_start || dst_start + size_bytes(dst) <= start, name,
+            ": its source and its result partly overlap in UB");
+    return op.Read(src.at, Space::kUb, size_bytes(src));
+  };
+  const uint8_t *a = source(left), *b = source(right);
+  op.Queue([=] {
+    for (int64_t index = 0; index < count; ++index) {
+      float value = math == Math::kFill ? scalar : Widen(left.type, a, index);
+      if (math == Math::kAdd) value += Widen(right.type, b, index);
+      if (math == Math::kDivide) value /= Widen(right.type, b, index);
+      if (math == Math::kScale) value *= scalar;
+      Narrow(dst.type, result, index, value);
+    }
+  });
+}
+
+}  // namespace twin
