@@ -3,14 +3,20 @@
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
+VENDOR := $(VENV)/vendor
+# Once the twin is there, builds keep the Ascend executor, so that none has to start afresh.
+FEATURES = $(if $(wildcard $(VENV)/lib/libshmem_ops_twin.so),--features ascend)
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp')
 
 export PIP_QUIET := 1
+export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 export VIRTUAL_ENV := $(VENV)
 export PYO3_PYTHON := $(BIN)/python
+export LIBCLANG_PATH ?= $(VENV)/lib/libclang.so
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo bench soak test build lint format test-rust test-neon test-python test-install wheel
+.PHONY: demo bench soak test build twin lint format
+.PHONY: test-rust test-neon test-python test-install wheel
 
 demo: build
 	$(BIN)/shmem-ops demo
@@ -25,14 +31,23 @@ soak: build $(VENV)/.test-tools
 test: lint test-rust test-neon test-tch test-python
 
 build: $(VENV)/.build-tools
-	$(BIN)/maturin develop --release --quiet
+	$(BIN)/maturin develop --release --quiet $(FEATURES)
+
+# The package, and the host model of the NPU that SHMEM_OPS_BACKEND=twin runs on.
+twin: $(VENV)/.build-tools $(VENV)/lib/libclang.so $(VENDOR)/.headers
+	$(BIN)/cmake -S kernels/ascend -B $(VENV)/twin --log-level=WARNING \
+	  -DPLATFORM=$(CURDIR)/tests/twin/twin.cmake -DCMAKE_INSTALL_PREFIX=$(VENV) \
+	  -DCATLASS_HOME_PATH=$(or $(CATLASS_HOME_PATH),$(VENDOR)/catlass) \
+	  -DACL_INCLUDE=$(VENDOR)/torch_npu/include
+	$(BIN)/cmake --build $(VENV)/twin --parallel 2 --target install -- --quiet
+	$(BIN)/maturin develop --release --quiet --features ascend
 
 wheel: $(VENV)/.build-tools
 	$(BIN)/maturin build --release --out dist
 
-lint: $(VENV)/.test-tools
+lint: $(VENV)/.test-tools $(VENV)/lib/libclang.so
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --quiet -- -D warnings
+	cargo clippy --workspace --all-targets --features shmem-torch/ascend --quiet -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
@@ -45,7 +60,7 @@ format: $(VENV)/.test-tools
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 test-rust:
-	cargo test --workspace --exclude shmem-torch --quiet
+	cargo test --workspace --exclude shmem-torch --exclude shmem-ascend --quiet
 
 test-neon: $(VENV)/.build-tools
 	kernels/cpu/test-neon.sh
@@ -63,7 +78,7 @@ test-tch: example-rust
 	$(WITH_LIBTORCH) cargo test $(TCH) --test torch
 	$(WITH_LIBTORCH) cargo clippy $(TCH) --features tch/doc-only --all-targets -- -D warnings
 
-test-python: build $(VENV)/.test-tools
+test-python: twin $(VENV)/.test-tools
 	$(BIN)/pytest
 
 # Downloads two more releases of torch, so it is not part of `make test`.
@@ -75,6 +90,15 @@ $(BIN)/python:
 
 $(VENV)/.%-tools: requirements/%.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r $<
+	touch $@
+
+$(VENDOR)/.headers: requirements/vendor-headers.txt | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target $(VENDOR) -r $<
+	touch $@
+
+# A name for bindgen's libclang that does not depend on Python's version.
+$(VENV)/lib/libclang.so: $(VENV)/.twin-tools
+	ln -sf $(VENV)/lib/python*/site-packages/clang/native/libclang.so $@
 	touch $@
 
 $(VENV)/.test-tools: $(VENV)/.build-tools

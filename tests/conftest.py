@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("faults", "ranks", "reference", "soak")
+pytest.register_assert_rewrite("faults", "on_twin", "ranks", "reference", "soak")
 
 # Ranks are forks of this process, and a fork of a started thread pool hangs.
 torch.set_num_threads(1)

@@ -39,6 +39,11 @@ impl Axis {
         Self(merged)
     }
 
+    /// Its levels, outermost first.
+    pub fn levels(&self) -> &[Level] {
+        &self.0
+    }
+
     /// How many indices it has.
     pub fn count(&self) -> usize {
         self.0.iter().fold(1, |count, level| count.saturating_mul(level.len))

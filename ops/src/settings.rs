@@ -12,6 +12,8 @@ pub enum Backend {
     Auto,
     /// The process group and the framework's matmul.
     Serial,
+    /// The Ascend kernel on a host model of the NPU, for CPU tensors.
+    Twin,
 }
 
 /// What multiplies tiles on a CPU.
@@ -71,8 +73,9 @@ impl Settings {
             reader.read("COMM_THREADS", "a whole number, 0 or more", |text| text.parse().ok())?;
         let host = reader.read("HOST", "a name", |text| Some(text.to_owned()))?;
         let backend =
-            reader.read("BACKEND", "auto or serial", |text| match &*text.to_lowercase() {
+            reader.read("BACKEND", "auto, serial or twin", |text| match &*text.to_lowercase() {
                 "auto" => Some(Backend::Auto),
+                "twin" => Some(Backend::Twin),
                 "serial" => Some(Backend::Serial),
                 _ => None,
             })?;
@@ -88,8 +91,14 @@ impl Settings {
 
     /// What a rank with these settings brings to a team.
     pub fn offer(&self) -> Offer {
-        let declined =
-            (self.backend == Backend::Serial).then(|| "SHMEM_OPS_BACKEND is serial".into());
+        let declined = match self.backend {
+            Backend::Auto => None,
+            Backend::Serial => Some("SHMEM_OPS_BACKEND is serial".into()),
+            // A build that has the twin sends its operators there, and makes no team for them.
+            Backend::Twin => {
+                Some("SHMEM_OPS_BACKEND is twin (for operators only, after `make twin`)".into())
+            }
+        };
         Offer { workspace_bytes: self.workspace_bytes, host: self.host.clone(), declined }
     }
 }

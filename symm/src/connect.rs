@@ -71,11 +71,11 @@ impl Roll {
         offer: std::result::Result<Offer, String>,
         patience: Patience,
     ) -> Result<Connection> {
-        let Self { rank, size, .. } = *self;
+        let size = self.size;
         if size > MAX_RANKS {
             return Ok(Connection::Apart(format!("it has {size} ranks, more than {MAX_RANKS}")));
         }
-        Meeting { store, roll: self, rank, size, patience }.hold(offer).inspect_err(|error| {
+        Meeting::new(store, self, patience).hold(offer).inspect_err(|error| {
             if !error.is_recoverable() {
                 self.leave(store, error);
             }
@@ -112,7 +112,8 @@ fn reason_to_stay_apart(cards: &[Card]) -> Result<Option<String>> {
     }))
 }
 
-struct Meeting<'a> {
+/// Ranks that talk through a store.
+pub struct Meeting<'a> {
     store: &'a dyn Store,
     roll: &'a Roll,
     rank: usize,
@@ -120,7 +121,22 @@ struct Meeting<'a> {
     patience: Patience,
 }
 
-impl Meeting<'_> {
+impl<'a> Meeting<'a> {
+    /// The part that the owner of `roll` has in a meeting.
+    pub fn new(store: &'a dyn Store, roll: &'a Roll, patience: Patience) -> Self {
+        Self { store, roll, rank: roll.rank, size: roll.size, patience }
+    }
+
+    /// Publishes `mine` and returns everybody's, or the lowest rank's failure. Each `phase` is
+    /// used once.
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &self,
+        phase: &str,
+        mine: Entry<T>,
+    ) -> Result<Vec<T>> {
+        self.exchange(phase, &mine, |_, _| ())
+    }
+
     fn hold(self, offer: Entry<Offer>) -> Result<Connection> {
         // These need a descriptor for a moment, so they come before what takes one for good.
         let pools = memory::pools(Path::new("/"));
@@ -167,7 +183,7 @@ impl Meeting<'_> {
             Ok(_) => Ok(()),
             Err(error) => Err(format!("cannot set up its shared memory: {error}")),
         };
-        self.exchange("outcome", &outcome, |_, ()| ())?;
+        self.gather("outcome", outcome)?;
         Ok(heaps.expect("every rank's outcome was good"))
     }
 

@@ -45,7 +45,7 @@ mod wait;
 
 pub use atomics::{Update, Word};
 pub use call::Call;
-pub use connect::{Config, Connection, Offer, connect, detect_host};
+pub use connect::{Config, Connection, Meeting, Offer, connect, detect_host};
 pub use control::{BANKS, MAX_RANKS, SIGNALS_PER_PEER, bank_of};
 pub use error::{Error, Result};
 pub use fork::Process;

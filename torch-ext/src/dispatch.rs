@@ -29,7 +29,7 @@ pub fn dispatch(index: usize, stack: Pin<&mut ffi::Stack>) -> Result<(), String>
 /// Takes this rank's turn in a call that never reached the dispatcher's kernel.
 pub fn refuse(operator: &str, group: &str, reason: &str) -> String {
     if let Ok(group) = groups::find(group) {
-        group.refuse(&message(operator, reason));
+        group.refuse(None, &message(operator, reason));
     }
     message(operator, reason)
 }
@@ -56,9 +56,12 @@ fn run_on_group(operator: &Operator, arguments: &Arguments, results: &mut Result
     let group = groups::find(arguments.str("group"))?;
     let call = (operator.request)(arguments)
         .and_then(|request| request.check(group.python.rank, group.size, results))
-        .inspect_err(|refusal| group.refuse(&message(operator.name, &refusal.0)))?;
+        .inspect_err(|refusal| {
+            group.refuse(Some(arguments), &message(operator.name, &refusal.0))
+        })?;
 
-    group.with_link(|link| match run_fused(link, &call)? {
+    let npu = group.npu_of(Some(arguments));
+    group.with_link_on(npu, |link| match run_fused(link, &call, arguments, results)? {
         None => {
             operator.fused_calls.add();
             Ok(())
@@ -72,7 +75,13 @@ fn run_on_group(operator: &Operator, arguments: &Arguments, results: &mut Result
 }
 
 /// Runs the call, or says why it has to run serially. Either way all ranks are making it.
-fn run_fused(link: Link<'_>, call: &Call) -> Result<Option<String>> {
+#[cfg_attr(not(feature = "ascend"), expect(unused_variables))]
+fn run_fused(
+    link: Link<'_>,
+    call: &Call,
+    arguments: &Arguments,
+    results: &Results,
+) -> Result<Option<String>> {
     match link {
         Link::Team(group) if call.device == Device::CPU => {
             // SAFETY: the arguments and results are held until the call returns. As with any
@@ -82,8 +91,10 @@ fn run_fused(link: Link<'_>, call: &Call) -> Result<Option<String>> {
         }
         Link::Team(group) => {
             group.team.call(&call.fingerprint, |_| Ok(()))?;
-            Ok(Some(format!("there is no fused back end for {} tensors", call.device.kind)))
+            Ok(Some(format!("this build has no fused back end for {} tensors", call.device.kind)))
         }
+        #[cfg(feature = "ascend")]
+        Link::Npu(npu) => npu.run(call, arguments, &results.tensors),
         Link::Apart { python, reason } => {
             python.agree(Ok(&call.fingerprint))?;
             Ok(Some(reason.into()))

@@ -9,10 +9,14 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
 use std::time::Duration;
 
 use shmem_ops::Settings;
+use shmem_ops::tensor::Device;
 use shmem_symm::{Connection, Error, Patience, Process, Roll, Store};
 
+use crate::arguments::Arguments;
 use crate::dispatch::Result;
 use crate::interrupt;
+#[cfg(feature = "ascend")]
+use crate::npu::{Npu, Route};
 use crate::python::PythonGroup;
 use crate::store::PythonStore;
 
@@ -35,7 +39,10 @@ pub struct Group {
     pub size: usize,
     roll: Roll,
     /// Held for a whole call, so calls on one group take turns and other groups are unaffected.
-    state: Mutex<State>,
+    /// CPU tensors and NPU tensors each have a link, in that order.
+    state: Mutex<[State; 2]>,
+    #[cfg(feature = "ascend")]
+    route: Route,
     /// The thread that holds `state` and may be running Python code, or 0.
     holder: AtomicI32,
     /// Why no call may go on, as set by a thread that does not hold `state`.
@@ -45,6 +52,8 @@ pub struct Group {
 enum State {
     Unconnected,
     Team(Box<shmem_ops::Group>),
+    #[cfg(feature = "ascend")]
+    Npu(Box<Npu>),
     Apart(String),
     /// There is no team, and the ranks may be out of step.
     Broken(Error),
@@ -53,6 +62,8 @@ enum State {
 /// How a connected group's ranks reach each other.
 pub enum Link<'a> {
     Team(&'a mut shmem_ops::Group),
+    #[cfg(feature = "ascend")]
+    Npu(&'a mut Npu),
     /// Only through the process group, for this reason.
     Apart {
         python: &'a PythonGroup,
@@ -111,17 +122,28 @@ impl Group {
             size: python.size,
             roll: Roll::new(python.rank, python.size),
             python,
-            state: Mutex::new(State::Unconnected),
+            state: Mutex::new([State::Unconnected, State::Unconnected]),
+            #[cfg(feature = "ascend")]
+            route: Route::default(),
             holder: AtomicI32::new(0),
             doom: Arc::default(),
         })
     }
 
-    /// Runs `body` as the group's next call, connecting first if need be.
+    /// Runs `body` as the next call between the group's CPUs, connecting first if need be.
     pub fn with_link<T>(&self, body: impl FnOnce(Link<'_>) -> Result<T>) -> Result<T> {
-        let mut state = self.take_turn()?;
+        self.with_link_on(None, body)
+    }
+
+    /// The same between its NPUs, if given this rank's.
+    pub fn with_link_on<T>(
+        &self,
+        npu: Option<Device>,
+        body: impl FnOnce(Link<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let mut states = self.take_turn()?;
         self.holder.store(thread_id(), Ordering::Relaxed);
-        let result = self.link(&mut state, body);
+        let result = self.link(&mut states[usize::from(npu.is_some())], npu, body);
         self.holder.store(0, Ordering::Relaxed);
         result.map_err(|error| match (error.downcast_ref(), self.doom.get()) {
             (Some(Error::Interrupted), Some(doom)) => doom.clone().into(),
@@ -130,17 +152,30 @@ impl Group {
     }
 
     /// Takes this rank's turn in a call that it cannot make, so that the others raise too.
-    pub fn refuse(&self, reason: &str) {
+    pub fn refuse(&self, arguments: Option<&Arguments<'_>>, reason: &str) {
         // The refusal is what the caller reports. A failure here shows in the next call.
-        let _ = self.with_link(|link| match link {
+        let _ = self.with_link_on(self.npu_of(arguments), |link| match link {
             Link::Team(group) => Ok(group.team.refuse(reason)?),
+            #[cfg(feature = "ascend")]
+            Link::Npu(npu) => npu.refuse(),
             Link::Apart { python, .. } => python.agree(Err(reason)),
         });
     }
 
+    /// The device of a call that is for the link between NPUs.
+    #[cfg(feature = "ascend")]
+    pub fn npu_of(&self, arguments: Option<&Arguments<'_>>) -> Option<Device> {
+        self.route.device(arguments)
+    }
+
+    #[cfg(not(feature = "ascend"))]
+    pub fn npu_of(&self, _: Option<&Arguments<'_>>) -> Option<Device> {
+        None
+    }
+
     /// Waits for other threads' calls. A call that fails here is one that the peers know nothing
     /// of, so the ranks are out of step from then on.
-    fn take_turn(&self) -> shmem_symm::Result<MutexGuard<'_, State>> {
+    fn take_turn(&self) -> shmem_symm::Result<MutexGuard<'_, [State; 2]>> {
         loop {
             match self.state.try_lock() {
                 Ok(state) => return Ok(state),
@@ -164,12 +199,17 @@ impl Group {
         self.doom.get_or_init(|| Error::Local(reason.into())).clone()
     }
 
-    fn link<T>(&self, state: &mut State, body: impl FnOnce(Link<'_>) -> Result<T>) -> Result<T> {
+    fn link<T>(
+        &self,
+        state: &mut State,
+        npu: Option<Device>,
+        body: impl FnOnce(Link<'_>) -> Result<T>,
+    ) -> Result<T> {
         if let Some(doom) = self.doom.get() {
             self.give_up(state, doom);
         }
         if matches!(state, State::Unconnected) {
-            *state = self.connect().inspect_err(|error| {
+            *state = self.connect(npu).inspect_err(|error| {
                 if !error.is_recoverable() {
                     self.roll.close();
                     *state = State::Broken(error.clone());
@@ -178,6 +218,8 @@ impl Group {
         }
         match state {
             State::Team(group) => body(Link::Team(group)),
+            #[cfg(feature = "ascend")]
+            State::Npu(npu) => body(Link::Npu(npu)),
             State::Apart(reason) => {
                 body(Link::Apart { python: &self.python, reason }).map_err(|error| {
                     match error.downcast_ref::<Error>() {
@@ -198,6 +240,8 @@ impl Group {
     fn give_up(&self, state: &mut State, error: &Error) {
         match state {
             State::Team(group) => group.team.give_up(error),
+            #[cfg(feature = "ascend")]
+            State::Npu(npu) => _ = npu.group.give_up(error.clone()),
             State::Broken(_) => {}
             State::Unconnected | State::Apart(_) => {
                 let _ = self.with_store(|store| {
@@ -221,7 +265,8 @@ impl Group {
         cause.ok().flatten().unwrap_or_else(|| error.clone())
     }
 
-    fn connect(&self) -> shmem_symm::Result<State> {
+    #[cfg_attr(not(feature = "ascend"), expect(unused_variables))]
+    fn connect(&self, npu: Option<Device>) -> shmem_symm::Result<State> {
         let settings = Settings::from_env();
         let timeout = settings.as_ref().ok().and_then(|settings| settings.timeout);
         let doom = Arc::clone(&self.doom);
@@ -229,6 +274,16 @@ impl Group {
             timeout: self.python.set_timeout(timeout)?,
             interrupted: Box::new(move || interrupt::poll() || doom.get().is_some()),
         };
+        #[cfg(feature = "ascend")]
+        if let Some(device) = npu {
+            let link = self.with_store(|store| {
+                let meeting = shmem_symm::Meeting::new(store, &self.roll, patience);
+                Npu::connect(&meeting, &self.python, settings, device)
+            })?;
+            let link =
+                link.map_or_else(|reason| Ok(Err(reason)), |npu| npu.proven(&self.python))?;
+            return Ok(link.map_or_else(State::Apart, |npu| State::Npu(Box::new(npu))));
+        }
         let offer = settings.as_ref().map(Settings::offer).map_err(Clone::clone);
         Ok(match self.with_store(|store| self.roll.connect(store, offer, patience))? {
             Connection::Apart(reason) => State::Apart(reason),

@@ -7,6 +7,8 @@ mod groups;
 mod host;
 mod interrupt;
 mod local;
+#[cfg(feature = "ascend")]
+mod npu;
 mod operators;
 mod python;
 mod segments;

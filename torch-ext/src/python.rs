@@ -20,7 +20,7 @@ const WATCH_EVERY: Duration = Duration::from_millis(50);
 
 /// A `shmem_ops._groups.Group`.
 pub struct PythonGroup {
-    object: Py<PyAny>,
+    pub object: Py<PyAny>,
     pub name: String,
     pub rank: usize,
     pub size: usize,
@@ -106,11 +106,7 @@ impl PythonGroup {
     ) -> Result<()> {
         let harmless = attached(|py| {
             let serial = py.import("shmem_ops._serial")?;
-            // The stable ABI cannot make a Python object of a tensor, but the dispatcher can.
-            let lend = |tensor: &UniquePtr<ffi::Tensor>| {
-                ffi::lend_to_python(tensor).map_err(|e| PyRuntimeError::new_err(e.to_string()))?;
-                serial.call_method0("take_lent")
-            };
+            let lend = |tensor: &UniquePtr<ffi::Tensor>| lend(py, tensor);
             let keywords = PyDict::new(py);
             for (name, value) in arguments.0.iter().filter(|entry| entry.0 != "group") {
                 let object = match value {
@@ -144,8 +140,14 @@ impl PythonGroup {
     }
 }
 
+/// The stable ABI cannot make a Python object of a tensor, but the dispatcher can.
+pub fn lend<'py>(py: Python<'py>, tensor: &ffi::Tensor) -> PyResult<Bound<'py, PyAny>> {
+    ffi::lend_to_python(tensor).map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
+    py.import("shmem_ops._serial")?.call_method0("take_lent")
+}
+
 /// Runs `body` with the interpreter, and turns an exception into its message.
-fn attached<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, Error> {
+pub fn attached<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, Error> {
     Python::attach(|py| {
         body(py).map_err(|error| {
             if error.is_instance_of::<PyException>(py) {

@@ -19,6 +19,8 @@ impl Segment {
         waiting(py, "empty", || {
             groups::find(group)?.with_link(|link| match link {
                 Link::Team(group) => Ok(Self(group.team.allocate(fingerprint, len_bytes)?)),
+                #[cfg(feature = "ascend")]
+                Link::Npu(_) => unreachable!("this is the link between CPUs"),
                 Link::Apart { python, reason } => {
                     python.agree(Ok(fingerprint))?;
                     Err(format!("the group must share memory, but does not: {reason}").into())
@@ -75,6 +77,8 @@ pub fn barrier(py: Python<'_>, group: &str) -> PyResult<()> {
     waiting(py, "barrier", || {
         groups::find(group)?.with_link(|link| match link {
             Link::Team(group) => Ok(group.team.barrier()?),
+            #[cfg(feature = "ascend")]
+            Link::Npu(_) => unreachable!("this is the link between CPUs"),
             Link::Apart { python, .. } => python.agree(Ok("barrier()")),
         })
     })

@@ -10,7 +10,7 @@ extern "C" {
 
 enum {
   ASCEND_MAX_RANKS = 64,
-  ASCEND_MAX_OPERANDS = 8,
+  ASCEND_MAX_OPERANDS = 16,
   ASCEND_SIGNALS_PER_PEER = 8,
   // The largest result of a matmul step.
   ASCEND_TILE_ROWS = 128,

@@ -36,14 +36,20 @@ def run(
 ) -> None:
     """Fills ``results``, and warns the first time that ``reason`` is the cause."""
     first = results[0] if results else next(iter(arguments.values()))
-    with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
-        values = _OPERATORS[operator](group.process_group, first.dtype, **arguments)
+    values = compute(group, operator, arguments, first)
+    with torch.no_grad():
         for result, value in zip(results, values, strict=False):
             result.copy_(value)
     # Last, because a warning can be set to raise, and the other ranks need our part.
     if reason not in _reasons_given:
         _reasons_given.add(reason)
         warnings.warn(f"shmem-ops is running calls serially: {reason}", RuntimeWarning, 3)
+
+
+def compute(group: Group, operator: str, arguments: dict[str, Any], like: Tensor) -> list[Tensor]:
+    """The results, not yet rounded, of a call whose first has the type and device of ``like``."""
+    with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+        return _OPERATORS[operator](group.process_group, like.dtype, **arguments)
 
 
 def _gather(x: Tensor, dim: int, group: dist.ProcessGroup) -> Tensor:

@@ -1,0 +1,179 @@
+//! The Ascend device library, loaded at run time: either CANN's build of it, or the twin's.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::path::Path;
+use std::ptr::{NonNull, null_mut};
+
+/// The C interface, which `include/shmem_ops_ascend.h` documents.
+#[allow(missing_docs, nonstandard_style, clippy::all, clippy::undocumented_unsafe_blocks)]
+pub mod sys {
+    include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
+}
+
+/// An error names the vendor's call that failed, and its status.
+pub type Result<T> = std::result::Result<T, String>;
+
+/// A loaded library. It is never unloaded, as the vendor's runtime keeps threads in it.
+#[derive(Clone, Copy)]
+pub struct Library(&'static sys::Functions);
+
+impl Library {
+    /// Loads the library at `path`.
+    ///
+    /// # Safety
+    /// It must have been built from this version's sources.
+    pub unsafe fn open(path: &Path) -> Result<Self> {
+        // SAFETY: the caller vouches for its initialisers, and that its functions fit the bindings.
+        let functions = unsafe { sys::Functions::new(path) };
+        let functions =
+            functions.map_err(|error| format!("cannot load the device library: {error}"))?;
+        Ok(Self(Box::leak(Box::new(functions))))
+    }
+
+    /// The name of a device's chip, and how many blocks it has.
+    pub fn describe(self, device: i32) -> Result<(String, usize)> {
+        let mut found = sys::AscendDevice::default();
+        // SAFETY: it only fills in the description, whose name it terminates.
+        let soc = unsafe {
+            check(self.0.shmem_ops_describe(device, &mut found))?;
+            CStr::from_ptr(found.soc.as_ptr())
+        };
+        Ok((soc.to_string_lossy().into(), found.blocks as usize))
+    }
+
+    /// A new id, for all ranks to connect with.
+    pub fn unique_id(self) -> Result<sys::AscendUniqueId> {
+        let mut id = sys::AscendUniqueId::default();
+        // SAFETY: it only fills in the id.
+        unsafe { check(self.0.shmem_ops_unique_id(&mut id)) }.map(|()| id)
+    }
+
+    /// Meets the other ranks, and maps their heaps.
+    pub fn connect(self, config: &sys::AscendConfig) -> Result<Link> {
+        let mut group = null_mut();
+        // SAFETY: it only reads the configuration, and sets the pointer.
+        unsafe { check(self.0.shmem_ops_connect(config, &mut group)) }?;
+        Ok(Link {
+            library: self,
+            group: NonNull::new(group).expect("it succeeded"),
+            blocks: config.blocks as usize,
+            process_id: std::process::id(),
+            is_abandoned: false,
+        })
+    }
+}
+
+/// A plan in the kernel's layout.
+#[derive(Default)]
+pub struct Image {
+    /// Where each lane's steps start, then where the last one's end.
+    pub lane_starts: Vec<u32>,
+    /// Every lane's steps.
+    pub steps: Vec<sys::AscendStep>,
+    /// What the steps read and write.
+    pub regions: Vec<sys::AscendRegion>,
+}
+
+/// A plan in device memory. It lasts until it is discarded, or its link is dropped.
+pub struct Program {
+    handle: NonNull<sys::AscendProgram>,
+    /// How much device memory it takes.
+    pub size_bytes: usize,
+}
+
+/// A rank's connection to the others' devices.
+pub struct Link {
+    library: Library,
+    group: NonNull<sys::AscendGroup>,
+    blocks: usize,
+    process_id: u32,
+    /// Whether to leave without waiting for the peers, who may never come.
+    pub is_abandoned: bool,
+}
+
+// SAFETY: the library selects the device in each call, so any one thread at a time may make them.
+unsafe impl Send for Link {}
+// SAFETY: it is only a handle, which only its link uses.
+unsafe impl Send for Program {}
+
+impl Link {
+    /// Whether this process is a fork of the one that connected, and so has no device.
+    pub fn is_forked(&self) -> bool {
+        self.process_id != std::process::id()
+    }
+
+    /// Copies a plan to the device.
+    pub fn upload(&mut self, image: &Image) -> Result<Program> {
+        let Image { lane_starts, steps, regions } = image;
+        assert_eq!(lane_starts.get(3 * self.blocks..), Some(&[steps.len() as u32][..]));
+        let plan = sys::AscendPlan {
+            lane_starts: lane_starts.as_ptr(),
+            steps: steps.as_ptr(),
+            regions: regions.as_ptr(),
+            region_count: regions.len() as u64,
+        };
+        let mut handle = null_mut();
+        // SAFETY: the group is live, and the arrays are as long as the library takes them to be.
+        unsafe { check(self.library.0.shmem_ops_upload(self.group.as_ptr(), &plan, &mut handle)) }?;
+        let size_bytes =
+            size_of_val(&**lane_starts) + size_of_val(&**steps) + size_of_val(&**regions);
+        Ok(Program { handle: NonNull::new(handle).expect("it succeeded"), size_bytes })
+    }
+
+    /// Frees a program, once the calls so far are done.
+    ///
+    /// # Safety
+    /// It must be one of this link's.
+    pub unsafe fn discard(&mut self, program: Program) -> Result<()> {
+        let (group, program) = (self.group.as_ptr(), program.handle.as_ptr());
+        // SAFETY: both are live, and nothing can use the program again.
+        unsafe { check(self.library.0.shmem_ops_discard(group, program)) }
+    }
+
+    /// Queues a call on an `aclrtStream`.
+    ///
+    /// # Safety
+    /// The program must be one of this link's, made from a plan that the verifier accepts. The
+    /// operands must fit that plan, and stay valid until the stream has run it.
+    pub unsafe fn launch(
+        &mut self,
+        program: &Program,
+        call: &sys::AscendCall,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        let (group, program) = (self.group.as_ptr(), program.handle.as_ptr());
+        // SAFETY: the group is live, and the caller vouches for the rest.
+        unsafe { check(self.library.0.shmem_ops_launch(group, program, call, stream)) }
+    }
+
+    /// The latest failure not yet told, among the finished calls, or with `wait`, among all.
+    pub fn status(&mut self, wait: bool) -> Result<Option<sys::AscendReport>> {
+        let (group, mut report) = (self.group.as_ptr(), sys::AscendReport::default());
+        // SAFETY: the group is live.
+        unsafe { check(self.library.0.shmem_ops_status(group, wait.into(), &mut report)) }?;
+        Ok((report.cause != sys::ASCEND_CAUSE_NONE).then_some(report))
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if self.is_forked() {
+            return;
+        }
+        let (group, abandon) = (self.group.as_ptr(), self.is_abandoned.into());
+        // SAFETY: the group is live, and this is its last use.
+        if let Err(error) = unsafe { check(self.library.0.shmem_ops_release(group, abandon)) } {
+            eprintln!("shmem-ops: could not release an NPU group: {error}");
+        }
+    }
+}
+
+/// # Safety
+/// `error` must be what one of the library's functions has just returned.
+unsafe fn check(error: *const c_char) -> Result<()> {
+    if error.is_null() {
+        return Ok(());
+    }
+    // SAFETY: it is a C string that lasts until this thread's next call.
+    Err(unsafe { CStr::from_ptr(error) }.to_string_lossy().into())
+}

@@ -1,0 +1,115 @@
+//! Writes a plan in the kernel's layout.
+
+use shmem_ascend::{Image, sys};
+use shmem_cpu::Elem;
+
+use crate::plan::{Event, Flag, Step};
+use crate::{Buffer, Operand, Plan, Region};
+
+const _: () = assert!(Operand::ALL.len() <= sys::ASCEND_MAX_OPERANDS as usize);
+const _: () = assert!(shmem_symm::SIGNALS_PER_PEER <= sys::ASCEND_SIGNALS_PER_PEER as usize);
+
+/// The highest count is the kernel's own.
+const COUNT_LIMIT: usize = (1 << sys::ASCEND_COUNT_BITS) - 1;
+/// Leaves the kernel room to round sizes up in 32 bits.
+const SIZE_LIMIT: usize = 1 << 31;
+
+/// The image of a plan that does nothing but greet the peers.
+pub fn empty(blocks: usize) -> Image {
+    Image { lane_starts: vec![0; 3 * blocks + 1], ..Image::default() }
+}
+
+pub fn of(plan: &Plan, rank: usize) -> Result<Image, String> {
+    let mut image = Image { lane_starts: vec![0], ..Image::default() };
+    for lane in &plan.lanes {
+        for step in &lane.steps {
+            let lowered = lower(step, plan, rank, &mut image.regions)?;
+            image.steps.push(lowered);
+        }
+        image.lane_starts.push(below(SIZE_LIMIT, image.steps.len())?);
+    }
+    Ok(image)
+}
+
+fn lower(
+    step: &Step,
+    plan: &Plan,
+    rank: usize,
+    regions: &mut Vec<sys::AscendRegion>,
+) -> Result<sys::AscendStep, String> {
+    use sys::*;
+    let (kind, dst, depth, parts, divisor) = match *step {
+        Step::Wait(event) => {
+            let kinds = [ASCEND_STEP_WAIT_PEER, ASCEND_STEP_WAIT_LANE, ASCEND_STEP_WAIT_PARTNERS];
+            return synchronise(event, kinds);
+        }
+        Step::Signal(event) => {
+            let kinds =
+                [ASCEND_STEP_SIGNAL_PEER, ASCEND_STEP_SIGNAL_LANE, ASCEND_STEP_SIGNAL_PARTNERS];
+            return synchronise(event, kinds);
+        }
+        Step::Matmul { a, dst, addend, .. } => {
+            let fits = dst.height() <= ASCEND_TILE_ROWS as usize
+                && dst.width() <= ASCEND_TILE_COLS as usize;
+            assert!(fits && addend.is_none(), "the profile is not an NPU's");
+            (ASCEND_STEP_MATMUL, dst, a.width(), 0, 1)
+        }
+        Step::Copy { dst, .. } => (ASCEND_STEP_COPY, dst, 0, 0, 1),
+        Step::Reduce { parts, divisor, dst, .. } => {
+            (ASCEND_STEP_REDUCE, dst, 0, parts.len, divisor)
+        }
+    };
+    let first = regions.len();
+    regions.extend([dst].into_iter().chain(step.reads(&plan.parts)).map(|at| corner(at, rank)));
+    let size = |value| below(SIZE_LIMIT, value);
+    Ok(AscendStep {
+        kind,
+        rows: size(dst.height())?,
+        cols: size(dst.width())?,
+        depth: size(depth)?,
+        dst: size(first)?,
+        sources: size(regions.len() - first - 1)?,
+        parts: size(parts)?,
+        divisor: size(divisor)?,
+        ..Default::default()
+    })
+}
+
+fn synchronise(event: Event, [peer, lane, partners]: [u32; 3]) -> Result<sys::AscendStep, String> {
+    let (kind, rank, index) = match event.flag {
+        Flag::Peer { rank, signal } => (peer, rank as u32, signal as u32),
+        Flag::Lane(index) => (lane, 0, index as u32),
+        Flag::Partners => (partners, 0, 0),
+    };
+    let count = below(COUNT_LIMIT, event.count as usize)?;
+    Ok(sys::AscendStep { kind, rank, index, count, ..Default::default() })
+}
+
+fn corner(region: Region, own_rank: usize) -> sys::AscendRegion {
+    let (operand, rank, offset_bytes, stride_elems) = match region.buffer {
+        Buffer::Operand(operand) => (operand as u32, own_rank, 0, 0),
+        Buffer::Heap(at) => (sys::ASCEND_IN_HEAP, at.rank, at.offset_bytes, at.stride_elems),
+    };
+    sys::AscendRegion {
+        row: region.block.rows.start as u64,
+        col: region.block.cols.start as u64,
+        offset_bytes: offset_bytes as u64,
+        stride_elems: stride_elems as u64,
+        operand,
+        rank: rank as u32,
+        elem: match region.elem {
+            Elem::F16 => sys::ASCEND_ELEM_F16,
+            Elem::BF16 => sys::ASCEND_ELEM_BF16,
+            Elem::F32 => sys::ASCEND_ELEM_F32,
+            _ => sys::ASCEND_ELEM_OPAQUE,
+        },
+        elem_bytes: region.elem.size_bytes() as u32,
+    }
+}
+
+fn below(limit: usize, value: usize) -> Result<u32, String> {
+    match value < limit {
+        true => Ok(value as u32),
+        false => Err(format!("it is too large for the NPU kernel: {value} is not below {limit}")),
+    }
+}

@@ -1,0 +1,230 @@
+//! Runs plans on an Ascend NPU, as one launch each of the kernel in `kernels/ascend`.
+//!
+//! A call returns once it is queued. So if it fails, it is a later call that says so.
+
+mod connect;
+mod image;
+mod operands;
+
+use std::time::Duration;
+
+pub use connect::{Config, connect};
+use lru::LruCache;
+pub use operands::Framework;
+use operands::Operands;
+pub use shmem_ascend::Library;
+use shmem_ascend::{Link, Program, sys};
+use shmem_cpu::Elem;
+use shmem_symm::{Error, Result};
+
+use crate::semantics::Call;
+use crate::{Operand, Problem, Profile, planners};
+
+const PROGRAM_CACHE_BYTES: usize = 64 << 20;
+
+/// One rank's part in a group of NPUs.
+pub struct Group {
+    /// The longest that a lane waits.
+    pub timeout: Duration,
+    link: Link,
+    instance: u8,
+    rank: usize,
+    profile: Profile,
+    /// Whether each call waits for the device, as it must if the host reads its results directly.
+    waits: bool,
+    /// `None` is the problem of a call that only takes its turn.
+    programs: LruCache<Option<Problem>, Program>,
+    programs_bytes: usize,
+    failure: Option<Error>,
+}
+
+impl Group {
+    fn new(
+        link: Link,
+        instance: u8,
+        rank: usize,
+        profile: Profile,
+        timeout: Duration,
+        waits: bool,
+    ) -> Self {
+        let (programs, programs_bytes, failure) = (LruCache::unbounded(), 0, None);
+        Self { timeout, link, instance, rank, profile, waits, programs, programs_bytes, failure }
+    }
+
+    /// Queues a call, or takes its turn and says why it has to run serially.
+    ///
+    /// # Safety
+    /// The tensors that `call` was made from must be on this group's device and as described. They
+    /// must stay so, and be left alone, until the framework's stream has run the call.
+    pub unsafe fn run(
+        &mut self,
+        call: &Call,
+        framework: &mut dyn Framework,
+    ) -> Result<Option<String>> {
+        self.check_usable()?;
+        let problem = call.problem();
+        let obstacle = obstacle(&problem).map(String::from);
+        let problem = obstacle.is_none().then_some(problem);
+        let prepared = self.load(&problem).and_then(|()| match problem {
+            Some(_) => operands::locate(&call.views, framework),
+            None => Ok(Operands::default()),
+        });
+        let operands = prepared.map_err(|reason| {
+            // The reason is what the caller reports. A failure here shows in the next call.
+            let _ = self.refuse(framework);
+            Error::Local(reason)
+        })?;
+        // SAFETY: the operands are the problem's, and the caller vouches for their memory.
+        unsafe { self.launch(&problem, operands, digest(&call.fingerprint), framework) }?;
+        // Only now, because the peers may not know of a failure yet, and will make this call.
+        // For the same reason, old news must not keep this rank out of a serial call.
+        if self.waits || obstacle.is_none() {
+            self.status(self.waits, &call.fingerprint)?;
+        }
+        framework.copy_back().map_err(Error::Local).map(|()| obstacle)
+    }
+
+    /// Takes this rank's turn in a call that it cannot make, so that the others fail too.
+    pub fn refuse(&mut self, framework: &mut dyn Framework) -> Result<()> {
+        self.check_usable()?;
+        self.load(&None).map_err(|reason| self.give_up(Error::Local(reason)))?;
+        // SAFETY: the empty plan has no operands.
+        unsafe { self.launch(&None, Operands::default(), sys::ASCEND_REFUSAL, framework) }
+    }
+
+    /// Waits for the calls so far, and fails if one of them did.
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.status(true, "")
+    }
+
+    /// Makes this rank leave without waiting for the others.
+    pub fn abandon(&mut self) {
+        self.link.is_abandoned = true;
+    }
+
+    fn check_usable(&self) -> Result<()> {
+        match &self.failure {
+            _ if self.link.is_forked() => Err(Error::Forked),
+            Some(failure) => Err(Error::Broken(Box::new(failure.clone()))),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes sure that the problem's plan is on the device.
+    fn load(&mut self, problem: &Option<Problem>) -> std::result::Result<(), String> {
+        if self.programs.get(problem).is_some() {
+            return Ok(());
+        }
+        let image = match problem {
+            Some(problem) => {
+                image::of(&planners::plan(problem, &self.profile, self.rank), self.rank)?
+            }
+            None => image::empty(self.profile.cube_lanes),
+        };
+        let program = self.link.upload(&image)?;
+        self.programs_bytes += program.size_bytes;
+        self.programs.put(problem.clone(), program);
+        // Discarding waits for the device, so make room for many plans at a time.
+        let is_full = self.programs_bytes > PROGRAM_CACHE_BYTES;
+        while is_full && self.programs_bytes > PROGRAM_CACHE_BYTES / 2 && self.programs.len() > 1 {
+            let (_, oldest) = self.programs.pop_lru().expect("there are two or more");
+            self.programs_bytes -= oldest.size_bytes;
+            // SAFETY: this link uploaded it.
+            unsafe { self.link.discard(oldest) }?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The operands must fit the problem, and stay valid until the stream has run the call.
+    unsafe fn launch(
+        &mut self,
+        problem: &Option<Problem>,
+        operands: Operands,
+        fingerprint: u32,
+        framework: &mut dyn Framework,
+    ) -> Result<()> {
+        let timeout_us = u64::try_from(self.timeout.as_micros()).unwrap_or(u64::MAX);
+        let call = sys::AscendCall { operands, fingerprint: fingerprint.into(), timeout_us };
+        let program = self.programs.peek(problem).expect("it has been loaded");
+        // SAFETY: this link uploaded the program from a planner's plan for the problem.
+        let launch = |stream| unsafe { self.link.launch(program, &call, stream) };
+        framework.stream().and_then(launch).map_err(|reason| self.give_up(Error::Local(reason)))
+    }
+
+    fn status(&mut self, wait: bool, latest_fingerprint: &str) -> Result<()> {
+        let report = self.link.status(wait).map_err(|reason| self.give_up(Error::Local(reason)))?;
+        let Some(report) = report else { return Ok(()) };
+        let cause = self.explain(report, latest_fingerprint);
+        let call = report.call;
+        let error =
+            Error::Local(format!("the group's NPU call {call} has no valid result: {cause}"));
+        Err(if cause.is_recoverable() { error } else { self.give_up(error) })
+    }
+
+    fn explain(&self, report: sys::AscendReport, latest_fingerprint: &str) -> Error {
+        let sys::AscendReport { lane, step, index, count, .. } = report;
+        let (rank, after) = (report.rank as usize, self.timeout);
+        let late = |what| Error::Timeout {
+            after,
+            rank,
+            what: format!("{what} (lane {lane}, step {step})"),
+        };
+        let reason = "its own error says why".to_owned();
+        match report.cause {
+            sys::ASCEND_CAUSE_PEER_ABSENT => late("to start the call".into()),
+            sys::ASCEND_CAUSE_SIGNAL_LATE => late(format!("to raise signal {index} to {count}")),
+            sys::ASCEND_CAUSE_LANE_LATE => late(format!("to raise lane {index} to {count}")),
+            sys::ASCEND_CAUSE_PEER_REFUSED => Error::Refused { rank, reason },
+            sys::ASCEND_CAUSE_PEER_DISAGREES => {
+                let is_latest = report.fingerprint == digest(latest_fingerprint);
+                let mine = if is_latest { latest_fingerprint } else { "one thing" };
+                Error::disagreement([
+                    (self.rank, format!("called {mine}")),
+                    (rank, "called something else".into()),
+                ])
+            }
+            _ => Error::GaveUp { rank, reason },
+        }
+    }
+
+    /// Fails all later calls with `error`, and returns it.
+    pub fn give_up(&mut self, error: Error) -> Error {
+        self.abandon();
+        self.failure.get_or_insert(error).clone()
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if self.link.is_abandoned || self.link.is_forked() {
+            return;
+        }
+        // No later call is left to report it.
+        if let Err(error) = self.synchronize() {
+            eprintln!("shmem-ops: {error}");
+        }
+        // An abandoned instance is never finalised, so it stays taken.
+        if !self.link.is_abandoned {
+            connect::instances().remove(&self.instance);
+        }
+    }
+}
+
+/// Why the kernel cannot run a problem.
+fn obstacle(problem: &Problem) -> Option<&'static str> {
+    let weight = problem.operands[Operand::B as usize];
+    if weight.is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16)) {
+        return Some("the NPU kernel multiplies only float16 and bfloat16");
+    }
+    // Ranks must compare routings before anything moves, and a greeting has no room for one.
+    problem.routing.as_ref().map(|_| "the NPU kernel does not route rows by counts or tables")
+}
+
+/// A fingerprint in a signal's count bits: FNV-1a, which is the same in every build.
+fn digest(fingerprint: &str) -> u32 {
+    let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = fingerprint.bytes().fold(0xcbf2_9ce4_8422_2325, mix);
+    // 0 is a refusal.
+    (hash % ((1 << sys::ASCEND_COUNT_BITS) - 1)) as u32 + 1
+}

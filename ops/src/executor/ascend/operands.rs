@@ -1,0 +1,65 @@
+//! Tells the kernel where a call's tensors are. It takes one stride for each, so a tensor that
+//! needs more is replaced by a contiguous stand-in.
+
+use std::ffi::c_void;
+
+use shmem_ascend::sys;
+
+use crate::layout::{Axis, View};
+use crate::{Operand, PerOperand, Span};
+
+/// What the caller's framework does for a call.
+pub trait Framework {
+    /// The address of a row-major stand-in for `view`, which for an input is filled from it.
+    /// Unless `is_needed`, there is one only if the memory is not laid out as the view says.
+    fn stand_in(
+        &mut self,
+        view: &View,
+        is_output: bool,
+        is_needed: bool,
+    ) -> Result<Option<*mut u8>, String>;
+
+    /// The `aclrtStream` to launch on, with all the framework's earlier work already in it.
+    fn stream(&mut self) -> Result<*mut c_void, String>;
+
+    /// Queues the copies from the outputs' stand-ins.
+    fn copy_back(&mut self) -> Result<(), String>;
+}
+
+pub type Operands = [sys::AscendOperand; sys::ASCEND_MAX_OPERANDS as usize];
+
+pub fn locate(views: &PerOperand<View>, framework: &mut dyn Framework) -> Result<Operands, String> {
+    let mut operands = Operands::default();
+    for operand in Operand::ALL {
+        let Some(view) = &views[operand as usize] else { continue };
+        if view.matrix().size_bytes() == 0 {
+            continue;
+        }
+        // Only vector lanes read a bias, and they can load the same row again and again.
+        let by_rows = stride_elems(&view.rows, &view.cols, operand == Operand::Bias);
+        let by_cols = stride_elems(&view.cols, &view.rows, false).filter(|_| operand == Operand::B);
+        let is_needed = by_rows.or(by_cols).is_none();
+        let (data, stride_elems, column_major) =
+            match (framework.stand_in(view, operand.is_output(), is_needed)?, by_rows) {
+                (Some(data), _) => (data, view.cols.count(), false),
+                (None, Some(stride_elems)) => (view.data, stride_elems, false),
+                (None, None) => (view.data, by_cols.ok_or("the framework made no stand-in")?, true),
+            };
+        operands[operand as usize] = sys::AscendOperand {
+            address: data as u64,
+            stride_elems: stride_elems as u64,
+            column_major: column_major.into(),
+        };
+    }
+    Ok(operands)
+}
+
+/// The distance between the lines that `outer` counts, if it is even and each is contiguous.
+fn stride_elems(outer: &Axis, inner: &Axis, may_overlap: bool) -> Option<usize> {
+    let even = |axis: &Axis, if_single| {
+        let (_, run) = axis.runs(Span::to(axis.count())).next()?;
+        (run.len == axis.count()).then_some(if run.len == 1 { if_single } else { run.stride_elems })
+    };
+    let stride_elems = even(outer, inner.count())?;
+    (even(inner, 1)? == 1 && (may_overlap || stride_elems >= inner.count())).then_some(stride_elems)
+}

@@ -1,0 +1,57 @@
+"""The twin objects to each way of breaking the hardware's rules, in whatever order things run."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# Each kernel of twin/misuse.cpp, with the core that is at fault and the complaint.
+FAULTS = {
+    "no event": "AIV 0.*reads byte 0 of UB, which pipe MTE2 may still be writing",
+    "no barrier": "AIV 0.*Add reads byte 0 of UB, which pipe V may still be writing",
+    "early signal": "AIV 1.*AIV 0, step 7 may still be writing.*before its data had drained",
+    "stale line": "AIV 0.*stale scalar-cache line",
+    "two writers": "AIV .*two writers of one cache line",
+    "no flush": "AIV 0.*never leaves its cache",
+    "UB overflow": "AIV 0.*overflow of UB",
+    "L1 overflow": "AIC.*overflow of L1",
+    "L0 overflow": "AIC.*overflow of L0A",
+    "UB overlap": "AIV 0.*partly overlap in UB",
+    "L0 overlap": "AIC.*writes byte 512 of L0B, which pipe MTE1 may still be writing",
+    "UB misaligned": "AIV 0.*misaligned address 16 in UB",
+    "L0 misaligned": "AIC.*misaligned address .* in L0A",
+    "too many rows": "AIV 0.*blockCount is 4096, outside its range",
+    "one-row Mmad": "AIC.*m is 1, outside its range",
+    "put on a cube": "AIC.*no pipe MTE3",
+    "event set twice": "AIV 0.*MTE2_MTE3 0 is set twice",
+    "event may be set twice": "AIV 0.*MTE2_MTE3 0 is set twice",
+    "event left set": "AIV 0.*MTE2_MTE3 still set",
+    "reserved event": "AIV 0.*event id 6 is reserved",
+    "flag past its count": "AIC.*past its count of 15",
+    "reserved flag": "AIC.*flag id 8 is reserved",
+    "remote address not in the heap": "AIV 0.*outside the symmetric heap",
+    "remote address past the heap": "AIV 0.*outside the symmetric heap",
+    "only one AIV sets": "AIC.*deadlock: it waits for a cross-core flag",
+    "event never set": "AIV 0.*deadlock: nothing has set event",
+}
+
+
+def verdicts(kernel):
+    command = [Path(sys.prefix, "bin", "twin-misuse"), kernel]
+    for seed in range(4):
+        env = {**os.environ, "TWIN_SEED": str(seed)}
+        yield subprocess.check_output(command, env=env, text=True, timeout=60)
+
+
+def test_a_correct_kernel_passes():
+    assert set(verdicts("nothing wrong")) == {"no fault"}
+
+
+@pytest.mark.parametrize("kernel", FAULTS)
+def test_a_fault_is_reported_with_its_core_and_step(kernel):
+    for verdict in verdicts(kernel):
+        assert re.match(r"twin: rank 0, block 0, (AIC|AIV \d), step 7: ", verdict)
+        assert re.search(FAULTS[kernel], verdict)

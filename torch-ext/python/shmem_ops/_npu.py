@@ -1,0 +1,108 @@
+"""What the Ascend back end asks of torch and torch_npu."""
+
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shmem_ops import _serial
+from shmem_ops._groups import Group
+
+# NCHW, ND and NCDHW. In torch_npu's other formats, a tensor's strides do not describe its memory.
+_PLAIN_FORMATS = (0, 2, 30)
+
+
+def torch_npu() -> ModuleType:
+    return sys.modules.get("torch_npu") or importlib.import_module("torch_npu")
+
+
+def library(is_twin: bool) -> Path:
+    """Where the device library is. Raises if it was never built."""
+    if is_twin:
+        path, remedy = Path(sys.prefix, "lib", "libshmem_ops_twin.so"), "run `make twin`"
+    else:
+        path = Path(__file__).parent / "_device" / "libshmem_ops_ascend.so"
+        remedy = "install with ASCEND_HOME_PATH and SHMEM_HOME_PATH set"
+    if not path.exists():
+        raise RuntimeError(f"the device library {path.name} is missing ({remedy})")
+    return path
+
+
+def stream(index: int) -> int:
+    """The current stream. Reading it empties torch_npu's task queue, so it is never cached."""
+    return int(torch_npu().npu.current_stream(index).npu_stream)
+
+
+def stand_in(
+    tensor: Tensor, shape: list[int], strides: list[int], is_output: bool, is_needed: bool
+) -> tuple[Tensor, Tensor | None] | None:
+    """A contiguous stand-in for a view of ``tensor``, with the view itself if it is an output."""
+    is_private = (
+        tensor.device.type == "npu" and torch_npu().get_npu_format(tensor) not in _PLAIN_FORMATS
+    )
+    if not (is_needed or is_private):
+        return None
+    view = tensor.detach().as_strided(shape, strides)
+    copy = view.new_empty(shape)
+    return (copy, view) if is_output else (copy.copy_(view), None)
+
+
+class Trial:
+    """The tensors of a known-answer run, and the answers that the process group gives.
+
+    The calls are ragged, and cover both types and both layouts of the weight. Their sums are
+    of small integers, and so are exact in any order.
+    """
+
+    def __init__(self, group: Group, device: str) -> None:
+        self._group, self._device = group, device
+        self._generator = torch.Generator().manual_seed(group.rank)
+        gather = {"gather_dim": 0, "gather_index": 0, "gather_output": True}
+        scatter = {"scatter_dim": 0, "reduce_op": "sum"}
+        self._calls: dict[str, dict[str, Any]] = {
+            "allgather_matmul": self._arguments(19, torch.bfloat16) | gather,
+            "matmul_reduce_scatter": self._arguments(19 * group.size, torch.float16) | scatter,
+            "matmul_allreduce": self._arguments(19, torch.float16) | {"reduce_op": "sum"},
+        }
+        self._answers = [
+            (operator, answer.cpu().float())
+            for operator, arguments in self._calls.items()
+            for answer in _serial.compute(group, operator, arguments, arguments["a"])
+        ]
+        self._results: list[Tensor] = []
+
+    def operands(self, operator: str) -> list[tuple[int, str, torch.Size, tuple[int, ...]]]:
+        tensors = (self._calls[operator][name] for name in ("a", "b", "bias"))
+        return [
+            (x.data_ptr(), str(x.dtype).removeprefix("torch."), x.shape, x.stride())
+            for x in tensors
+        ]
+
+    def allocate(self, shape: list[int], dtype: str) -> int:
+        result = torch.full(shape, torch.nan, dtype=getattr(torch, dtype), device=self._device)
+        self._results.append(result)
+        return result.data_ptr()
+
+    def verdict(self, flaw: str | None) -> str | None:
+        """What went wrong, on every rank if it did on any."""
+        for result, (operator, answer) in zip(self._results, self._answers, strict=False):
+            if not torch.equal(result.cpu().float(), answer):
+                flaw = flaw or f"{operator} gave a wrong result"
+        failures = torch.tensor([float(flaw is not None)], device=self._device)
+        dist.all_reduce(failures, group=self._group.process_group)
+        if failures.item() == 0:
+            return None
+        return f"the NPU kernel failed its known-answer run: {flaw or 'another rank says how'}"
+
+    def _arguments(self, rows: int, dtype: torch.dtype) -> dict[str, Any]:
+        def integers(*shape: int) -> Tensor:
+            values = torch.randint(-1, 2, shape, generator=self._generator, device="cpu")
+            return values.to(dtype).to(self._device)
+
+        b = integers(40, 72).t() if dtype == torch.bfloat16 else integers(72, 40)
+        return {"a": integers(rows, 72), "b": b, "bias": integers(40)}

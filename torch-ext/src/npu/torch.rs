@@ -1,0 +1,86 @@
+//! What torch does for the Ascend executor: it lends its stream, and makes tensors contiguous.
+
+use std::ffi::c_void;
+
+use cxx::UniquePtr;
+use pyo3::prelude::*;
+use shmem_ops::executor::ascend::Framework;
+use shmem_ops::layout::View;
+use shmem_ops::tensor::Device;
+
+use crate::bridge::ffi;
+use crate::python::{self, attached};
+use crate::tensors;
+
+/// Runs `body` with the interpreter. The executor takes errors as text.
+pub fn ask<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, String> {
+    attached(body).map_err(|error| error.to_string())
+}
+
+pub fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+    py.import("shmem_ops._npu")
+}
+
+/// torch's part in one call.
+pub struct Torch<'a> {
+    device: Device,
+    tensors: Vec<&'a UniquePtr<ffi::Tensor>>,
+    /// Each stand-in, and for an output, the view that it has yet to be copied to.
+    copies: Vec<(Py<PyAny>, Option<Py<PyAny>>)>,
+}
+
+impl<'a> Torch<'a> {
+    /// For a call whose views are of `tensors`.
+    pub fn new(device: Device, tensors: Vec<&'a UniquePtr<ffi::Tensor>>) -> Self {
+        Self { device, tensors, copies: Vec::new() }
+    }
+
+    /// For a call that needs no stand-ins.
+    pub fn on(device: Device) -> Self {
+        Self::new(device, Vec::new())
+    }
+}
+
+impl Framework for Torch<'_> {
+    fn stand_in(
+        &mut self,
+        view: &View,
+        is_output: bool,
+        is_needed: bool,
+    ) -> Result<Option<*mut u8>, String> {
+        // We made the outputs, so only an input can be in one of torch_npu's private formats.
+        if is_output && !is_needed {
+            return Ok(None);
+        }
+        let is_source = |tensor: &&&UniquePtr<ffi::Tensor>| {
+            tensors::describe("", tensor)
+                .is_ok_and(|t| (t.data, t.dtype.elem) == (view.data, view.elem))
+        };
+        let Some(tensor) = self.tensors.iter().find(is_source) else { return Ok(None) };
+        let levels = view.rows.levels().iter().chain(view.cols.levels());
+        let (shape, strides): (Vec<_>, Vec<_>) = levels.map(|l| (l.len, l.stride_elems)).unzip();
+        ask(|py| {
+            let arguments = (python::lend(py, tensor)?, shape, strides, is_output, is_needed);
+            let made = helpers(py)?.call_method1("stand_in", arguments)?;
+            let Some((copy, target)) = made.extract::<Option<(Py<PyAny>, _)>>()? else {
+                return Ok(None);
+            };
+            let address: usize = copy.call_method0(py, "data_ptr")?.extract(py)?;
+            self.copies.push((copy, target));
+            Ok(Some(address as *mut u8))
+        })
+    }
+
+    fn stream(&mut self) -> Result<*mut c_void, String> {
+        let Some(index) = self.device.index else { return Ok(std::ptr::null_mut()) };
+        let handle: usize = ask(|py| helpers(py)?.call_method1("stream", (index,))?.extract())?;
+        Ok(handle as *mut c_void)
+    }
+
+    fn copy_back(&mut self) -> Result<(), String> {
+        self.copies.iter().try_for_each(|(copy, target)| match target {
+            Some(target) => ask(|py| target.call_method1(py, "copy_", (copy,)).map(drop)),
+            None => Ok(()),
+        })
+    }
+}
