@@ -4,7 +4,6 @@ import importlib
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -62,17 +61,15 @@ class Trial:
     def __init__(self, group: Group, device: str) -> None:
         self._group, self._device = group, device
         self._generator = torch.Generator().manual_seed(group.rank)
-        gather = {"gather_dim": 0, "gather_index": 0, "gather_output": True}
-        scatter = {"scatter_dim": 0, "reduce_op": "sum"}
-        self._calls: dict[str, dict[str, Any]] = {
-            "allgather_matmul": self._arguments(19, torch.bfloat16) | gather,
-            "matmul_reduce_scatter": self._arguments(19 * group.size, torch.float16) | scatter,
-            "matmul_allreduce": self._arguments(19, torch.float16) | {"reduce_op": "sum"},
+        self._calls = {
+            "allgather_matmul": self._arguments(19, torch.bfloat16),
+            "matmul_reduce_scatter": self._arguments(19 * group.size, torch.float16),
+            "matmul_allreduce": self._arguments(19, torch.float16),
         }
         self._answers = [
             (operator, answer.cpu().float())
             for operator, arguments in self._calls.items()
-            for answer in _serial.compute(group, operator, arguments, arguments["a"])
+            for answer in _serial.answers(group, operator, arguments)
         ]
         self._results: list[Tensor] = []
 
@@ -99,7 +96,7 @@ class Trial:
             return None
         return f"the NPU kernel failed its known-answer run: {flaw or 'another rank says how'}"
 
-    def _arguments(self, rows: int, dtype: torch.dtype) -> dict[str, Any]:
+    def _arguments(self, rows: int, dtype: torch.dtype) -> dict[str, Tensor]:
         def integers(*shape: int) -> Tensor:
             values = torch.randint(-1, 2, shape, generator=self._generator, device="cpu")
             return values.to(dtype).to(self._device)

@@ -36,7 +36,7 @@ def run(
 ) -> None:
     """Fills ``results``, and warns the first time that ``reason`` is the cause."""
     first = results[0] if results else next(iter(arguments.values()))
-    values = compute(group, operator, arguments, first)
+    values = _compute(group, operator, arguments, first)
     with torch.no_grad():
         for result, value in zip(results, values, strict=False):
             result.copy_(value)
@@ -46,7 +46,14 @@ def run(
         warnings.warn(f"shmem-ops is running calls serially: {reason}", RuntimeWarning, 3)
 
 
-def compute(group: Group, operator: str, arguments: dict[str, Any], like: Tensor) -> list[Tensor]:
+def answers(group: Group, operator: str, arguments: dict[str, Any]) -> list[Tensor]:
+    """What a valid call should return, to check a fused one by. It may leave defaults out."""
+    schema = getattr(torch.ops.shmem, operator).default._schema
+    defaults = {one.name: one.default_value for one in schema.arguments if one.name != "group"}
+    return _compute(group, operator, defaults | arguments, next(iter(arguments.values())))
+
+
+def _compute(group: Group, operator: str, arguments: dict[str, Any], like: Tensor) -> list[Tensor]:
     """The results, not yet rounded, of a call whose first has the type and device of ``like``."""
     with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
         return _OPERATORS[operator](group.process_group, like.dtype, **arguments)

@@ -4,6 +4,7 @@ Each rank multiplies M x K by K x N, with the weight stored as [N, K]. M counts 
 For MoE, M tokens each go to 2 experts, with 8 experts a rank. int8 races bfloat16. A plain
 collective's size is that of its input or its result, whichever is larger.
 Times are medians of the slowest rank's, and ratios are medians of the rounds' own ratios.
+On NPUs, serial is HCCL plus matmul, and the vendor is torch_npu's own fused operator.
 """
 
 import argparse
@@ -16,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
-from shmem_ops import _native
+from shmem_ops import _native, _npu
 from shmem_ops._cli import launch, rivals, timing, workloads
-from shmem_ops._cli.workloads import DENSE, OPERATORS, PLAIN, Shape, Workload
+from shmem_ops._cli.workloads import CPU_ONLY, DENSE, OPERATORS, PLAIN, Shape, Workload
 
 Row = dict[str, Any]
 
@@ -42,6 +43,7 @@ _COLUMNS = [
     ("matmul_us", "matmul us", ".1f"),
     ("over_matmul", "/ matmul", ".2f"),
     ("over_bf16", "/ bf16", ".2f"),
+    ("over_vendor", "/ vendor", ".2f"),
     ("speedup", "speed-up", ".2f"),
     ("gflops", "GFLOP/s", ".0f"),
     ("of_peak", "of peak", ".0%"),
@@ -50,6 +52,7 @@ _COLUMNS = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     launch.add_arguments(parser)
+    launch.add_device_argument(parser)
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     parser.add_argument("--op", choices=OPERATORS, help="operators (all)", **many)
     parser.add_argument(
@@ -72,7 +75,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     if not _chosen(options):
-        raise SystemExit("no operator takes those options: int8 is for " + ", ".join(DENSE))
+        raise SystemExit(
+            f"no operator takes those options: int8 is for {', '.join(DENSE)}; "
+            f"it and {', '.join(CPU_ONLY)} are for --device cpu"
+        )
+    launch.refuse_twin()
     launch.on_ranks(_bench, options)
 
 
@@ -81,6 +88,8 @@ def _chosen(options: argparse.Namespace) -> list[tuple[str, str]]:
     given = {False: options.shape, True: options.bytes}
     usual = [name for name in OPERATORS if given[name in PLAIN] or not any(given.values())]
     pairs = itertools.product(options.dtype or ["bfloat16"], options.op or usual)
+    if options.device == "npu":
+        return [(dtype, name) for dtype, name in pairs if dtype != "int8" and name not in CPU_ONLY]
     return [(dtype, name) for dtype, name in pairs if dtype != "int8" or name in DENSE]
 
 
@@ -95,11 +104,12 @@ def _shape(text: str) -> Shape:
 def _bench(options: argparse.Namespace) -> None:
     torch.manual_seed(dist.get_rank())
     say = (lambda _: None) if options.json else launch.say
+    on_npu = options.device == "npu"
     setup = {
         "ranks": dist.get_world_size(),
         "threads": options.threads,
-        "device": "cpu",
-        "engine": _native.engines()[0],
+        "device": options.device,
+        "engine": _npu.torch_npu().npu.get_device_name() if on_npu else _native.engines()[0],
         "backend": dist.get_backend(),
         "torch": torch.__version__,
     }
@@ -108,9 +118,12 @@ def _bench(options: argparse.Namespace) -> None:
     shapes, sizes_bytes = options.shape or SUITE, options.bytes or SIZES_BYTES
     for dtype, operator in _chosen(options):
         rows: list[Row] = []
-        for workload in workloads.of(operator, getattr(torch, dtype), shapes, sizes_bytes):
+        kind = getattr(torch, dtype)
+        for workload in workloads.of(operator, kind, shapes, sizes_bytes, options.device):
             rows.append(_measure(operator, dtype, workload, options))
-            columns = [column for column in _COLUMNS if column[0] in rows[0]]
+            # The vendor takes only some shapes, and they need not include the first.
+            keys = {*rows[0], *(["over_vendor"] if on_npu and operator in DENSE else [])}
+            columns = [column for column in _COLUMNS if column[0] in keys]
             if len(rows) == 1:
                 heading = f"{'size' if operator in PLAIN else 'M,K,N':>22}"
                 say(f"\n{operator}, {dtype}\n{heading}" + "".join(f"{c[1]:>11}" for c in columns))
@@ -144,10 +157,12 @@ def _measure(operator: str, dtype: str, workload: Workload, options: argparse.Na
     rivals.check(operator, got, expected)
     del got, expected
 
-    has_peak = "matmul" in workload.yardsticks
+    on_npu = options.device == "npu"
+    has_peak = "matmul" in workload.yardsticks and not on_npu
     peak_before = _native.peak_gflops(dtype) if has_peak else 0.0
     contenders = {"fused": workload.fused, "serial": workload.serial, **workload.yardsticks}
-    times = timing.race(contenders, options.rounds)
+    drain = _npu.torch_npu().npu.synchronize if on_npu else lambda: None
+    times = timing.race(contenders, options.rounds, drain)
     row = {
         **{"operator": operator, "dtype": dtype, **workload.sizes},
         "fused": shmem_ops.stats()[operator]["fused"] > fused_before,

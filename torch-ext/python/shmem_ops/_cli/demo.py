@@ -20,6 +20,7 @@ add_arguments = launch.add_arguments
 
 
 def run(options: argparse.Namespace) -> None:
+    launch.refuse_twin()
     launch.on_ranks(_demo, options)
 
 

@@ -1,6 +1,7 @@
 """Runs a command on several ranks: those of ``torchrun``, or new local processes."""
 
 import argparse
+import importlib.util
 import os
 import tempfile
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, start_processes
+
+from shmem_ops import _npu
 
 Body = Callable[[argparse.Namespace], None]
 
@@ -27,12 +30,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, default=1, help="threads for each rank (1)")
 
 
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", choices=["cpu", "npu"], default="cpu", help="where to run, one NPU a rank (cpu)"
+    )
+
+
+def is_twin() -> bool:
+    return os.environ.get("SHMEM_OPS_BACKEND", "").strip().lower() == "twin"
+
+
+def refuse_twin() -> None:
+    """For the commands that print times."""
+    if is_twin():
+        raise SystemExit("SHMEM_OPS_BACKEND is twin, but the twin's times say nothing of an NPU's")
+
+
 def rank_count(options: argparse.Namespace) -> int:
     return int(os.environ["WORLD_SIZE"]) if _under_launcher() else int(options.ranks)
 
 
 def on_ranks(body: Body, options: argparse.Namespace) -> None:
     """Calls ``body`` on every rank, with the default process group ready."""
+    if _on_npus(options) and is_twin():
+        raise SystemExit("--device is npu, but SHMEM_OPS_BACKEND=twin is for CPU tensors")
+    if _on_npus(options) and not importlib.util.find_spec("torch_npu"):
+        raise SystemExit("--device is npu, but torch_npu is not installed")
     if _under_launcher():
         _rank_main(int(os.environ.get("LOCAL_RANK", os.environ["RANK"])), body, options, None)
         return
@@ -52,18 +75,25 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+def _on_npus(options: argparse.Namespace) -> bool:
+    return vars(options).get("device") == "npu"
+
+
 def _under_launcher() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def _rank_main(index: int, body: Body, options: argparse.Namespace, store: Path | None) -> None:
-    # Before the process group starts its threads, which inherit the affinity.
-    _pin(index, int(os.environ.get("LOCAL_WORLD_SIZE", rank_count(options))), options.threads)
+    if _on_npus(options):
+        _npu.torch_npu().npu.set_device(index)
+    else:
+        # Before the process group starts its threads, which inherit the affinity.
+        _pin(index, int(os.environ.get("LOCAL_WORLD_SIZE", rank_count(options))), options.threads)
     torch.set_num_threads(options.threads)
     own: dict[str, Any] = {}
     if store is not None:
         own = {"init_method": store.as_uri(), "rank": index, "world_size": options.ranks}
-    dist.init_process_group("gloo", **own)
+    dist.init_process_group("cpu:gloo,npu:hccl" if _on_npus(options) else "gloo", **own)
     body(options)
     dist.barrier()
     dist.destroy_process_group()

@@ -1,8 +1,14 @@
 """What users write without us: the process group's collective, and torch's matmul."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from shmem_ops import _npu
 
 # torch is renaming these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -102,6 +108,31 @@ class Experts:
         arrivals = x.new_empty(sum(received), x.shape[1])
         dist.all_to_all_single(arrivals, x, received, sent)
         return arrivals
+
+
+def vendor(operator: str, a: Tensor, b: Tensor) -> Callable[[], object] | None:
+    """torch_npu's own fused operator on these operands, if it accepts them on every rank."""
+    torch_npu, ranks = _npu.torch_npu(), dist.get_world_size()
+    name, *sizes = {
+        "allgather_matmul": ("npu_all_gather_base_mm", ranks),
+        "matmul_reduce_scatter": ("npu_mm_reduce_scatter_base", ranks),
+        "matmul_allreduce": ("npu_mm_all_reduce_base",),
+    }[operator]
+    call = functools.partial(getattr(torch_npu, str(name)), a, b, _hccl_name(a.device), *sizes)
+    refusals = torch.zeros(1)
+    try:
+        call()
+        # Its checks may run on the task queue's thread.
+        torch_npu.npu.synchronize()
+    except RuntimeError:
+        refusals += 1
+    dist.all_reduce(refusals)
+    return None if refusals else call
+
+
+def _hccl_name(device: torch.device) -> str:
+    backend: Any = dist.distributed_c10d._get_default_group()._get_backend(device)
+    return str(backend.get_hccl_comm_name(dist.get_rank()))
 
 
 def check(name: str, fused: Tensor, serial: Tensor) -> float:

@@ -12,19 +12,26 @@ import torch.distributed as dist
 _SAMPLE_S = 0.02
 
 
-def race(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """Each contender's seconds a call in each round, on the rank that was slowest."""
+def race(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    drain: Callable[[], object] = lambda: None,
+) -> dict[str, list[float]]:
+    """Each contender's seconds a call in each round, on the rank that was slowest.
+
+    ``drain`` waits for a device to finish what the calls have queued.
+    """
     repeats = {}
     for name, call in contenders.items():
         call()
-        repeats[name] = math.ceil(_SAMPLE_S / _sample(call, 1))
+        repeats[name] = math.ceil(_SAMPLE_S / _sample(call, 1, drain))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     for index in range(rounds):
         # Whoever runs first inherits the caches of the last, so they take turns at it.
         first = index % len(names)
         for name in names[first:] + names[:first]:
-            times[name].append(_sample(contenders[name], repeats[name]))
+            times[name].append(_sample(contenders[name], repeats[name], drain))
     return times
 
 
@@ -32,11 +39,13 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     return statistics.median(n / d for n, d in zip(numerators, denominators, strict=True))
 
 
-def _sample(call: Callable[[], object], repeats: int) -> float:
+def _sample(call: Callable[[], object], repeats: int, drain: Callable[[], object]) -> float:
+    drain()
     dist.barrier()
     start = time.perf_counter()
     for _ in range(repeats):
         call()
+    drain()
     slowest_s = torch.tensor((time.perf_counter() - start) / repeats, dtype=torch.float64)
     dist.all_reduce(slowest_s, dist.ReduceOp.MAX)
     return slowest_s.item()

@@ -19,6 +19,8 @@ ALL_TO_ALL = ["alltoall_matmul", "matmul_alltoall"]
 MOE = ["alltoallv_grouped_matmul", "grouped_matmul_alltoallv"]
 PLAIN = ["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "kv_shuffle"]
 OPERATORS = DENSE + ALL_TO_ALL + MOE + PLAIN
+# These run serially on an NPU, as int8 does, so there they have nothing to race.
+CPU_ONLY = [*MOE, "kv_shuffle"]
 
 _EXPERTS, _TOP_K = 8, 2
 # Expert i is chosen in proportion to 1 / (i + 1) to this power.
@@ -38,25 +40,27 @@ class Workload:
 
 
 def of(
-    operator: str, dtype: torch.dtype, shapes: list[Shape], sizes_bytes: list[int]
+    operator: str, dtype: torch.dtype, shapes: list[Shape], sizes_bytes: list[int], device: str
 ) -> Iterator[Workload]:
     """The operator's workloads, each made only when it is due."""
     if operator in PLAIN:
-        build = _shuffle if operator == "kv_shuffle" else partial(collective, operator)
+        build = (
+            _shuffle if operator == "kv_shuffle" else partial(collective, operator, device=device)
+        )
         return (build(dtype, size_bytes) for size_bytes in sizes_bytes)
     shapes = [(_even(m), k, n) for m, k, n in shapes]
     if operator in MOE:
         return (_moe(operator, dtype, shape, routing) for routing in _ROUTINGS for shape in shapes)
     if dtype == torch.int8:
         return (_int8(operator, shape) for shape in shapes)
-    return (_product(operator, dtype, shape) for shape in shapes)
+    return (_product(operator, dtype, shape, device) for shape in shapes)
 
 
-def collective(operator: str, dtype: torch.dtype, size_bytes: int) -> Workload:
+def collective(operator: str, dtype: torch.dtype, size_bytes: int, device: str = "cpu") -> Workload:
     """The size is that of the input or the result, whichever is larger."""
     elems = _even(-(-size_bytes // dtype.itemsize))
-    x = torch.randn(elems // dist.get_world_size() if operator == "all_gather" else elems).to(dtype)
-    return _pair({"bytes": elems * dtype.itemsize}, operator, x)
+    x = torch.randn(elems // dist.get_world_size() if operator == "all_gather" else elems)
+    return _pair({"bytes": elems * dtype.itemsize}, operator, x.to(device, dtype))
 
 
 def _pair(sizes: dict[str, Any], operator: str, *arguments: Any) -> Workload:
@@ -64,16 +68,18 @@ def _pair(sizes: dict[str, Any], operator: str, *arguments: Any) -> Workload:
     return Workload(sizes, partial(fused, *arguments), partial(serial, *arguments))
 
 
-def _product(operator: str, dtype: torch.dtype, shape: Shape) -> Workload:
+def _product(operator: str, dtype: torch.dtype, shape: Shape, device: str) -> Workload:
     (m, k, n), ranks = shape, dist.get_world_size()
     k = _even(k) if operator == "alltoall_matmul" else k
     n = _even(n) if operator == "matmul_alltoall" else n
-    whole, b = torch.randn(m, k).to(dtype), _weight(dtype, n, k)
+    whole, b = torch.randn(m, k).to(device, dtype), _weight(dtype, n, k).mT.to(device).mT
     a = whole[: m // ranks] if operator == "allgather_matmul" else whole
     if operator == "alltoall_matmul":
         a = whole.view(ranks * m, k // ranks)
     workload = _pair({"m": m, "k": k, "n": n}, operator, a, b)
     workload.yardsticks, workload.flops = {"matmul": partial(torch.matmul, whole, b)}, 2 * m * k * n
+    if device == "npu" and operator in DENSE and (vendor := rivals.vendor(operator, a, b)):
+        workload.yardsticks["vendor"] = vendor
     return workload
 
 

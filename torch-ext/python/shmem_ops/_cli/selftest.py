@@ -1,0 +1,141 @@
+"""Check every operator against its serial version, and print a report to send us.
+
+The exit status is 1 if a result is wrong, a call fails, or no call runs fused.
+"""
+
+import argparse
+import itertools
+import os
+import platform
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import shmem_ops
+from shmem_ops import _groups, _npu, _serial
+from shmem_ops._cli import launch, rivals
+
+Arguments = dict[str, Any]
+
+# Rows for each rank, K and N: one row, ragged sides, and many tiles.
+_SHAPES = [(1, 64, 64), (33, 130, 67), (256, 512, 384)]
+# A stride that no single copy into L1 can take.
+_LONG_STRIDE_ELEMS = 66_000
+_SETTINGS = ("SHMEM_", "ASCEND_HOME_PATH", "HCCL_", "TASK_QUEUE_ENABLE")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    launch.add_arguments(parser)
+    launch.add_device_argument(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    # A hang should end in a report, long before the process group's half an hour.
+    os.environ.setdefault("SHMEM_OPS_TIMEOUT_S", "120")
+    launch.on_ranks(_selftest, options)
+
+
+@torch.inference_mode()
+def _selftest(options: argparse.Namespace) -> None:
+    torch.manual_seed(dist.get_rank())
+    for name, value in _setup(options.device).items():
+        launch.say(f"{name:>20}: {value}")
+    launch.say("")
+    counts = dict.fromkeys(["fused", "serial", "FAILED"], 0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for operator, label, arguments in _cases(options.device):
+            path, flaw = _check(operator, arguments)
+            counts[path] += 1
+            launch.say(f"{path:>8}  {operator:<26}{label}{flaw}")
+    launch.say("")
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        launch.say(f"warning: {message}")
+    summary = "{fused} right and fused, {serial} right but serial, {FAILED} failed".format(**counts)
+    launch.say(summary)
+    # So that no rank ends the run before the report is out.
+    dist.all_reduce(torch.zeros(1))
+    if counts["FAILED"] or not counts["fused"]:
+        raise RuntimeError(f"the self-test did not pass: {summary}")
+
+
+def _setup(device: str) -> dict[str, object]:
+    setup: dict[str, object] = {
+        "shmem-ops": shmem_ops.__version__,
+        "torch": torch.__version__,
+        "python": f"{platform.python_version()} on {platform.platform()}",
+        "ranks": f"{dist.get_world_size()} over {dist.get_backend()}",
+        "device": "the twin (a host model, not an NPU)" if launch.is_twin() else device,
+    }
+    if device == "npu":
+        torch_npu = _npu.torch_npu()
+        setup |= {"device": torch_npu.npu.get_device_name(), "torch_npu": torch_npu.__version__}
+    return setup | {key: value for key, value in os.environ.items() if key.startswith(_SETTINGS)}
+
+
+def _check(operator: str, arguments: Arguments) -> tuple[str, str]:
+    """How the call ran, or FAILED with what went wrong on the first rank where anything did."""
+    # Each side gets its own copy of what it writes.
+    caches = {name: x.clone() for name, x in arguments.items() if name.endswith("_cache")}
+    expected = _serial.answers(_groups.resolve(""), operator, arguments | caches)
+
+    fused_before, flaw = shmem_ops.stats()[operator]["fused"], ""
+    try:
+        got = getattr(torch.ops.shmem, operator)(**arguments)
+        results = [got] if isinstance(got, Tensor) else got or [arguments[name] for name in caches]
+        for result, answer in zip(results, expected or caches.values(), strict=True):
+            rivals.check("it", result.cpu(), answer.cpu())
+    except RuntimeError as error:
+        flaw = f": on rank {dist.get_rank()}, {error}"
+    flaws: list[Any] = [""] * dist.get_world_size()
+    dist.all_gather_object(flaws, flaw)
+    if any(flaws):
+        return "FAILED", next(filter(None, flaws))
+    return "fused" if shmem_ops.stats()[operator]["fused"] > fused_before else "serial", ""
+
+
+def _cases(device: str) -> Iterator[tuple[str, str, Arguments]]:
+    for (m, k, n), dtype in itertools.product(_SHAPES, [torch.bfloat16, torch.float16]):
+        label = f"{str(dtype).removeprefix('torch.')} {m},{k},{n}"
+        for operator, arguments in _calls(m, k, n, torch.empty(0, dtype=dtype, device=device)):
+            yield operator, label, arguments
+
+    like = torch.empty(0, dtype=torch.bfloat16, device=device)
+    for operator, arguments in itertools.islice(_calls(33, 130, 67, like), 3):
+        a, b = arguments["a"], arguments["b"]
+        yield operator, "no bias, row-major weight", {"a": a, "b": b.contiguous()}
+        yield operator, "8 chunks", arguments | {"comm_turn": 8}
+        spread = a.new_empty(len(a), _LONG_STRIDE_ELEMS)[:, : a.shape[1]].copy_(a)
+        yield operator, f"rows {_LONG_STRIDE_ELEMS} apart", arguments | {"a": spread}
+
+
+def _calls(m: int, k: int, n: int, like: Tensor) -> Iterator[tuple[str, Arguments]]:
+    """A call of each operator, with `m` rows for each rank."""
+    ranks = dist.get_world_size()
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape).to(like)
+
+    def matmul(rows: int, depth: int = k, cols: int = n) -> Arguments:
+        weight = random(cols, depth) / depth**0.5
+        return {"a": random(rows, k), "b": weight.t(), "bias": random(cols)}
+
+    yield "allgather_matmul", matmul(m)
+    yield "matmul_reduce_scatter", matmul(ranks * m)
+    yield "matmul_allreduce", matmul(ranks * m)
+    yield "alltoall_matmul", matmul(ranks * m, depth=ranks * k)
+    yield "matmul_alltoall", matmul(m, cols=ranks * n)
+    for operator in ("all_gather", "reduce_scatter", "all_reduce", "all_to_all"):
+        yield operator, {"x": random(ranks * m, k)}
+    counts = {"send_counts": [m, 1] * ranks, "recv_counts": [m, 1] * ranks}
+    for operator in ("alltoallv_grouped_matmul", "grouped_matmul_alltoallv"):
+        yield operator, {"a": random(ranks * (m + 1), k), "b": random(2, k, n) / k**0.5, **counts}
+    # Each even rank sends to the next, if there is one.
+    table = [[rank ^ 1 if rank ^ 1 < ranks else -1, rank % 2] for rank in range(ranks)]
+    lists = {"shuffle_table": table, "src_blocks": [0, 2], "dst_blocks": [3, 1]}
+    caches = {"k_cache": random(4, m, k), "v_cache": random(4, m, n)}
+    yield "kv_shuffle", caches | {name: torch.tensor(values) for name, values in lists.items()}
