@@ -161,6 +161,20 @@ def test_a_rank_that_destroys_the_group_instead_of_calling(connected):
     ranks.run(2, body, timeout_s=HOUR_S, deadline_s=30)
 
 
+def test_an_earlier_group_in_the_same_store_is_not_taken_for_this_one():
+    def body(rank):
+        good_call()
+        dist.barrier()
+        # As after a restart: rank 1's closed socket is on record, and it is slow to come back.
+        shmem_ops._native.release(None)
+        dist.barrier()
+        time.sleep(0.8 * rank)
+        shmem_ops._groups._enrol(dist.group.WORLD)
+        good_call()
+
+    ranks.run(2, body, deadline_s=30)
+
+
 def test_a_rank_that_has_done_its_part_may_die():
     death = Moment()
 
