@@ -4,6 +4,7 @@ Every run is seeded, and bounded in count and in time. `test_soak.py` runs short
 """
 
 import argparse
+import ctypes
 import gc
 import os
 import random
@@ -73,6 +74,8 @@ class Exact:
 class Footprint:
     def __init__(self):
         gc.collect()
+        # The allocator keeps what the test's own tensors freed, which is no leak.
+        ctypes.CDLL(None).malloc_trim(0)
         # A thread that has been joined stays listed for a moment.
         time.sleep(0.05)
         self.threads, self.descriptors = len(os.listdir("/proc/self/task")), len(descriptors())
