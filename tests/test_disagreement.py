@@ -118,10 +118,10 @@ def test_nobody_waits_for_a_late_rank_to_learn_of_a_disagreement():
 def test_a_rank_that_is_busy_with_its_own_rows_notices_too():
     def body(rank):
         good_call()
-        # Minutes of arithmetic before rank 0 first needs anything from its peer.
-        b = ones(1, 1).expand(1 << 12, 1 << 20) if rank == 0 else ones(1 << 12, 1)
+        # Hundreds of tiles before rank 0 first needs anything from its peer.
+        b = ones(1, 1).expand(256, 1 << 23) if rank == 0 else ones(256, 1)
         with raises_soon("ranks disagree"):
-            shmem_ops.allgather_matmul(ones(16, 1 << 12), b)
+            shmem_ops.allgather_matmul(ones(16, 256), b)
         good_call()
 
     ranks.run(2, body)
