@@ -8,7 +8,7 @@
 use super::Builder;
 use super::lanes::Pool;
 use crate::plan::{Event, Flag};
-use crate::{Block, Buffer, Matrix, Region, Stage};
+use crate::{Block, Buffer, Matrix, Operand, Region, Stage};
 
 /// Who reads a channel's messages.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,6 +60,16 @@ impl Builder<'_> {
         let align_bytes = self.profile.stage_align_bytes;
         (self.profile.bank_bytes - self.staging_bytes) / stages.sum::<usize>() / align_bytes
             * align_bytes
+    }
+
+    /// The best size for a message of whole or partial rows of `rows`. Around a matmul it holds a
+    /// chunk of them, or a peer would starve each time that this rank's core is multiplying.
+    pub fn message_elems(&self, routes: &[Route], rows: Region) -> usize {
+        let (profile, elem_bytes) = (self.profile, rows.elem.size_bytes());
+        let chunk_rows = self.optional(Operand::B).map_or(0, |_| profile.chunk_rows);
+        let best_elems =
+            (profile.chunk_bytes / elem_bytes).max(chunk_rows.saturating_mul(rows.width()));
+        best_elems.min(self.message_limit_bytes(routes) / elem_bytes)
     }
 
     /// Opens a channel for `rounds` messages, each no larger than `message`.

@@ -48,8 +48,8 @@ pub fn after_matmul(plan: &mut Builder) {
 fn exchange_rows(plan: &mut Builder, place: impl Fn(usize, Block) -> Region) {
     let x = plan.operand(Operand::A);
     let shard = Block::sized(x.height() / plan.ranks(), x.width());
-    let limit_bytes = plan.message_limit_bytes(&[Route::Unicast]).min(plan.profile.chunk_bytes);
-    let grid = Grid::for_copies(shard, limit_bytes / x.elem.size_bytes(), plan.profile.granule);
+    let grid =
+        Grid::for_copies(shard, plan.message_elems(&[Route::Unicast], x), plan.profile.granule);
     let channel = plan.channel(Route::Unicast, grid.largest(x.elem), grid.count());
     for (round, chunk) in grid.blocks().enumerate() {
         let chunk_for = |rank| x.part(chunk.down(rank * shard.rows.len));

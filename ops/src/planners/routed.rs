@@ -43,8 +43,7 @@ fn exchange(plan: &mut Builder, routing: &Routing, src: Region, dst: Region, exc
     if src.width() == 0 {
         return;
     }
-    let limit_bytes = plan.message_limit_bytes(&vec![Route::Unicast; exchanges]);
-    let limit_elems = limit_bytes.min(plan.profile.chunk_bytes) / src.elem.size_bytes();
+    let limit_elems = plan.message_elems(&vec![Route::Unicast; exchanges], src);
     let strips = Cut::new(src.width(), limit_elems, 1, plan.profile.granule);
     let (rows, cols) = (limit_elems / strips.longest(), strips.longest());
     let loads_of = |lists: &[Vec<Span>]| lists.iter().map(|list| loads(list, rows)).collect();
