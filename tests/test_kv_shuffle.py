@@ -12,34 +12,33 @@ from test_exchanges import on_both_paths, on_ranks
 TABLE = [[2, 1], [-1, 0], [0, 0], [4, 0], [3, 1]]
 
 
+def check_blocks(rank):
+    cases = [
+        ((2, 3), (2, 5), torch.bfloat16, contiguous, 4),
+        ((), (0,), torch.float32, stepped, 3),
+        ((4, 2), (4, 2), torch.int8, transposed, 0),
+        ((4, 2), (4, 2), torch.float8_e4m3fn, transposed, 6),
+        ((3, 50_000), (9000,), torch.float32, contiguous, 5),
+    ]
+    for k_block, v_block, dtype, layout, count in cases:
+        # Each rank has its own number of blocks, and each pair its own lists.
+        before = [[integers(8 + r, *b, dtype=dtype) for b in (k_block, v_block)] for r in range(5)]
+        lists = [(torch.randint(8, (n,)), torch.randperm(8)[:n]) for n in (count, count + 1)]
+        src, dst = lists[rank > 2]
+        caches = [layout(cache.clone()) for cache in before[rank]]
+        shmem_ops.kv_shuffle(*caches, torch.tensor(TABLE), src, dst.int())
+
+        partner, receives = TABLE[rank]
+        for index, cache in enumerate(caches):
+            expected = before[rank][index].float()
+            if receives:
+                expected[dst] = before[partner][index].float()[src]
+            assert_same(cache.float(), expected, (rank, k_block))
+
+
 @on_both_paths
 def test_blocks_land_where_they_are_named(path):
-    def body(rank):
-        cases = [
-            ((2, 3), (2, 5), torch.bfloat16, contiguous, 4),
-            ((), (0,), torch.float32, stepped, 3),
-            ((4, 2), (4, 2), torch.int8, transposed, 0),
-            ((4, 2), (4, 2), torch.float8_e4m3fn, transposed, 6),
-            ((3, 50_000), (9000,), torch.float32, contiguous, 5),
-        ]
-        for k_block, v_block, dtype, layout, count in cases:
-            # Each rank has its own number of blocks, and each pair its own lists.
-            before = [
-                [integers(8 + r, *b, dtype=dtype) for b in (k_block, v_block)] for r in range(5)
-            ]
-            lists = [(torch.randint(8, (n,)), torch.randperm(8)[:n]) for n in (count, count + 1)]
-            src, dst = lists[rank > 2]
-            caches = [layout(cache.clone()) for cache in before[rank]]
-            shmem_ops.kv_shuffle(*caches, torch.tensor(TABLE), src, dst.int())
-
-            partner, receives = TABLE[rank]
-            for index, cache in enumerate(caches):
-                expected = before[rank][index].float()
-                if receives:
-                    expected[dst] = before[partner][index].float()[src]
-                assert_same(cache.float(), expected, (rank, k_block))
-
-    on_ranks(5, body, path, env={"WORKSPACE_MB": 1})
+    on_ranks(5, check_blocks, path, env={"WORKSPACE_MB": 1})
 
 
 # The rank that errs, what it passes, and what all ranks' errors must say.

@@ -32,9 +32,9 @@ def test_the_report_says_that_the_twin_is_no_npu_and_what_ran_serially():
     done = command("selftest", SHMEM_OPS_BACKEND="twin")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "device: the twin (a host model, not an NPU)" in done.stdout
-    assert operators(done.stdout, "fused") >= set(DENSE)
-    assert "kv_shuffle" in operators(done.stdout, "serial")
-    assert "warning: shmem-ops is running calls serially: the NPU kernel does not" in done.stdout
+    assert operators(done.stdout, "fused") == set(shmem_ops.stats())
+    assert operators(done.stdout, "serial") == set(DENSE)
+    assert "warning: shmem-ops is running calls serially: the NPU kernel multiplies" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import exchanges
 import on_twin
 import ranks
 import shmem_ops
@@ -85,17 +84,6 @@ def test_float32_products_run_serially_and_the_rest_stays_fused():
                 Case(operator, (4, 8), 5).check()
         GOOD.check()
         assert ranks.calls("fused") == 1
-
-    on_twin.run(2, body)
-
-
-def test_routed_calls_run_serially():
-    def body(_rank):
-        torch.manual_seed(0)
-        counts = torch.randint(4, (2, 2, 3))
-        with ranks.expect_path("serial", "does not route rows"):
-            for reference, calls in exchanges.expert_calls(counts, 8, 5, torch.float16):
-                exchanges.check(reference, calls)
 
     on_twin.run(2, body)
 

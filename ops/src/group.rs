@@ -45,7 +45,7 @@ impl Group {
             (Isa::Best, Some(framework)) if shmem_cpu::has_foreign_matrix_unit(elem) => framework,
             _ => shmem_cpu::engines()[0],
         };
-        call.settle(&mut self.team)?;
+        call.settle(|mine| self.team.gather(&call.fingerprint, mine))?;
         self.team.call(&call.fingerprint, |link| {
             let plan = self.plans.get(call.problem(), profile);
             // SAFETY: the plan is a planner's, for these views, and the caller vouches for them.

@@ -5,7 +5,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use shmem_symm::{Error, Result, Team};
+use shmem_symm::{Error, Result};
 
 /// A rank's account of what passes in one direction between it and a peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -35,12 +35,12 @@ pub(crate) struct Pledges {
 const PLEDGE_BYTES: usize = 16;
 
 impl Pledges {
-    /// Succeeds on all ranks if they are making the same call and all pairs agree, or on none.
-    pub fn settle(&self, team: &mut Team, fingerprint: &str) -> Result<()> {
-        let ranks = team.size();
+    /// Succeeds on all ranks if all pairs agree, or on none. `gather` joins every rank's bytes in
+    /// rank order, and fails unless they are making the same call.
+    pub fn settle(&self, gather: impl FnOnce(&[u8]) -> Result<Vec<u8>>) -> Result<()> {
         let words = self.by_peer.as_flattened().iter().flat_map(|one| [one.count, one.checksum]);
         let mine: Vec<_> = words.flat_map(u64::to_le_bytes).collect();
-        let table = team.gather(fingerprint, &mine)?;
+        let (table, ranks) = (gather(&mine)?, self.by_peer.len());
 
         let pledge = |rank: usize, peer: usize, direction: usize| {
             let bytes = &table[((rank * ranks + peer) * 2 + direction) * PLEDGE_BYTES..];

@@ -11,7 +11,6 @@ mod scales;
 use std::fmt;
 
 pub use kv_shuffle::Indices;
-use shmem_symm::Team;
 
 use crate::layout::View;
 use crate::pledges::Pledges;
@@ -135,8 +134,12 @@ impl Call {
     }
 
     /// Checks that all pairs of ranks agree on their routing. It must precede a run of the plan.
-    pub fn settle(&self, team: &mut Team) -> shmem_symm::Result<()> {
-        self.pledges.as_ref().map_or(Ok(()), |pledges| pledges.settle(team, &self.fingerprint))
+    /// `gather` is a call with this one's fingerprint, which joins every rank's bytes.
+    pub fn settle(
+        &self,
+        gather: impl FnOnce(&[u8]) -> shmem_symm::Result<Vec<u8>>,
+    ) -> shmem_symm::Result<()> {
+        self.pledges.as_ref().map_or(Ok(()), |pledges| pledges.settle(gather))
     }
 }
 

@@ -38,9 +38,10 @@ def stream(index: int) -> int:
 
 
 def stand_in(
-    tensor: Tensor, shape: list[int], strides: list[int], is_output: bool, is_needed: bool
+    tensor: Tensor, shape: list[int], strides: list[int], uses: tuple[bool, bool], is_needed: bool
 ) -> tuple[Tensor, Tensor | None] | None:
-    """A contiguous stand-in for a view of ``tensor``, with the view itself if it is an output."""
+    """A contiguous stand-in for a view of ``tensor``, with the view itself if it is written."""
+    is_read, is_written = uses
     is_private = (
         tensor.device.type == "npu" and torch_npu().get_npu_format(tensor) not in _PLAIN_FORMATS
     )
@@ -48,7 +49,11 @@ def stand_in(
         return None
     view = tensor.detach().as_strided(shape, strides)
     copy = view.new_empty(shape)
-    return (copy, view) if is_output else (copy.copy_(view), None)
+    return copy.copy_(view) if is_read else copy, view if is_written else None
+
+
+def upload(data: bytes, device: str) -> Tensor:
+    return torch.tensor(list(data), dtype=torch.uint8, device=device)
 
 
 class Trial:

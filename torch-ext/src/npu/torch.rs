@@ -4,6 +4,7 @@ use std::ffi::c_void;
 
 use cxx::UniquePtr;
 use pyo3::prelude::*;
+use shmem_ops::Operand;
 use shmem_ops::executor::ascend::Framework;
 use shmem_ops::layout::View;
 use shmem_ops::tensor::Device;
@@ -25,7 +26,7 @@ pub fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
 pub struct Torch<'a> {
     device: Device,
     tensors: Vec<&'a UniquePtr<ffi::Tensor>>,
-    /// Each stand-in, and for an output, the view that it has yet to be copied to.
+    /// Each stand-in, and if it is written, the view that it has yet to be copied to.
     copies: Vec<(Py<PyAny>, Option<Py<PyAny>>)>,
 }
 
@@ -45,11 +46,11 @@ impl Framework for Torch<'_> {
     fn stand_in(
         &mut self,
         view: &View,
-        is_output: bool,
+        operand: Operand,
         is_needed: bool,
     ) -> Result<Option<*mut u8>, String> {
         // We made the outputs, so only an input can be in one of torch_npu's private formats.
-        if is_output && !is_needed {
+        if operand.is_output() && !is_needed {
             return Ok(None);
         }
         let is_source = |tensor: &&&UniquePtr<ffi::Tensor>| {
@@ -60,7 +61,8 @@ impl Framework for Torch<'_> {
         let levels = view.rows.levels().iter().chain(view.cols.levels());
         let (shape, strides): (Vec<_>, Vec<_>) = levels.map(|l| (l.len, l.stride_elems)).unzip();
         ask(|py| {
-            let arguments = (python::lend(py, tensor)?, shape, strides, is_output, is_needed);
+            let uses = (!operand.is_output(), operand.is_writable());
+            let arguments = (python::lend(py, tensor)?, shape, strides, uses, is_needed);
             let made = helpers(py)?.call_method1("stand_in", arguments)?;
             let Some((copy, target)) = made.extract::<Option<(Py<PyAny>, _)>>()? else {
                 return Ok(None);
@@ -69,6 +71,20 @@ impl Framework for Torch<'_> {
             self.copies.push((copy, target));
             Ok(Some(address as *mut u8))
         })
+    }
+
+    fn upload(&mut self, bytes: &[u8]) -> Result<*mut u8, String> {
+        ask(|py| {
+            let copy = helpers(py)?.call_method1("upload", (bytes, self.device.to_string()))?;
+            let address: usize = copy.call_method0("data_ptr")?.extract()?;
+            self.copies.push((copy.unbind(), None));
+            Ok(address as *mut u8)
+        })
+    }
+
+    fn download(&mut self) -> Result<Vec<u8>, String> {
+        let (copy, _) = self.copies.last().expect("there was an upload");
+        ask(|py| copy.call_method0(py, "tolist")?.extract(py))
     }
 
     fn stream(&mut self) -> Result<*mut c_void, String> {

@@ -18,7 +18,7 @@ use shmem_cpu::Elem;
 use shmem_symm::{Error, Result};
 
 use crate::semantics::Call;
-use crate::{Operand, Problem, Profile, planners};
+use crate::{Matrix, Operand, Pattern, Problem, Profile, planners};
 
 const PROGRAM_CACHE_BYTES: usize = 64 << 20;
 
@@ -64,16 +64,15 @@ impl Group {
         self.check_usable()?;
         let problem = call.problem();
         let obstacle = obstacle(&problem).map(String::from);
+        if obstacle.is_none() {
+            call.settle(|mine| self.gather(&call.fingerprint, mine, framework))?;
+        }
         let problem = obstacle.is_none().then_some(problem);
         let prepared = self.load(&problem).and_then(|()| match problem {
             Some(_) => operands::locate(&call.views, framework),
             None => Ok(Operands::default()),
         });
-        let operands = prepared.map_err(|reason| {
-            // The reason is what the caller reports. A failure here shows in the next call.
-            let _ = self.refuse(framework);
-            Error::Local(reason)
-        })?;
+        let operands = prepared.map_err(|reason| self.back_out(reason, framework))?;
         // SAFETY: the operands are the problem's, and the caller vouches for their memory.
         unsafe { self.launch(&problem, operands, digest(&call.fingerprint), framework) }?;
         // Only now, because the peers may not know of a failure yet, and will make this call.
@@ -100,6 +99,38 @@ impl Group {
     /// Makes this rank leave without waiting for the others.
     pub fn abandon(&mut self) {
         self.link.is_abandoned = true;
+    }
+
+    /// Makes a call that returns every rank's `mine` to the host, and so waits for the device.
+    fn gather(
+        &mut self,
+        fingerprint: &str,
+        mine: &[u8],
+        framework: &mut dyn Framework,
+    ) -> Result<Vec<u8>> {
+        let (ranks, cols) = (self.profile.ranks, mine.len());
+        let [own, all] = [1, ranks].map(|rows| Some(Matrix { rows, cols, elem: Elem::Bytes(1) }));
+        let problem = Some(Problem::new(Pattern::AllGather, &[own, None, None, None, all]));
+        let prepared = self.load(&problem).and_then(|()| framework.upload(&mine.repeat(1 + ranks)));
+        let start = prepared.map_err(|reason| self.back_out(reason, framework))? as u64;
+        let mut operands = Operands::default();
+        for (operand, row) in [(Operand::A, 0), (Operand::Exchanged, 1)] {
+            let (address, stride_elems) = (start + row * cols as u64, cols as u64);
+            operands[operand as usize] =
+                sys::AscendOperand { address, stride_elems, column_major: 0 };
+        }
+        // SAFETY: the framework keeps the rows, which are the problem's two matrices.
+        unsafe { self.launch(&problem, operands, digest(fingerprint), framework) }?;
+        self.status(true, fingerprint)?;
+        let rows = framework.download().map_err(|reason| self.give_up(Error::Local(reason)))?;
+        Ok(rows[cols..].into())
+    }
+
+    /// Takes this rank's turn in a call that it could not prepare.
+    fn back_out(&mut self, reason: String, framework: &mut dyn Framework) -> Error {
+        // The reason is what the caller reports. A failure here shows in the next call.
+        let _ = self.refuse(framework);
+        Error::Local(reason)
     }
 
     fn check_usable(&self) -> Result<()> {
@@ -214,11 +245,9 @@ impl Drop for Group {
 /// Why the kernel cannot run a problem.
 fn obstacle(problem: &Problem) -> Option<&'static str> {
     let weight = problem.operands[Operand::B as usize];
-    if weight.is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16)) {
-        return Some("the NPU kernel multiplies only float16 and bfloat16");
-    }
-    // Ranks must compare routings before anything moves, and a greeting has no room for one.
-    problem.routing.as_ref().map(|_| "the NPU kernel does not route rows by counts or tables")
+    weight
+        .is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16))
+        .then_some("the NPU kernel multiplies only float16 and bfloat16")
 }
 
 /// A fingerprint in a signal's count bits: FNV-1a, which is the same in every build.

@@ -10,19 +10,26 @@ use crate::{Operand, PerOperand, Span};
 
 /// What the caller's framework does for a call.
 pub trait Framework {
-    /// The address of a row-major stand-in for `view`, which for an input is filled from it.
+    /// The address of a row-major stand-in for `view`, which is filled from it unless
+    /// `operand` is an output.
     /// Unless `is_needed`, there is one only if the memory is not laid out as the view says.
     fn stand_in(
         &mut self,
         view: &View,
-        is_output: bool,
+        operand: Operand,
         is_needed: bool,
     ) -> Result<Option<*mut u8>, String>;
 
     /// The `aclrtStream` to launch on, with all the framework's earlier work already in it.
     fn stream(&mut self) -> Result<*mut c_void, String>;
 
-    /// Queues the copies from the outputs' stand-ins.
+    /// The address of a copy of `bytes` on the device, which lasts as long as the call.
+    fn upload(&mut self, bytes: &[u8]) -> Result<*mut u8, String>;
+
+    /// What the latest upload holds now.
+    fn download(&mut self) -> Result<Vec<u8>, String>;
+
+    /// Queues the copies from the stand-ins that the call may write.
     fn copy_back(&mut self) -> Result<(), String>;
 }
 
@@ -40,7 +47,7 @@ pub fn locate(views: &PerOperand<View>, framework: &mut dyn Framework) -> Result
         let by_cols = stride_elems(&view.cols, &view.rows, false).filter(|_| operand == Operand::B);
         let is_needed = by_rows.or(by_cols).is_none();
         let (data, stride_elems, column_major) =
-            match (framework.stand_in(view, operand.is_output(), is_needed)?, by_rows) {
+            match (framework.stand_in(view, operand, is_needed)?, by_rows) {
                 (Some(data), _) => (data, view.cols.count(), false),
                 (None, Some(stride_elems)) => (view.data, stride_elems, false),
                 (None, None) => (view.data, by_cols.ok_or("the framework made no stand-in")?, true),

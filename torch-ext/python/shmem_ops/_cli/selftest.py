@@ -111,6 +111,10 @@ def _cases(device: str) -> Iterator[tuple[str, str, Arguments]]:
         yield operator, "8 chunks", arguments | {"comm_turn": 8}
         spread = a.new_empty(len(a), _LONG_STRIDE_ELEMS)[:, : a.shape[1]].copy_(a)
         yield operator, f"rows {_LONG_STRIDE_ELEMS} apart", arguments | {"a": spread}
+        int8 = {"a": (30 * a).clamp(-128, 127).char(), "b": (300 * b).clamp(-128, 127).char()}
+        sides = {"a_scale": len(a), "b_scale": b.shape[1]}
+        scales = {name: torch.rand(count).to(device) / 100 for name, count in sides.items()}
+        yield operator, "int8 33,130,67", arguments | int8 | scales
 
 
 def _calls(m: int, k: int, n: int, like: Tensor) -> Iterator[tuple[str, Arguments]]:

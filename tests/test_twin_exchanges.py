@@ -1,0 +1,81 @@
+"""MoE, `kv_shuffle` and int8 through the Ascend executor, on the twin."""
+
+import pytest
+import torch
+
+import on_twin
+import ranks
+import shmem_ops
+import test_exchanges
+import test_int8
+import test_kv_shuffle
+from exchanges import expert_calls, run
+from reference import DENSE, contiguous, transposed
+
+SMALLEST = {"WORKSPACE_MB": 1}
+
+
+def fused_on_twin(world, body):
+    def seeded(rank):
+        torch.manual_seed(0)
+        body(rank)
+        ranks.assert_all_fused()
+
+    on_twin.run(world, seeded, env=SMALLEST)
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_moe(world):
+    def body(_rank):
+        uneven = test_exchanges.random_counts(world, 3, 20)
+        to_one = torch.zeros_like(uneven)
+        to_one[1:, 0, 2] = 700
+        for counts, k, n in [
+            (uneven, 19, 150),
+            (uneven, 0, 8),
+            (to_one, 100, 90),
+            (0 * uneven, 8, 8),
+        ]:
+            layout = transposed if counts is uneven else contiguous
+            test_exchanges.check_each(expert_calls(counts, k, n, torch.float16), layout)
+
+    fused_on_twin(world, body)
+
+
+def test_counts_on_which_two_ranks_disagree_raise_on_all_three():
+    def body(rank):
+        counts = torch.full((3, 3, 2), 4)
+        for reference, calls in expert_calls(counts, 8, 8, torch.bfloat16):
+            calls[1]["recv_counts"][0] = 5
+            with pytest.raises(RuntimeError, match=r"rank 0 sends 8 rows to rank 1 .*expects 9"):
+                run(reference, calls[rank])
+        test_exchanges.check_each(expert_calls(counts, 8, 8, torch.bfloat16))
+
+    fused_on_twin(3, body)
+
+
+def test_blocks_land_where_they_are_named():
+    fused_on_twin(5, test_kv_shuffle.check_blocks)
+
+
+def test_a_kv_shuffle_that_one_rank_refuses_writes_nothing():
+    def body(rank):
+        cache, table = torch.full((4, 8), float(rank)), torch.tensor([[1, 0], [0, 1], [-1, 0]])
+        lists = torch.tensor([[0], [2]])
+        with pytest.raises(RuntimeError, match=r"rank 2 refused|shuffle_table has shape"):
+            shmem_ops.kv_shuffle(cache, cache.clone(), table[: 2 if rank == 2 else 3], *lists)
+        assert cache.eq(rank).all()
+        shmem_ops.kv_shuffle(cache, cache.clone(), table, *lists)
+        assert cache[2, 0] == [0, 0, 2][rank]
+
+    fused_on_twin(3, body)
+
+
+def test_int8_runs_serially():
+    def body(rank):
+        torch.manual_seed(0)
+        with ranks.expect_path("serial", "multiplies only float16 and bfloat16"):
+            for operator in DENSE:
+                test_int8.check(operator, rank, 2, (4,), 19, 7, out_dtype=torch.float32)
+
+    on_twin.run(2, body)
