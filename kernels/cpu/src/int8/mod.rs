@@ -48,6 +48,7 @@ struct Group<'a> {
     /// Contiguous along K, and readable up to a whole number of words.
     a: Mat<'a>,
     /// The rows of `a` that come next.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only VNNI prefetches"))]
     next_a: Mat<'a>,
     packed: &'a [f32],
     cols: usize,
