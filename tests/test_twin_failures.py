@@ -150,3 +150,39 @@ def test_workspaces_must_match():
             call("matmul_allreduce")
 
     on_twin.run(2, body, env=lambda rank: {"WORKSPACE_MB": rank + 1})
+
+
+def test_calls_that_do_not_wait_raise_late_but_never_go_serial_alone():
+    def body(rank):
+        os.environ["TWIN_QUEUES"] = "1"
+        # Queued calls use their tensors after they have returned.
+        a, b = torch.ones(8, 8, **BF16), torch.ones(8, 4, **BF16)
+
+        def serial_call(rows=2):
+            return shmem_ops.matmul_allreduce(torch.ones(rows, 8), torch.ones(8, 4))
+
+        kept = [shmem_ops.matmul_allreduce(a, b) for _ in range(5)]
+        with pytest.warns(RuntimeWarning, match="only float16 and bfloat16"):
+            assert serial_call().eq(16).all()
+        assert all(y.eq(16).all() for y in kept)
+
+        with pytest.raises(RuntimeError, match="ranks disagree"):
+            serial_call(2 + rank)
+        assert serial_call().eq(16).all()
+
+        # Rank 0's call cannot fail before rank 1 has made its own, and so must return.
+        if rank == 0:
+            kept.append(shmem_ops.matmul_allreduce(a, b))
+        dist.barrier()
+        if rank == 1:
+            with pytest.raises(RuntimeError, match="b has shape"):
+                shmem_ops.matmul_allreduce(a, b[1:])
+        assert serial_call().eq(16).all()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match=r"queued before it .* rank 1 refused"):
+                shmem_ops.matmul_allreduce(a[:0], b)
+        else:
+            shmem_ops.matmul_allreduce(a[:0], b)
+        assert serial_call().eq(16).all()
+
+    on_twin.run(2, body)

@@ -115,6 +115,8 @@ void shmem_ops::Launch(const Arguments& arguments, void* stream) {
 #ifdef SHMEM_OPS_TWIN
   twin::Launch(arguments.blocks, stream, [arguments] { shmem_ops_run_plan(arguments); });
 #else
-  shmem_ops_run_plan<<<arguments.blocks, nullptr, stream> > >(arguments);
+  // clang-format off: it would split the closing chevrons, which are one token.
+  shmem_ops_run_plan<<<arguments.blocks, nullptr, stream>>>(arguments);
+  // clang-format on
 #endif
 }

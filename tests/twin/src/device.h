@@ -5,6 +5,7 @@
 //   TWIN_SOC        its name (Ascend910B4)
 //   TWIN_SEED       seeds the order in which cores and pipes move (0)
 //   TWIN_SKIP       `file:line,...` of synchronisation calls to leave out
+//   TWIN_QUEUES     if set, calls return before they have run, as on an NPU
 //   TWIN_MUTE_STEP  from this step of a lane on, its signals are lost
 #pragma once
 

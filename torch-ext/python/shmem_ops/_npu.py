@@ -14,6 +14,8 @@ from shmem_ops._groups import Group
 
 # NCHW, ND and NCDHW. In torch_npu's other formats, a tensor's strides do not describe its memory.
 _PLAIN_FORMATS = (0, 2, 30)
+# Long enough to reuse each stage of L1.
+_TRIAL_K = 600
 
 
 def torch_npu() -> ModuleType:
@@ -106,5 +108,5 @@ class Trial:
             values = torch.randint(-1, 2, shape, generator=self._generator, device="cpu")
             return values.to(dtype).to(self._device)
 
-        b = integers(40, 72).t() if dtype == torch.bfloat16 else integers(72, 40)
-        return {"a": integers(rows, 72), "b": b, "bias": integers(40)}
+        b = integers(40, _TRIAL_K).t() if dtype == torch.bfloat16 else integers(_TRIAL_K, 40)
+        return {"a": integers(rows, _TRIAL_K), "b": b, "bias": integers(40)}

@@ -102,7 +102,8 @@ pub fn connect(
     };
     let mut link = link.expect("every rank's outcome was good");
     link.is_abandoned = false;
-    let waits = settings.backend == Backend::Twin;
+    // The host reads the twin's results directly. Tests of late errors ask it not to wait anyway.
+    let waits = settings.backend == Backend::Twin && std::env::var_os("TWIN_QUEUES").is_none();
     Ok(Ok(Group::new(link, instance, rank, profile, timeout, waits)))
 }
 

@@ -35,6 +35,8 @@ pub struct Group {
     /// `None` is the problem of a call that only takes its turn.
     programs: LruCache<Option<Problem>, Program>,
     programs_bytes: usize,
+    /// An earlier call's error, which the next call that can afford to fail will raise.
+    untold: Option<Error>,
     failure: Option<Error>,
 }
 
@@ -47,8 +49,19 @@ impl Group {
         timeout: Duration,
         waits: bool,
     ) -> Self {
-        let (programs, programs_bytes, failure) = (LruCache::unbounded(), 0, None);
-        Self { timeout, link, instance, rank, profile, waits, programs, programs_bytes, failure }
+        let (programs, programs_bytes, untold, failure) = (LruCache::unbounded(), 0, None, None);
+        Self {
+            timeout,
+            link,
+            instance,
+            rank,
+            profile,
+            waits,
+            programs,
+            programs_bytes,
+            untold,
+            failure,
+        }
     }
 
     /// Queues a call, or takes its turn and says why it has to run serially.
@@ -76,9 +89,9 @@ impl Group {
         // SAFETY: the operands are the problem's, and the caller vouches for their memory.
         unsafe { self.launch(&problem, operands, digest(&call.fingerprint), framework) }?;
         // Only now, because the peers may not know of a failure yet, and will make this call.
-        // For the same reason, old news must not keep this rank out of a serial call.
-        if self.waits || obstacle.is_none() {
-            self.status(self.waits, &call.fingerprint)?;
+        match obstacle {
+            None => self.status(self.waits, &call.fingerprint)?,
+            Some(_) => self.confirm(&call.fingerprint)?,
         }
         framework.copy_back().map_err(Error::Local).map(|()| obstacle)
     }
@@ -121,7 +134,7 @@ impl Group {
         }
         // SAFETY: the framework keeps the rows, which are the problem's two matrices.
         unsafe { self.launch(&problem, operands, digest(fingerprint), framework) }?;
-        self.status(true, fingerprint)?;
+        self.confirm(fingerprint)?;
         let rows = framework.download().map_err(|reason| self.give_up(Error::Local(reason)))?;
         Ok(rows[cols..].into())
     }
@@ -183,14 +196,36 @@ impl Group {
         framework.stream().and_then(launch).map_err(|reason| self.give_up(Error::Local(reason)))
     }
 
+    /// Fails if any call has that nobody has been told of.
     fn status(&mut self, wait: bool, latest_fingerprint: &str) -> Result<()> {
+        self.look(wait, latest_fingerprint)?;
+        self.untold.take().map_or(Ok(()), Err)
+    }
+
+    /// Waits for the latest launch, and fails only if that did. The ranks go on together from it,
+    /// so old news, which the peers may have had already, must not stop this one.
+    fn confirm(&mut self, fingerprint: &str) -> Result<()> {
+        match self.look(true, fingerprint)? {
+            true => self.untold.take().map_or(Ok(()), Err),
+            false => Ok(()),
+        }
+    }
+
+    /// Notes the device's latest failure, and says whether a call with this fingerprint had it.
+    fn look(&mut self, wait: bool, latest_fingerprint: &str) -> Result<bool> {
         let report = self.link.status(wait).map_err(|reason| self.give_up(Error::Local(reason)))?;
-        let Some(report) = report else { return Ok(()) };
-        let cause = self.explain(report, latest_fingerprint);
-        let call = report.call;
-        let error =
-            Error::Local(format!("the group's NPU call {call} has no valid result: {cause}"));
-        Err(if cause.is_recoverable() { error } else { self.give_up(error) })
+        let Some(report) = report else { return Ok(false) };
+        let (cause, call) = (self.explain(report, latest_fingerprint), report.call);
+        // Each lane keeps only its latest report.
+        let earlier = if self.waits { "" } else { ", and calls queued before it may have none" };
+        let error = Error::Local(format!(
+            "the group's NPU call {call} has no valid result{earlier}: {cause}"
+        ));
+        if !cause.is_recoverable() {
+            return Err(self.give_up(error));
+        }
+        self.untold = Some(error);
+        Ok(report.fingerprint == digest(latest_fingerprint))
     }
 
     fn explain(&self, report: sys::AscendReport, latest_fingerprint: &str) -> Error {
