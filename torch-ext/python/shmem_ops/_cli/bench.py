@@ -159,10 +159,13 @@ def _measure(operator: str, dtype: str, workload: Workload, options: argparse.Na
 
     on_npu = options.device == "npu"
     has_peak = "matmul" in workload.yardsticks and not on_npu
-    peak_before = _native.peak_gflops(dtype) if has_peak else 0.0
+
+    def at_peak_s() -> float:
+        return workload.flops / (_native.peak_gflops(dtype) * 1e9 * int(options.threads))
+
     contenders = {"fused": workload.fused, "serial": workload.serial, **workload.yardsticks}
     drain = _npu.torch_npu().npu.synchronize if on_npu else lambda: None
-    times = timing.race(contenders, options.rounds, drain)
+    times = timing.race(contenders, options.rounds, drain, {"peak": at_peak_s} if has_peak else {})
     row = {
         **{"operator": operator, "dtype": dtype, **workload.sizes},
         "fused": shmem_ops.stats()[operator]["fused"] > fused_before,
@@ -173,6 +176,5 @@ def _measure(operator: str, dtype: str, workload: Workload, options: argparse.Na
     if workload.flops:
         row["gflops"] = workload.flops / row["fused_us"] / 1e3
     if has_peak:
-        peak = max(peak_before, _native.peak_gflops(dtype))
-        row["of_peak"] = row["gflops"] / (peak * options.threads)
+        row["of_peak"] = timing.paired_ratio(times["peak"], times["fused"])
     return row

@@ -93,7 +93,12 @@ def _rank_main(index: int, body: Body, options: argparse.Namespace, store: Path 
     own: dict[str, Any] = {}
     if store is not None:
         own = {"init_method": store.as_uri(), "rank": index, "world_size": options.ranks}
+    # Older Gloos announce themselves on standard output, which would spoil JSON.
+    stdout = os.dup(1)
+    os.dup2(2, 1)
     dist.init_process_group("cpu:gloo,npu:hccl" if _on_npus(options) else "gloo", **own)
+    os.dup2(stdout, 1)
+    os.close(stdout)
     body(options)
     dist.barrier()
     dist.destroy_process_group()
