@@ -119,6 +119,16 @@ def test_a_bad_setting_raises_on_every_rank_and_can_be_mended(culprits):
     ranks.run(2, body)
 
 
+def test_a_tensor_that_the_dispatcher_rejects_is_refused_too():
+    def body(rank):
+        x = torch.nested.nested_tensor([ones(2), ones(3)]) if rank == 1 else ones(2)
+        with pytest.raises(RuntimeError, match=r"shmem\.all_reduce: .*dense"):
+            shmem_ops.all_reduce(x)
+        assert_usable()
+
+    ranks.run(2, body)
+
+
 def test_a_wrong_group():
     def body(rank):
         with pytest.raises(RuntimeError, match=r"shmem\.all_reduce: group is 'nope'.*\['0'\]"):

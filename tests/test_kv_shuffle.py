@@ -59,6 +59,8 @@ MISTAKES = [
     (0, {"v_cache": torch.ones(4, 9)}, r"ranks disagree.*float32\[9\]"),
     (0, {"v_cache": torch.ones(5, 8)}, "v_cache has 5 blocks"),
     (1, {"k_cache": torch.ones(8).expand(4, 8)}, "must not share memory"),
+    (1, {"k_cache": torch.ones(11).unfold(0, 8, 1)}, "must not share memory"),
+    (0, {"k_cache": torch.zeros(4, 8, requires_grad=True)}, "a cache requires a gradient"),
 ]
 
 

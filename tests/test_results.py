@@ -216,6 +216,17 @@ def test_sums_are_taken_in_fp32_in_rank_order():
     ranks.run(3, body)
 
 
+@on_both_paths
+def test_a_bias_is_added_before_the_product_is_rounded(path):
+    def body(_rank):
+        a, b, bias = torch.tensor([[256.0, 1.0]]), torch.ones(2, 1), torch.tensor([-256.0])
+        with ranks.expect_path(path):
+            y, _ = shmem_ops.allgather_matmul(a.bfloat16(), b.bfloat16(), bias=bias.bfloat16())
+        assert y.tolist() == [[1.0], [1.0]]
+
+    ranks.run(2, body, env={"BACKEND": "serial" if path == "serial" else "auto"})
+
+
 def test_results_outlive_later_calls():
     def body(rank):
         kept = []

@@ -150,6 +150,7 @@ def test_an_empty_on_which_ranks_disagree_raises_on_all():
 def test_bad_arguments_are_named_and_write_nothing():
     def body(rank):
         x, ones = zeros(4, torch.int32), torch.ones(4, dtype=torch.int32)
+        elsewhere = symm.empty(1, torch.int32, dist.new_group())
         mistakes = [
             (symm.put, (ones, ones, 1), "put: dst is an ordinary tensor"),
             (symm.put, (x[2:], ones, 1), r"src is int32\[4\], but must be int32\[2\]"),
@@ -161,6 +162,7 @@ def test_bad_arguments_are_named_and_write_nothing():
             (symm.get, (x, x.clone(), 1), "src is an ordinary tensor"),
             (symm.put_signal, (x, ones, x, 1, 1), r"signal is int32\[4\], but must be one element"),
             (symm.put_signal, (x, ones, x[0], 2**31, 1), "value is 2147483648.*fits in"),
+            (symm.put_signal, (x, ones, elsewhere, 1, 1), "signal is of another group"),
             (symm.signal, (x[0], 1, 1, "max"), "op is 'max', but must be one of 'set', 'add'"),
             (symm.atomic, (x.view(torch.float32)[0], "add", 1, 1), r"target is float32\[\]"),
             (symm.compare_swap, (x[0], 0.5, 1, 1), "expected is 0.5"),

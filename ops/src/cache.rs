@@ -28,11 +28,14 @@ impl PlanCache {
             return Arc::clone(plan);
         }
         let plan = Arc::new(planners::plan(&key.0, &key.1, self.rank));
+        // A plan this large is for a call that dwarfs its planning.
+        if plan.size_bytes() > self.limit_bytes {
+            return plan;
+        }
         self.size_bytes += plan.size_bytes();
         self.plans.put(key, Arc::clone(&plan));
-        // The newest stays even if it alone is too large, as it is the likeliest to be next.
-        while self.size_bytes > self.limit_bytes && self.plans.len() > 1 {
-            let (_, oldest) = self.plans.pop_lru().expect("there are two or more");
+        while self.size_bytes > self.limit_bytes {
+            let (_, oldest) = self.plans.pop_lru().expect("some plan takes those bytes");
             self.size_bytes -= oldest.size_bytes();
         }
         plan

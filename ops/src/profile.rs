@@ -75,7 +75,8 @@ impl Profile {
             flag_limit: None,
             cube_adds: true,
             min_tile: [1, 1],
-            max_tile: [1024, 16384],
+            // Failures and interrupts are noticed between tiles.
+            max_tile: [1024, 4096],
             share_bytes: 128 << 10,
             share_flops: 4 << 20,
         }

@@ -61,16 +61,22 @@ fn run_on_group(operator: &Operator, arguments: &Arguments, results: &mut Result
         })?;
 
     let npu = group.npu_of(Some(arguments));
-    group.with_link_on(npu, |link| match run_fused(link, &call, arguments, results)? {
-        None => {
+    group.with_link_on(npu, |link| {
+        let is_apart = matches!(link, Link::Apart { .. });
+        let Some(reason) = run_fused(link, &call, arguments, results)? else {
             operator.fused_calls.add();
-            Ok(())
+            return Ok(());
+        };
+        let ran = group.python.run_serially(operator.name, &reason, arguments, &results.tensors);
+        // The peers are left in a collective that this rank's next one must not complete. A group
+        // that is apart sees to that itself.
+        if let Err(error) = &ran
+            && let Some(shmem_symm::Error::Local(reason)) = error.downcast_ref()
+            && !is_apart
+        {
+            group.doom(reason);
         }
-        Some(reason) => {
-            group.python.run_serially(operator.name, &reason, arguments, &results.tensors)?;
-            operator.serial_calls.add();
-            Ok(())
-        }
+        ran.inspect(|()| operator.serial_calls.add())
     })
 }
 

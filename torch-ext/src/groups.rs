@@ -195,7 +195,8 @@ impl Group {
         }
     }
 
-    fn doom(&self, reason: &str) -> Error {
+    /// Fails every later call on the group with `reason`.
+    pub fn doom(&self, reason: &str) -> Error {
         self.doom.get_or_init(|| Error::Local(reason.into())).clone()
     }
 

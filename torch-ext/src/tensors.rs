@@ -58,7 +58,9 @@ pub fn code(dtype: DType) -> i32 {
 /// Describes the argument called `name`, if its elements are all there to be read.
 pub fn describe(name: &str, tensor: &ffi::Tensor) -> Result<Tensor, Refusal> {
     let Some(raw) = ffi::describe(tensor).ok().filter(|raw| raw.strided) else {
-        return Err(Refusal(format!("{name} is sparse or opaque, but must be a dense tensor")));
+        return Err(Refusal(format!(
+            "{name} is sparse, opaque or None, but must be a dense tensor"
+        )));
     };
     let kind = DEVICES.iter().find(|entry| entry.0 == raw.device_type);
     let kind = kind.map_or("another device", |entry| entry.1);

@@ -8,6 +8,9 @@ use crate::layout::{Sharding, View};
 use crate::tensor::{DType, Dims, Tensor};
 use crate::{Operand, Pattern};
 
+/// More chunks than this gain no overlap, and only make the plan large.
+const MAX_TURNS: usize = 256;
+
 pub fn allgather_matmul(
     context: &mut Context,
     matmul: &Matmul,
@@ -170,7 +173,7 @@ impl Matmul {
         out: View,
     ) -> Call {
         let mut call = Call::new(pattern, self.a.device, fingerprint);
-        call.turns = self.comm_turn as usize;
+        call.turns = (self.comm_turn as usize).min(MAX_TURNS);
         call.bind(Operand::A, rows_of(&self.a, a_sharding));
         call.bind(Operand::B, rows_of(&self.b, None));
         if let Some(bias) = &self.bias {

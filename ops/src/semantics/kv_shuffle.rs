@@ -116,9 +116,15 @@ pub fn kv_shuffle(context: &Context, shuffle: &Shuffle) -> Result<Call, Refusal>
 
 fn check_cache(name: &str, cache: &Tensor) -> Result<(), Refusal> {
     require!(!cache.shape.is_empty(), "{name} is a scalar, but must be [blocks, ...]");
-    let repeats = |(&len, &stride_elems): (&usize, &usize)| len > 1 && stride_elems == 0;
+    let levels = cache.strides_elems.iter().zip(&cache.shape).filter(|level| *level.1 > 1);
+    let mut levels: Vec<_> = levels.collect();
+    levels.sort();
+    // Each dimension must step over all that the finer ones reach.
+    let reach_elems = levels.into_iter().try_fold(0_usize, |reach_elems, (&stride_elems, len)| {
+        (stride_elems > reach_elems).then(|| reach_elems + (len - 1) * stride_elems)
+    });
     require!(
-        cache.shape.contains(&0) || !cache.shape.iter().zip(&cache.strides_elems).any(repeats),
+        cache.shape.contains(&0) || reach_elems.is_some(),
         "{name} has strides {:?}, but its elements must not share memory, as it may be written",
         cache.strides_elems
     );

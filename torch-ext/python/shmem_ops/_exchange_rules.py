@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmem_ops import _local
+from shmem_ops import _local, _native
 from shmem_ops._exchanges import (
     all_to_all,
     alltoall_matmul,
@@ -64,6 +64,9 @@ def _with_arrivals(call: Call, rows: list[int], depth: int) -> tuple[Tensor, Ten
 
 def _kv_shuffle_in_place(k_cache: Tensor, v_cache: Tensor, *others: Any) -> None:
     """Tells autograd that the caches change, so that it never uses what they held before."""
+    if torch.is_grad_enabled() and (k_cache.requires_grad or v_cache.requires_grad):
+        reason = "a cache requires a gradient, but a shuffle has none: pass cache.detach()"
+        raise RuntimeError(_native.refuse("kv_shuffle", others[3] if others[3:] else "", reason))
     torch.autograd.graph.increment_version([k_cache, v_cache])
     with torch._C._AutoDispatchBelowADInplaceOrView():
         torch.ops.shmem.kv_shuffle.default(k_cache, v_cache, *others)

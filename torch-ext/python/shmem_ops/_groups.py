@@ -75,10 +75,14 @@ def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
             reason = str(error).partition("\n")[0]
-            if not reason.startswith((f"shmem::{operator}() ", f"{operator}() ")):
+            if reason.startswith((f"shmem::{operator}() ", f"{operator}() ")):
+                reason = reason.partition(" ")[2]
+            elif reason.startswith(f"Could not run 'shmem::{operator}'"):
+                reason = f"its tensors must be dense ones. {reason.partition('. ')[0]}"
+            else:
                 raise
             group: Any = args[position] if position < len(args) else kwargs.get("group")
-            message = _native.refuse(operator, name_of(operator, group), reason.partition(" ")[2])
+            message = _native.refuse(operator, name_of(operator, group), reason)
             raise type(error)(message) from None
 
     return call

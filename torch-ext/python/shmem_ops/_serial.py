@@ -127,7 +127,11 @@ def _allgather_matmul(
         a = gathered = _gather(a, gather_dim, group)
     else:
         b = gathered = _gather(b, 1, group)
-    out = _biased(_matmul(a, b, dtype, scales), bias)
+    if bias is not None and bias.dtype == a.dtype == dtype:
+        # So that the product is not rounded before the bias is added.
+        out = torch.addmm(bias, a.flatten(0, -2), b).view(*a.shape[:-1], b.shape[1])
+    else:
+        out = _biased(_matmul(a, b, dtype, scales), bias)
     return [out, gathered] if gather_output else [out]
 
 

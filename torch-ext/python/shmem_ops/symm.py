@@ -44,7 +44,7 @@ class _Allocation:
     def __init__(self, group: str, fingerprint: str, len_bytes: int) -> None:
         self.segment = _native.Segment(group, fingerprint, len_bytes)
         self.len_bytes, members = len_bytes, resolve(group)
-        self.rank = members.rank
+        self.group, self.rank = members.name, members.rank
         self.parts = [self.part(pe, self.segment).untyped_storage() for pe in range(members.size)]
 
     def part(self, pe: int, owner: object) -> Tensor:
@@ -101,6 +101,8 @@ def put_signal(
     _check_choice("put_signal", "op", op, ("set", "add"))
     allocation, word = _word("put_signal", "signal", signal, value=value)
     _check_rank("put_signal", allocation, pe)
+    if _allocation_of("put_signal", "dst", dst).group != allocation.group:
+        _refuse("put_signal", "signal", "of another group", "of dst's, so that pe is one process")
     _put("put_signal", dst, src, pe)
     allocation.segment.update("put_signal", pe, word, op, [value])
 
