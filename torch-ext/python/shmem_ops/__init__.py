@@ -5,6 +5,9 @@ the same operators, typed and documented. A group connects on its first use, and
 its process group is destroyed.
 """
 
+import importlib
+from types import ModuleType
+
 import torch  # noqa: F401  # Loads libtorch, which the extension links to.
 
 from shmem_ops import (  # noqa: F401  # They register their rules.
@@ -12,6 +15,7 @@ from shmem_ops import (  # noqa: F401  # They register their rules.
     _gradients,
     _native,
     _shapes,
+    _unfused,
     symm,
 )
 from shmem_ops._exchanges import (
@@ -52,4 +56,14 @@ __all__ = [
 
 def stats() -> dict[str, dict[str, int]]:
     """How this process's calls ran: ``{operator: {"fused": calls, "serial": calls}}``."""
-    return {name: {"fused": fused, "serial": serial} for name, fused, serial in _native.counts()}
+    return {
+        name: {"fused": fused, "serial": serial + _unfused.counts[name]}
+        for name, fused, serial in _native.counts()
+    }
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a drop-in on its first use, because some take seconds to load."""
+    if name in {"inductor", "megatron", "nn", "npu_compat", "parallel", "transformers"}:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -34,7 +34,7 @@ def shapes(operator: str) -> Callable[[Rule], Rule]:
 
     def register(rule: Rule) -> Rule:
         def fake(*args: Any, **kwargs: Any) -> Any:
-            call = Call(**_by_name(operator, args, kwargs))
+            call = Call(**by_name(operator, args, kwargs))
             _refuse_real_tensors(operator, call)
             if hasattr(call, "group"):
                 from shmem_ops import _compiler
@@ -69,7 +69,7 @@ def gradient(operator: str, keep: Rule = lambda *_: {}) -> Callable[[Rule], Rule
 
     def register(rule: Rule) -> Rule:
         def setup(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
-            arguments = _by_name(operator, inputs, keyword_only_inputs or {})
+            arguments = by_name(operator, inputs, keyword_only_inputs or {})
             needs = {name for name, x in _tensors(arguments).items() if x.requires_grad}
             call = arguments | {"needs": needs, "dtype": inputs[0].dtype}
             kept = keep(Call(**call), *(output if isinstance(output, tuple) else [output]))
@@ -101,7 +101,7 @@ def autocast(operator: str) -> None:
     )
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        arguments = _by_name(operator, args, kwargs)
+        arguments = by_name(operator, args, kwargs)
         if arguments["a"].is_floating_point():
             for name in arguments.keys() & {"a", "b", "bias"}:
                 arguments[name] = autocasted(arguments[name])
@@ -126,7 +126,8 @@ def _defaults(operator: str) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in schema.arguments}
 
 
-def _by_name(operator: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(operator: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments, those that the dispatcher left to their defaults included."""
     defaults = _defaults(operator)
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 

@@ -41,9 +41,13 @@ def run(
         for result, value in zip(results, values, strict=False):
             result.copy_(value)
     # Last, because a warning can be set to raise, and the other ranks need our part.
+    warn_once(reason)
+
+
+def warn_once(reason: str) -> None:
     if reason not in _reasons_given:
         _reasons_given.add(reason)
-        warnings.warn(f"shmem-ops is running calls serially: {reason}", RuntimeWarning, 3)
+        warnings.warn(f"shmem-ops is running calls serially: {reason}", RuntimeWarning, 4)
 
 
 def answers(group: Group, operator: str, arguments: dict[str, Any]) -> list[Tensor]:

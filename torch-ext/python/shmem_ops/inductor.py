@@ -1,0 +1,226 @@
+"""A `torch.compile` pass that turns a functional collective and its matmul into one operator."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.virtualized import V
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from shmem_ops import _attempts, _local
+
+__all__ = ["enable"]
+
+_aten, _c10d = torch.ops.aten, torch.ops._c10d_functional
+_RESHAPES = (_aten.reshape.default, _aten.view.default, _aten._unsafe_view.default)
+
+
+def enable() -> None:
+    """Call it before compiling, on every rank. A custom pass that is set already still runs."""
+    earlier = config.post_grad_custom_pre_pass
+    passes = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
+    if not any(isinstance(known, _Pass) for known in passes):
+        config.post_grad_custom_pre_pass = _Pass(passes)
+
+
+class _Pass(CustomGraphPass):
+    def __init__(self, earlier: list[Any]) -> None:
+        self.earlier = earlier
+
+    def __call__(self, graph: Graph) -> None:
+        for other in self.earlier:
+            other(graph)
+        for wait in graph.find_nodes(op="call_function", target=_c10d.wait_tensor.default):
+            collective: Any = wait.args[0]
+            if (fuse := _FUSIONS.get(collective.target)) and _is_ours(collective):
+                fuse(graph, collective, wait)
+                stable_topological_sort(graph)
+
+    def uuid(self) -> Any:
+        others = [getattr(other, "uuid", lambda: None)() for other in self.earlier]
+        return None if None in others else (get_hash_for_files((__file__,)), *others)
+
+
+def _is_ours(collective: Node) -> bool:
+    value, group = collective.meta["val"], collective.args[-1]
+    return (
+        len(collective.users) == 1
+        and isinstance(group, str)
+        and value.dtype in _local.FLOATS
+        and value.device.type in ("cpu", "npu")
+    )
+
+
+def _fuse_gather(graph: Graph, gather: Any, wait: Node) -> None:
+    """Gather, [split and join on another dimension], reshapes, matmul."""
+    shard, ranks, group = gather.args
+    last = len(_shape(shard)) - 1
+    joins = [cat for split in wait.users for piece in split.users for cat in piece.users]
+    forms = [(wait, 0)] + [
+        (cat, dims[1]) for cat in joins if (dims := _rejoined(cat, ranks)) and dims[0] == 0
+    ]
+    matches = (
+        (whole, dim, matmul)
+        for whole, dim in forms
+        for matmul in _matmuls_of_rows(whole)
+        if dim < last and not any(_depends(x, wait) for x in _operands(matmul)[1:] if x)
+    )
+    if not (match := next(matches, None)):
+        return
+    whole, dim, matmul = match
+    _, b, bias = _operands(matmul)
+    with graph.inserting_before(matmul):
+        fused = _add(graph, _attempts.allgather_matmul, shard, b, group, bias, gather_dim=dim)
+        out, gathered = (_add(graph, operator.getitem, fused, index) for index in (0, 1))
+        flat = _add(graph, _aten.reshape.default, out, [-1, _sizes(graph, b)[1]])
+        matmul.replace_all_uses_with(flat)
+        whole.replace_all_uses_with(gathered)
+        if whole is not wait:
+            # The backward pass often keeps the shards as they arrived.
+            wait.replace_all_uses_with(_stacked(graph, gathered, shard, dim, ranks))
+    for node in (matmul, whole, wait):
+        _erase_unused(graph, node)
+    if not gathered.users:
+        fused.update_kwarg("gather_output", False)
+        fused.meta["val"] = _evaluate(fused)
+
+
+def _fuse_reduction(graph: Graph, reduction: Any, wait: Node) -> None:
+    """Matmul, reshapes, [split on another dimension and join], reduce-scatter or all-reduce."""
+    source, reduce_op, *ranks, group = reduction.args
+    dim, readers = 0, 1
+    if ranks and len(source.users) == 1 and (dims := _rejoined(source, *ranks)) and dims[1] == 0:
+        split = source.args[0][0].args[0]
+        readers = max(len(piece.users) for piece in split.users)
+        source, dim = split.args[0], dims[0]
+    matmul = source
+    while matmul.target in _RESHAPES and len(matmul.users) == 1:
+        matmul = matmul.args[0]
+    if not (
+        reduce_op in ("sum", "avg")
+        and _is_matmul(matmul)
+        and len(matmul.users) == readers == 1
+        and dim < len(_shape(source)) - 1
+        and _same_width(source, matmul)
+    ):
+        return
+    a, b, bias = _operands(matmul)
+    with graph.inserting_before(reduction):
+        if source is not matmul:
+            a = _add(graph, _aten.reshape.default, a, [*source.args[1][:-1], _sizes(graph, b)[0]])
+        if bias is not None:
+            # Every rank's bias is inside the sum, whereas the operators add one afterwards.
+            bias = _add(graph, torch.ops.shmem.all_reduce.default, bias, group, reduce_op=reduce_op)
+        target, options = _attempts.matmul_allreduce, {"reduce_op": reduce_op}
+        if ranks:
+            target, options = _attempts.matmul_reduce_scatter, options | {"scatter_dim": dim}
+        wait.replace_all_uses_with(_add(graph, target, a, b, group, bias, **options))
+    _erase_unused(graph, wait)
+
+
+_FUSIONS: dict[Any, Callable[[Graph, Any, Node], None]] = {
+    _c10d.all_gather_into_tensor.default: _fuse_gather,
+    _c10d.reduce_scatter_tensor.default: _fuse_reduction,
+    _c10d.all_reduce.default: _fuse_reduction,
+}
+
+
+def _is_matmul(node: Any) -> bool:
+    if node.target is _aten.addmm.default and not node.kwargs:
+        return len(_shape(node.args[0])) == 1 and _same_width(node.args[0], node)
+    return node.target is _aten.mm.default
+
+
+def _operands(matmul: Any) -> tuple[Any, Any, Any]:
+    *bias, a, b = matmul.args
+    return a, b, bias[0] if bias else None
+
+
+def _matmuls_of_rows(x: Node) -> Iterator[Node]:
+    """The matmuls whose left factor is ``x``, after reshapes that keep its rows whole."""
+    for user in x.users:
+        if user.target in _RESHAPES and _same_width(user, x):
+            yield from _matmuls_of_rows(user)
+        elif _is_matmul(user) and _operands(user)[0] is x:
+            yield user
+
+
+def _rejoined(cat: Any, ranks: int) -> tuple[int, int] | None:
+    """If ``cat`` joins the ``ranks`` equal pieces of one split in order, the two dimensions."""
+    if cat.target is not _aten.cat.default or len(pieces := cat.args[0]) != ranks:
+        return None
+    if any(piece.target is not operator.getitem for piece in pieces):
+        return None
+    split, dims = pieces[0].args[0], len(_shape(cat))
+    if split.target is not _aten.split.Tensor:
+        return None
+    if [piece.args for piece in pieces] != [(split, index) for index in range(ranks)]:
+        return None
+    split_dim = (*split.args, 0)[2] % dims
+    if not statically_known_true(
+        _shape(pieces[0])[split_dim] * ranks == _shape(split.args[0])[split_dim]
+    ):
+        return None
+    return split_dim, (*cat.args, 0)[1] % dims
+
+
+def _stacked(graph: Graph, gathered: Node, shard: Node, dim: int, ranks: int) -> Node:
+    """Shards that were joined on ``dim``, joined on dimension 0."""
+    sizes = _sizes(graph, shard)
+    order = [dim, *range(dim), *range(dim + 1, len(sizes) + 1)]
+    x = _add(graph, _aten.reshape.default, gathered, [*sizes[:dim], ranks, *sizes[dim:]])
+    x = _add(graph, _aten.permute.default, x, order)
+    x = _add(graph, _aten.clone.default, x, memory_format=torch.contiguous_format)
+    return _add(graph, _aten.reshape.default, x, [-1, *sizes[1:]])
+
+
+def _depends(node: Node, on: Node) -> bool:
+    pending, seen = [node], {node}
+    while pending:
+        # What comes before `on` in the graph cannot depend on it.
+        later = [x for x in pending.pop().all_input_nodes if x not in seen and x >= on]
+        pending += later
+        seen.update(later)
+    return on in seen
+
+
+def _shape(node: Node) -> torch.Size:
+    shape: torch.Size = node.meta["val"].shape
+    return shape
+
+
+def _same_width(x: Node, y: Node) -> bool:
+    return bool(_shape(x) and _shape(y)) and statically_known_true(_shape(x)[-1] == _shape(y)[-1])
+
+
+def _sizes(graph: Graph, x: Node) -> list[int | Node]:
+    return [
+        size if isinstance(size, int) else _add(graph, _aten.sym_size.int, x, dim)
+        for dim, size in enumerate(_shape(x))
+    ]
+
+
+def _add(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
+    node = graph.call_function(target, args, kwargs)
+    node.meta["val"] = _evaluate(node)
+    return node
+
+
+def _evaluate(node: Any) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+    with V.fake_mode:
+        return node.target(*args, **kwargs)
+
+
+def _erase_unused(graph: Graph, node: Node) -> None:
+    """Erases a node and what only fed it, which dead-code elimination will not for a collective."""
+    if node.op == "call_function" and not node.users and not node._erased:
+        inputs = node.all_input_nodes
+        graph.erase_node(node)
+        for x in inputs:
+            _erase_unused(graph, x)
