@@ -4,6 +4,7 @@ A rank's graph does not show whether the other ranks' weights have the same shap
 requires. If they do not, the call fails on every rank and leaves the group usable.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,9 @@ def _define(name: str, shape_rule: Callable[[Call], Any], in_turn: Callable[[Cal
         try:
             return fused(*args, **kwargs)
         except RuntimeError as error:
-            if "ranks disagree" not in str(error):
+            # An NPU's error is an earlier call's, and a rank in another operator will not follow.
+            called = set(re.findall(r"called (\w+)", str(error)))
+            if "ranks disagree" not in str(error) or called != {name} or not args[0].is_cpu:
                 raise
         call = Call(**by_name(name, args, kwargs))
         results = in_turn(call)

@@ -13,6 +13,9 @@ def matmul(
     if a.is_cpu and a.dtype in FLOATS:
         result: Tensor = torch.ops.shmem._matmul.default(a, b, bias, out_dtype=out_dtype)
         return result
+    if out_dtype == torch.float32:
+        # Rounding to the factors' type first would defeat the purpose.
+        a, b, bias = a.float(), b.float(), None if bias is None else bias.float()
     return torch.nn.functional.linear(a, b.t(), bias).to(out_dtype or a.dtype)
 
 
