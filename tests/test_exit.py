@@ -15,8 +15,12 @@ dist.init_process_group("gloo", init_method=store, rank=rank, world_size=3)
 import shmem_ops
 
 assert shmem_ops.all_reduce(torch.ones(2)).tolist() == [3, 3]
-spare = dist.new_group().group_name
-shmem_ops.all_reduce(torch.ones(2), spare)
+# Rank 2 ends last, so rank 1's thread is sure to be waiting still when its program ends.
+spare = dist.new_group([1, 2])
+if rank != 0:
+    spare = spare.group_name
+    shmem_ops.all_reduce(torch.ones(2), spare)
+shmem_ops.all_reduce(torch.ones(2))
 if rank == 0:
     print("waiting", flush=True)
     torch.ops.shmem.all_reduce(torch.ones(2))

@@ -23,6 +23,7 @@ pub fn dispatch(index: usize, stack: Pin<&mut ffi::Stack>) -> Result<(), String>
     let outcome = catch_unwind(AssertUnwindSafe(|| run(operator, stack)));
     let outcome =
         outcome.unwrap_or_else(|panic| Err(shmem_symm::Error::from_panic(&*panic).into()));
+    crate::interrupt::stay_if_exiting();
     outcome.map_err(|error| message(operator.name, &error.to_string()))
 }
 

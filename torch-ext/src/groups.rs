@@ -255,6 +255,18 @@ impl Group {
         }
     }
 
+    /// Whether a peer on this host has given up. The process group tells only a dead rank's
+    /// neighbours, and would leave the others waiting for those.
+    pub fn is_deserted(&self) -> bool {
+        let gone = self.roll.gone();
+        let gave_up = |store: &dyn Store, rank| {
+            matches!(self.roll.explain(store, &[rank]), Some(Error::GaveUp { .. }))
+        };
+        !gone.is_empty()
+            && self.with_store(|store| Ok(gone.iter().any(|&rank| gave_up(store, rank))))
+                == Ok(true)
+    }
+
     /// The process group's errors name an address at best, so look for a rank that is gone.
     fn cause_of(&self, error: &Error) -> Error {
         if *error == Error::Interrupted {

@@ -30,6 +30,15 @@ pub fn poll() -> bool {
         && Python::try_attach(|py| py.check_signals().map_err(keep).is_err()).unwrap_or(false)
 }
 
+/// Holds a daemon thread whose call ends during the interpreter's shutdown. Python would end it by
+/// unwinding through torch, which aborts the process.
+pub fn stay_if_exiting() {
+    // SAFETY: it may be called at any time, without the interpreter.
+    while unsafe { pyo3::ffi::Py_IsInitialized() } == 0 && thread::gettid() != process::getpid() {
+        std::thread::park();
+    }
+}
+
 /// Has the current call raise `error` instead of its own.
 pub fn keep(error: PyErr) {
     CAUGHT.set(Some(error));

@@ -64,6 +64,13 @@ mod _native {
         interrupt::take_interruption().0.map_or(Ok(message), Err)
     }
 
+    /// Whether a peer has given up on the group, so that a collective on it may never end.
+    #[pyfunction]
+    fn is_deserted(py: Python<'_>, group: &str) -> PyResult<bool> {
+        let deserted = py.detach(|| groups::find(group).is_ok_and(|group| group.is_deserted()));
+        interrupt::take_interruption().0.map_or(Ok(deserted), Err)
+    }
+
     /// The tile engines that this CPU runs, best first.
     #[pyfunction]
     fn engines() -> Vec<&'static str> {

@@ -13,7 +13,7 @@ use shmem_symm::Error;
 use crate::arguments::{Arguments, Value};
 use crate::bridge::ffi;
 use crate::dispatch::Result;
-use crate::{interrupt, tensors};
+use crate::{groups, interrupt, tensors};
 
 /// How often a wait on the process group looks for an interrupt and at the deadline.
 const WATCH_EVERY: Duration = Duration::from_millis(50);
@@ -87,6 +87,9 @@ impl PythonGroup {
         while !attached(is_done)? {
             if interrupt::poll() {
                 return Err(Error::Interrupted);
+            }
+            if groups::find(&self.name).is_ok_and(|group| group.is_deserted()) {
+                return Err(Error::Local("a peer gave up".into()));
             }
             if start.elapsed() >= after {
                 let what = "waiting on the process group for every rank to start the call";

@@ -88,6 +88,19 @@ def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
+def finish(work: Any, x: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Waits for an asynchronous collective on ``x``, unless a peer gives up on the group."""
+    # On a device, waiting only orders the stream.
+    while x.is_cpu and not work.is_completed():
+        try:
+            work.wait(timedelta(milliseconds=50))
+            return
+        except RuntimeError:
+            if _native.is_deserted(group.group_name):
+                raise RuntimeError("a peer gave up") from None
+    work.wait()
+
+
 def resolve(name: str) -> "Group":
     """The group with this name, where ``""`` is the default group."""
     if not dist.is_initialized():

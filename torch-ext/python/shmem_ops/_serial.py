@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shmem_ops import _serial_exchanges
-from shmem_ops._groups import Group
+from shmem_ops._groups import Group, finish
 
 _lent = threading.local()
 _reasons_given: set[str] = set()
@@ -68,7 +68,7 @@ def _gather(x: Tensor, dim: int, group: dist.ProcessGroup) -> Tensor:
     mine = x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
     shards = mine.new_empty(group.size(), mine.numel())
     if mine.numel():
-        dist.all_gather(list(shards), mine, group)
+        finish(dist.all_gather(list(shards), mine, group, async_op=True), mine, group)
     stacked = shards.view(-1).view(x.dtype).view(group.size(), *x.shape)
     dim %= x.dim()
     return stacked.movedim(0, dim).flatten(dim, dim + 1)
@@ -78,7 +78,7 @@ def _reduce(x: Tensor, reduce_op: str, group: dist.ProcessGroup, dim: int | None
     """The fp32 sum of all ranks' ``x``, or this rank's part of it along ``dim``."""
     total = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if total.numel():
-        dist.all_reduce(total, group=group)
+        finish(dist.all_reduce(total, group=group, async_op=True), total, group)
     if dim is not None:
         total = total.tensor_split(group.size(), dim)[group.rank()]
     return total / group.size() if reduce_op == "avg" else total

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops._groups import Disagreement
+from shmem_ops._groups import Disagreement, finish
 
 Group = dist.ProcessGroup
 
@@ -22,7 +22,8 @@ def _exchange(x: Tensor, sent: list[int], received: list[int], group: Group) -> 
     mine = x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
     arrivals = mine.new_empty(sum(received) * row_bytes)
     sizes = ([rows * row_bytes for rows in counts] for counts in (received, sent))
-    dist.all_to_all_single(arrivals, mine, *sizes, group)  # type: ignore[call-arg, arg-type]
+    work = dist.all_to_all_single(arrivals, mine, *sizes, group=group, async_op=True)  # type: ignore[misc, arg-type]
+    finish(work, mine, group)
     return arrivals.view(x.dtype).view(sum(received), *x.shape[1:])
 
 
@@ -38,7 +39,7 @@ def _settle(
     words = [[(n, zlib.crc32(str(details).encode())) for n, details in side] for side in pledges]
     mine = torch.tensor(words, device=device)
     everyone = [torch.empty_like(mine) for _ in range(group.size())]
-    dist.all_gather(everyone, mine, group)
+    finish(dist.all_gather(everyone, mine, group, async_op=True), mine, group)
     sent, expected = torch.stack(everyone).cpu().unbind(1)
     for source, target in (sent != expected.transpose(0, 1)).any(2).nonzero().tolist():
         n, due = int(sent[source, target, 0]), int(expected[target, source, 0])
