@@ -78,3 +78,20 @@ def test_it_uses_torchs_threads(threads):
         return sum(ticks > sum(spent) / 20 for ticks in spent)
 
     assert ranks.run(1, body, threads=threads) == [threads]
+
+
+def test_calls_leak_nothing():
+    def body(_rank):
+        x = torch.ones(2, 2)
+
+        def resident_after(calls):
+            for _ in range(calls):
+                torch.ops.shmem.matmul_allreduce(x, x, "", x[0], out_dtype=torch.float32)
+            return status_bytes("RssAnon")
+
+        before_bytes = resident_after(1000)
+        # The smallest block that the allocator hands out would add up to 3 MiB.
+        assert resident_after(100_000) - before_bytes < MIB
+        ranks.assert_all_fused()
+
+    ranks.run(1, body)

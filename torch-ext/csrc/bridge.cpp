@@ -87,7 +87,14 @@ std::unique_ptr<Tensor> Stack::take_optional_tensor(size_t index) {
 }
 
 rust::String Stack::take_string(size_t index) {
-  return rust::String::lossy(to<std::string>(slots_[index]));
+  // Not `to<std::string>`, which leaks a copy of the string.
+  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(
+      to<StringHandle>(slots_[index]), &torch_delete_string);
+  const char* data = nullptr;
+  size_t len_bytes = 0;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle.get(), &data));
+  TORCH_ERROR_CODE_CHECK(torch_string_length(handle.get(), &len_bytes));
+  return rust::String::lossy(data, len_bytes);
 }
 
 int64_t Stack::take_int(size_t index) { return to<int64_t>(slots_[index]); }
