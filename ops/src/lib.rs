@@ -32,3 +32,4 @@ pub use problem::{Matrix, Operand, Pattern, PerOperand, Problem, Routing};
 pub use profile::Profile;
 pub use region::{Block, Buffer, Region, Span, Stage};
 pub use settings::{Backend, Isa, Settings};
+pub use shmem_symm::Hosts;

@@ -84,6 +84,9 @@ pub enum Step {
         dst: Region,
     },
     /// `dst = src`: a put if `dst` is on another rank, and a get if `src` is.
+    ///
+    /// A put to another host may still be under way when the lane goes on. It is complete before
+    /// the lane's later signals to that host, and before the call ends.
     Copy {
         /// What to read.
         src: Region,

@@ -1,5 +1,10 @@
 //! What a planner knows about its target.
 
+use shmem_symm::Hosts;
+
+/// What a message between hosts costs besides its bytes: system calls, wake-ups and a round trip.
+const NETWORK_MESSAGE_S: f64 = 50e-6;
+
 /// A target's cores, memory and preferred sizes.
 ///
 /// The first group of fields decides what ranks send each other, so it must be the same on all of
@@ -10,7 +15,9 @@ pub struct Profile {
     pub ranks: usize,
     /// How much of each heap a call may use.
     pub bank_bytes: usize,
-    /// Whether every step can address a peer's heap. If not, only a put can.
+    /// Where the ranks are. Only a put from this rank's own heap reaches another host.
+    pub hosts: Hosts,
+    /// Whether every step can address a peer's heap on the same host. If not, only a put can.
     pub shared_memory: bool,
     /// How many messages a sender may be ahead of its reader.
     pub depth: usize,
@@ -22,6 +29,10 @@ pub struct Profile {
     pub product_bytes: usize,
     /// How many rows to multiply at a time, so that they repay a pass over the weight.
     pub chunk_rows: usize,
+    /// How many messages a rank's share is cut into, as the first or the last is never hidden.
+    pub least_turns: usize,
+    /// No message is made smaller than this for the sake of `least_turns`.
+    pub least_message_bytes: usize,
     /// Ranks with fewer rows than this between them share one pass over the weight.
     pub batch_rows: usize,
     /// An all-reduce that reads no more than this on each rank takes one exchange, not two.
@@ -60,12 +71,15 @@ impl Profile {
         Self {
             ranks,
             bank_bytes,
+            hosts: Hosts::default(),
             shared_memory: true,
             depth: 2,
             stage_align_bytes: 128,
             chunk_bytes: 256 << 10,
             product_bytes: 4 << 20,
             chunk_rows: 512,
+            least_turns: 1,
+            least_message_bytes: usize::MAX,
             batch_rows: 256,
             one_shot_bytes: 64 << 10,
             granule: 64,
@@ -82,6 +96,28 @@ impl Profile {
         }
     }
 
+    /// The same CPUs on `hosts`, whose slowest link has that rate.
+    pub fn across(self, hosts: Hosts, link_bytes_per_s: f64) -> Self {
+        if !hosts.are_several() {
+            return self;
+        }
+        let least_message_bytes = ((link_bytes_per_s * NETWORK_MESSAGE_S) as usize).max(64 << 10);
+        Self {
+            hosts,
+            // The link must not run dry while this rank's only thread is in a tile.
+            depth: 4,
+            chunk_bytes: 4 * least_message_bytes,
+            least_turns: 16,
+            least_message_bytes,
+            ..self
+        }
+    }
+
+    /// The size of the messages that carry `share_bytes`, if nothing else limits it.
+    pub(crate) fn turn_bytes(&self, share_bytes: usize) -> usize {
+        share_bytes.div_ceil(self.least_turns).max(self.least_message_bytes)
+    }
+
     /// Atlas A2 cards with two or more `blocks` each, and a link of its own between each pair.
     ///
     /// The sizes follow from the vendor's figures. None has been tuned on a device.
@@ -93,12 +129,15 @@ impl Profile {
         Self {
             ranks,
             bank_bytes,
+            hosts: Hosts::default(),
             shared_memory: false,
             depth: 2,
             stage_align_bytes: 512,
             chunk_bytes: 512 << 10,
             product_bytes: 2 << 20,
             chunk_rows: 256,
+            least_turns: 1,
+            least_message_bytes: usize::MAX,
             batch_rows: 128,
             one_shot_bytes: 512 << 10,
             granule: 128,

@@ -17,7 +17,7 @@ pub enum Route {
     Local,
     /// Each has one reader, and is put into its heap.
     Unicast,
-    /// All ranks read each one: from the sender's heap if they can, or else from their own.
+    /// All ranks read each one. Where they share memory, each host holds one copy of it.
     Broadcast,
 }
 
@@ -72,6 +72,14 @@ impl Builder<'_> {
         best_elems.min(self.message_limit_bytes(routes) / elem_bytes)
     }
 
+    /// The most rows of `share` to send at a time, so that little of its transfer is left exposed.
+    pub fn turn_rows(&self, share: Region) -> usize {
+        let row_bytes = (share.width() * share.elem.size_bytes()).max(1);
+        // Each costs a pass over the weight, so there are half as many as there would be tiles.
+        let turn_bytes = self.profile.turn_bytes(2 * share.size_bytes());
+        (turn_bytes / row_bytes).max(self.profile.granule)
+    }
+
     /// Opens a channel for `rounds` messages, each no larger than `message`.
     pub fn channel(&mut self, route: Route, message: Matrix, rounds: usize) -> Channel {
         let stage_bytes =
@@ -90,28 +98,42 @@ impl Builder<'_> {
 
     /// The best place to build a message for `to`. Over shared memory that is its destination.
     pub fn outbox(&mut self, channel: Channel, round: usize, to: usize, size: Block) -> Region {
-        if to == self.rank || self.profile.shared_memory {
+        if self.reaches(to) {
             return self.claim(channel, round, to, size);
         }
         let stage = self.locate(channel, round, self.rank, self.ranks() + to, size);
-        self.hazards.claim(stage, []);
+        self.reuse(channel, round, stage, Some(to).filter(|&to| self.is_remote(to)));
         stage
     }
 
     /// Delivers `message` to the peer `to`.
-    pub fn send(&mut self, channel: Channel, round: usize, to: usize, message: Region) {
+    pub fn send(&mut self, channel: Channel, round: usize, to: usize, mut message: Region) {
+        let outbox =
+            |plan: &Self| plan.locate(channel, round, plan.rank, plan.ranks() + to, message.block);
+        if self.is_remote(to) && message != outbox(self) {
+            let outbox = self.outbox(channel, round, to, message.block);
+            self.pack(message, outbox);
+            message = outbox;
+        }
         let stage = self.deliver(channel, round, to, message);
         self.announce(channel, round, to, stage);
     }
 
     /// Delivers `message` to every peer.
     pub fn broadcast(&mut self, channel: Channel, round: usize, message: Region) {
-        let mut peers = self.rotation().skip(1).peekable();
-        if !self.profile.shared_memory {
-            peers.for_each(|peer| self.send(channel, round, peer, message));
-        } else if peers.peek().is_some() {
-            let stage = self.deliver(channel, round, self.rank, message);
-            peers.for_each(|peer| self.announce(channel, round, peer, stage));
+        let mut copies = Vec::new();
+        let mut copy_for = |plan: &mut Self, to, source| {
+            let place = plan.destination(channel, round, plan.rank, to, message.block);
+            if !copies.contains(&place) {
+                copies.push(plan.deliver(channel, round, to, source));
+            }
+            place
+        };
+        for peer in self.rotation().skip(1) {
+            let source =
+                if self.is_remote(peer) { copy_for(self, self.rank, message) } else { message };
+            let stage = copy_for(self, peer, source);
+            self.announce(channel, round, peer, stage);
         }
     }
 
@@ -148,8 +170,8 @@ impl Builder<'_> {
             return message;
         }
         let stage = self.claim(channel, round, to, message.block);
-        match self.profile.shared_memory {
-            true => self.copy_on(Pool::Send, message, stage),
+        match self.reaches(to) {
+            true => self.pack(message, stage),
             false => self.put(to, message, stage),
         }
         stage
@@ -164,12 +186,27 @@ impl Builder<'_> {
     /// The destination of a message to `to`, ordered after the readers of its last content.
     fn claim(&mut self, channel: Channel, round: usize, to: usize, size: Block) -> Region {
         let stage = self.destination(channel, round, self.rank, to, size);
-        let reads = |&peer: &usize| peer == to || self.is_read_in_place(channel.route);
+        let is_source = channel.route == Route::Broadcast && to == self.rank;
+        let reads = |&peer: &usize| {
+            peer == to || self.is_read_in_place(channel.route) || is_source && self.is_remote(peer)
+        };
         let readers: Vec<_> = self.rotation().skip(1).filter(reads).collect();
+        self.reuse(channel, round, stage, readers);
+        stage
+    }
+
+    /// Starts a new use of `stage` once `readers` have acknowledged the last. A put to another host
+    /// counts as their read: nothing else shows that it is done with its source.
+    fn reuse(
+        &mut self,
+        channel: Channel,
+        round: usize,
+        stage: Region,
+        readers: impl IntoIterator<Item = usize>,
+    ) {
         let last_use = round.checked_sub(self.profile.depth);
         let acks = readers.into_iter().filter_map(|peer| Some(channel.ack(peer, last_use?)));
         self.hazards.claim(stage, acks);
-        stage
     }
 
     /// Where `to` reads the message from `from`.
@@ -181,10 +218,14 @@ impl Builder<'_> {
         to: usize,
         size: Block,
     ) -> Region {
-        match self.rings(channel.route) {
-            1 => self.locate(channel, round, from, 0, size),
-            _ => self.locate(channel, round, to, from, size),
-        }
+        let hosts = self.profile.hosts;
+        let holder = match self.is_read_in_place(channel.route) {
+            false => to,
+            true if hosts.together(from, to) => from,
+            // The ranks of a host share out the senders.
+            true => hosts.beside(to, self.ranks()).cycle().nth(from).expect("`to` is there"),
+        };
+        self.locate(channel, round, holder, from % self.rings(channel.route), size)
     }
 
     fn locate(
@@ -206,12 +247,14 @@ impl Builder<'_> {
         route == Route::Broadcast && self.profile.shared_memory
     }
 
-    /// How many rings each heap holds: one for each sender, and without shared memory one more
-    /// for each reader, to build its messages in.
+    /// How many rings each heap holds: one for each sender that writes to it, and where a peer may
+    /// be out of reach, one more for each reader, to build its messages in.
     fn rings(&self, route: Route) -> usize {
+        let reaches_all = self.profile.shared_memory && !self.profile.hosts.are_several();
         match route {
-            _ if route == Route::Local || self.is_read_in_place(route) => 1,
-            Route::Unicast if !self.profile.shared_memory => 2 * self.ranks(),
+            Route::Local => 1,
+            Route::Broadcast if reaches_all => 1,
+            Route::Unicast if !reaches_all => 2 * self.ranks(),
             _ => self.ranks(),
         }
     }

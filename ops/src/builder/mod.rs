@@ -188,6 +188,15 @@ impl<'a> Builder<'a> {
         }
     }
 
+    fn is_remote(&self, peer: usize) -> bool {
+        !self.profile.hosts.together(self.rank, peer)
+    }
+
+    /// Whether any step can address that rank's heap.
+    fn reaches(&self, rank: usize) -> bool {
+        rank == self.rank || self.profile.shared_memory && !self.is_remote(rank)
+    }
+
     /// `dst = src`, where `dst` is on the peer `to`, by the lanes that serve that peer.
     fn put(&mut self, to: usize, src: Region, dst: Region) {
         let link = self.lanes_to(to);
@@ -204,11 +213,15 @@ impl<'a> Builder<'a> {
     /// once, and none waits for another.
     fn lanes_to(&self, peer: usize) -> Span {
         let (ranks, lanes) = (self.ranks(), self.lanes.count(Pool::Send));
+        // A signal to another host follows only its own lane's puts, which several ranks may read.
+        let is_shared = self.is_remote(peer) && self.profile.shared_memory;
+        let peer = if is_shared { self.profile.hosts.first(peer) } else { peer };
         let link = (peer + ranks - self.rank - 1) % ranks;
-        match lanes < ranks {
+        let own = match lanes < ranks {
             true => Span { start: link, len: 1 },
             false => Span::to(lanes).piece(link, ranks - 1, 1),
-        }
+        };
+        if self.is_remote(peer) { Span { len: 1, ..own } } else { own }
     }
 
     /// Shares out a vector action that reads `dst`'s size `inputs` times.

@@ -8,15 +8,17 @@ use crate::{Block, Operand, Region};
 pub fn plain(plan: &mut Builder) {
     let out = plan.operand(Operand::Exchanged);
     let shard_rows = out.height() / plan.ranks();
-    exchange_rows(plan, |rank, chunk| out.part(chunk.down(rank * shard_rows)));
+    exchange_rows(plan, usize::MAX, |rank, chunk| out.part(chunk.down(rank * shard_rows)));
 }
 
 /// `alltoall_matmul`: the arrivals lie side by side, and rows are multiplied once they are whole.
 pub fn then_matmul(plan: &mut Builder) {
     let [a, b, out] = [Operand::A, Operand::B, Operand::Out].map(|operand| plan.operand(operand));
     let joined = plan.intermediate(Operand::Exchanged);
-    exchange_rows(plan, |rank, chunk| joined.part(chunk.right(rank * a.width())));
-    for rows in Cut::new(out.height(), plan.profile.chunk_rows, 1, plan.profile.granule).pieces() {
+    let turn_rows = plan.turn_rows(a.rows(joined.block.rows));
+    exchange_rows(plan, turn_rows, |rank, chunk| joined.part(chunk.right(rank * a.width())));
+    let chunk_rows = plan.profile.chunk_rows.min(turn_rows);
+    for rows in Cut::new(out.height(), chunk_rows, 1, plan.profile.granule).pieces() {
         let dst = out.rows(rows);
         plan.matmul(joined.rows(rows), b, plan.bias(dst.block), dst);
     }
@@ -44,12 +46,14 @@ pub fn after_matmul(plan: &mut Builder) {
     }
 }
 
-/// Sends row block `j` of the input to rank `j`. `place` says where a chunk from a rank goes.
-fn exchange_rows(plan: &mut Builder, place: impl Fn(usize, Block) -> Region) {
+/// Sends row block `j` of the input to rank `j`, at most `turn_rows` at a time. `place` says where
+/// a chunk from a rank goes.
+fn exchange_rows(plan: &mut Builder, turn_rows: usize, place: impl Fn(usize, Block) -> Region) {
     let x = plan.operand(Operand::A);
     let shard = Block::sized(x.height() / plan.ranks(), x.width());
-    let grid =
-        Grid::for_copies(shard, plan.message_elems(&[Route::Unicast], x), plan.profile.granule);
+    let limit_elems =
+        plan.message_elems(&[Route::Unicast], x).min(turn_rows.saturating_mul(x.width()));
+    let grid = Grid::for_copies(shard, limit_elems, plan.profile.granule);
     let channel = plan.channel(Route::Unicast, grid.largest(x.elem), grid.count());
     for (round, chunk) in grid.blocks().enumerate() {
         let chunk_for = |rank| x.part(chunk.down(rank * shard.rows.len));

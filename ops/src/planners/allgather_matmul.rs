@@ -29,7 +29,12 @@ pub fn plan(plan: &mut Builder) {
         return long_rows(plan, limit_bytes);
     }
     let chunk_rows = profile.chunk_rows.max(profile.chunk_bytes / row_bytes).min(room_rows);
-    let cut = Cut::new(a.height(), chunk_rows, plan.problem.turns, profile.granule);
+    let cut = Cut::new(
+        a.height(),
+        chunk_rows.min(plan.turn_rows(a)),
+        plan.problem.turns,
+        profile.granule,
+    );
     let message = Matrix { rows: cut.longest(), cols: a.width(), elem: a.elem };
     let channel = plan.channel(Route::Broadcast, message, cut.count);
     let batch_ranks = (profile.batch_rows.min(room_rows) / a.height()).min(plan.ranks());

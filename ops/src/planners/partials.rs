@@ -11,7 +11,7 @@ pub fn grid(plan: &Builder, size: Block, routes: &[Route]) -> Grid {
     match plan.optional(Operand::B) {
         Some(_) => Grid::for_products(
             size,
-            limit_elems(profile.product_bytes),
+            limit_elems(profile.product_bytes.min(profile.turn_bytes(size.elems() * elem_bytes))),
             plan.problem.turns,
             profile,
         ),

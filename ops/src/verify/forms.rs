@@ -55,6 +55,10 @@ pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdi
             Buffer::Operand(operand) => {
                 require(operand.is_writable() || !writes, "it writes an input")?;
             }
+            Buffer::Heap(stage) if !profile.hosts.together(stage.rank, place.rank) => require(
+                writes && is_heap_to_heap(step, place.rank),
+                "only a put from a like stage of this rank's can reach another host",
+            )?,
             Buffer::Heap(stage) => require(
                 stage.rank == place.rank
                     || profile.shared_memory
@@ -64,6 +68,13 @@ pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdi
         }
     }
     Ok(())
+}
+
+/// Whether it is a put that can travel as one run of bytes, gaps between rows included.
+fn is_heap_to_heap(step: &Step, rank: usize) -> bool {
+    let Step::Copy { src, dst } = *step else { return false };
+    let (Buffer::Heap(from), Buffer::Heap(to)) = (src.buffer, dst.buffer) else { return false };
+    from.rank == rank && from.stride_elems == to.stride_elems
 }
 
 fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {

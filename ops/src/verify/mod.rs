@@ -83,13 +83,14 @@ pub fn verify_with_banks(
 ) -> Result<(), Flaw> {
     let lanes = calls.iter().flatten().map(|plan| plan.lanes.len()).max().unwrap_or(0);
     let mut heaps = vec![Ledger::default(); profile.ranks];
-    let mut starts = vec![Clock::new(profile.ranks * lanes); profile.ranks];
+    let hosts = if profile.hosts.are_several() { profile.ranks } else { 0 };
+    let mut starts = vec![Clock::new(profile.ranks * lanes * (1 + hosts)); profile.ranks];
     for (call, plans) in calls.iter().enumerate() {
         let bank_start_bytes = bank_of(call) * (profile.bank_bytes + profile.scratch_bytes());
         let (signals, partners, results) = Default::default();
         let mut run =
             Run { plans, profile, bank_start_bytes, heaps: &mut heaps, signals, partners, results };
-        let cursors = run.simulate(call, &starts, lanes)?;
+        let cursors = run.simulate(call, &starts, lanes, hosts)?;
         run.partners.check_spent(profile.cube_lanes)?;
         run.check_results()?;
 
@@ -97,7 +98,10 @@ pub fn verify_with_banks(
         let mut greetings = starts[0].clone();
         starts.iter().for_each(|start| greetings.join(start));
         starts.fill(greetings);
-        cursors.iter().for_each(|cursor| starts[cursor.place.rank].join(&cursor.clock));
+        for cursor in &cursors {
+            let clocks = cursor.puts.values().chain([&cursor.clock]);
+            clocks.for_each(|clock| starts[cursor.place.rank].join(clock));
+        }
     }
     Ok(())
 }
@@ -108,6 +112,17 @@ struct Cursor {
     /// Its index in every clock.
     id: usize,
     clock: Clock,
+    /// For each other host, the clock of the lane's puts to it, which the lane does not wait for.
+    puts: HashMap<usize, Clock>,
+}
+
+impl Cursor {
+    /// What the lane and its puts to `host` know between them.
+    fn toward(&self, host: usize) -> Clock {
+        let mut clock = self.clock.clone();
+        self.puts.get(&host).inspect(|puts| clock.join(puts));
+        clock
+    }
 }
 
 /// A flag as both ends see it: the writer's rank, and the flag as the writer names it.
@@ -130,12 +145,14 @@ impl Run<'_> {
         call: usize,
         starts: &[Clock],
         lanes: usize,
+        hosts: usize,
     ) -> Result<Vec<Cursor>, Flaw> {
         let plans = self.plans;
         let cursor = |rank: usize, lane| Cursor {
             place: Place { call, rank, lane, step: 0 },
-            id: rank * lanes + lane,
+            id: (rank * lanes + lane) * (1 + hosts),
             clock: starts[rank].clone(),
+            puts: HashMap::new(),
         };
         let lanes_of =
             |rank: usize| (0..plans[rank].lanes.len()).map(move |lane| cursor(rank, lane));
@@ -165,7 +182,7 @@ impl Run<'_> {
         let (place, plan) = (cursor.place, &self.plans[cursor.place.rank]);
         let malformed = |why| Flaw::Malformed(place, why);
         forms::check(step, plan, place, self.profile).map_err(malformed)?;
-        let blocks = self.profile.cube_lanes;
+        let (blocks, hosts) = (self.profile.cube_lanes, self.profile.hosts);
         match *step {
             Step::Wait(Event { flag: Flag::Partners, count }) => {
                 return self.partners.wait(cursor, count, blocks);
@@ -192,7 +209,18 @@ impl Run<'_> {
                 if *writer != place.lane || history.last().map_or(0, |last| last.0) >= count {
                     return Err(malformed("a flag must have one writer, and only rise"));
                 }
-                history.push((count, cursor.clock.clone()));
+                let reader = if let Flag::Peer { rank, .. } = flag { rank } else { place.rank };
+                history.push((count, cursor.toward(hosts.first(reader))));
+            }
+            Step::Copy { src, dst: dst @ Region { buffer: Buffer::Heap(stage), .. } }
+                if !hosts.together(stage.rank, place.rank) =>
+            {
+                let host = hosts.first(stage.rank);
+                let mut clock = cursor.toward(host);
+                let now = clock.tick(cursor.id + 1 + host, place);
+                self.read(src, now, &clock)?;
+                self.write(dst, now, &clock)?;
+                cursor.puts.insert(host, clock);
             }
             _ => {
                 let now = cursor.clock.tick(cursor.id, place);

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use shmem_cpu::Elem;
-use shmem_ops::{Matrix, Pattern, Plan, Problem, Profile, planners};
+use shmem_ops::{Hosts, Matrix, Pattern, Plan, Problem, Profile, planners};
 
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -96,8 +96,20 @@ pub fn tiny_profile(
     }
 }
 
+/// Tiny profiles, a sixth of them on several hosts.
 pub fn profiles(ranks: impl Strategy<Value = usize>) -> impl Strategy<Value = Profile> {
     let message_bytes = prop::sample::select(&[16, 64, 256, 4096][..]);
-    (ranks, 1..4_usize, any::<bool>(), message_bytes)
-        .prop_map(|(ranks, lanes, shared, bytes)| tiny_profile(ranks, lanes, shared, bytes))
+    let labels = prop::option::weighted(1.0 / 6.0, prop::array::uniform8(0..3_u8));
+    (ranks, 1..4_usize, any::<bool>(), message_bytes, labels).prop_map(
+        |(ranks, lanes, shared_memory, bytes, labels)| match labels {
+            None => tiny_profile(ranks, lanes, shared_memory, bytes),
+            Some(labels) => Profile {
+                hosts: Hosts::new(&labels[..ranks]),
+                shared_memory,
+                least_turns: 4,
+                least_message_bytes: 64,
+                ..tiny_profile(ranks, lanes, false, bytes)
+            },
+        },
+    )
 }
