@@ -11,9 +11,9 @@ use crate::arguments::Arguments;
 use crate::bridge::ffi;
 use crate::groups::{self, Link};
 use crate::host::Torch;
-use crate::local;
 use crate::operators::{OPERATORS, Operator};
 use crate::tensors::Results;
+use crate::{local, stopwatch};
 
 /// Every failure ends as the text of a `RuntimeError`.
 pub type Result<T, E = Box<dyn Error>> = std::result::Result<T, E>;
@@ -93,7 +93,7 @@ fn run_fused(
         Link::Team(group) if call.device == Device::CPU => {
             // SAFETY: the arguments and results are held until the call returns. As with any
             // torch operator, it is for the program not to write to an argument meanwhile.
-            unsafe { group.run(call, &Torch, Some(&Torch)) }?;
+            stopwatch::lap(|| unsafe { group.run(call, &Torch, Some(&Torch)) })?;
             Ok(None)
         }
         Link::Team(group) => {

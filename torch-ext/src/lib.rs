@@ -12,6 +12,7 @@ mod npu;
 mod operators;
 mod python;
 mod segments;
+mod stopwatch;
 mod store;
 mod tensors;
 
@@ -25,7 +26,7 @@ mod _native {
     use crate::python::PythonGroup;
     #[pymodule_export]
     use crate::segments::{Segment, barrier, quiet};
-    use crate::{dispatch, groups, interrupt, tensors};
+    use crate::{dispatch, groups, interrupt, stopwatch, tensors};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -75,6 +76,12 @@ mod _native {
     #[pyfunction]
     fn engines() -> Vec<&'static str> {
         shmem_cpu::engines().iter().map(|engine| engine.name()).collect()
+    }
+
+    /// Starts or stops timing this thread's calls in the CPU executor. Returns the seconds so far.
+    #[pyfunction]
+    fn time_kernels(running: bool) -> f64 {
+        stopwatch::reset(running).as_secs_f64()
     }
 
     /// Measures this core's peak arithmetic rate for the type that torch calls `dtype`.

@@ -4,24 +4,32 @@ Each rank multiplies M x K by K x N, with the weight stored as [N, K]. M counts 
 For MoE, M tokens each go to 2 experts, with 8 experts a rank. int8 races bfloat16. A plain
 collective's size is that of its input or its result, whichever is larger.
 Times are medians of the slowest rank's, and ratios are medians of the rounds' own ratios.
-On NPUs, serial is HCCL plus matmul, and the vendor is torch_npu's own fused operator.
+The kernel's time is the part of the fused call's that is spent in the CPU executor. The speed-up
+is over the process group plus torch, and the next columns give it over each other rival and over
+the best. Overlap is (matmul + transfer - fused) / min(matmul, transfer), with our own matmul and
+plain collective. On NPUs, serial is HCCL plus matmul, and the vendor is torch_npu's fused operator.
 """
 
 import argparse
 import itertools
 import json
+import os
 import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-import shmem_ops
 from shmem_ops import _native, _npu
-from shmem_ops._cli import launch, rivals, timing, workloads
-from shmem_ops._cli.workloads import CPU_ONLY, DENSE, OPERATORS, PLAIN, Shape, Workload
-
-Row = dict[str, Any]
+from shmem_ops._cli import chart, figures, launch, mpich, workloads
+from shmem_ops._cli.deepspeed import DeepSpeed
+from shmem_ops._cli.figures import Row
+from shmem_ops._cli.models import MODELS
+from shmem_ops._cli.table import Table, label
+from shmem_ops._cli.workloads import CPU_ONLY, DENSE, OPERATORS, PLAIN, Shape
 
 SUITE: list[Shape] = [
     (2, 4096, 2048),
@@ -35,19 +43,11 @@ SUITE: list[Shape] = [
 ]
 SIZES_BYTES = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20]
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i8": "int8"}
-
-# Each column's key, heading and format.
-_COLUMNS = [
-    ("fused_us", "fused us", ".1f"),
-    ("serial_us", "serial us", ".1f"),
-    ("matmul_us", "matmul us", ".1f"),
-    ("over_matmul", "/ matmul", ".2f"),
-    ("over_bf16", "/ bf16", ".2f"),
-    ("over_vendor", "/ vendor", ".2f"),
-    ("speedup", "speed-up", ".2f"),
-    ("gflops", "GFLOP/s", ".0f"),
-    ("of_peak", "of peak", ".0%"),
-]
+_TOKENS = [16, 512]
+_LIBRARIES: dict[str, type[mpich.Mpich | DeepSpeed]] = {
+    "mpich": mpich.Mpich,
+    "deepspeed": DeepSpeed,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,14 +63,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **many,
     )
     parser.add_argument("--shape", type=_shape, metavar="M,K,N", help="shapes (the suite)", **many)
+    parser.add_argument("--model", choices=MODELS, help="a model's shapes, split over the ranks")
+    parser.add_argument("--tokens", type=launch.positive, help="M for --model (16 512)", **many)
     parser.add_argument(
         "--bytes",
         type=launch.positive,
         help="sizes of plain collectives (4 KiB to 256 MiB)",
         **many,
     )
+    parser.add_argument(
+        "--rivals",
+        choices=_LIBRARIES,
+        nargs="*",
+        help="libraries to race besides the process group (those installed that can run)",
+    )
     parser.add_argument("--rounds", type=launch.positive, default=9, help="samples of each (9)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--chart", type=_svg, metavar="FILE.svg", help="draw the results too")
+    parser.add_argument(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        default=sys.stderr.isatty(),
+        help="show progress on standard error (if that is a terminal)",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -79,18 +94,63 @@ def run(options: argparse.Namespace) -> None:
             f"no operator takes those options: int8 is for {', '.join(DENSE)}; "
             f"it and {', '.join(CPU_ONLY)} are for --device cpu"
         )
+    if options.tokens and not options.model:
+        raise SystemExit("--tokens is for --model. Without one, give M in --shape")
+    if options.model and not options.shape and set(options.op or []) - {*DENSE, *PLAIN}:
+        raise SystemExit(f"--model has shapes only for {', '.join(DENSE)}. Others take --shape")
     launch.refuse_twin()
-    launch.on_ranks(_bench, options)
+    options.rivals = _rivals(options)
+    launch.on_ranks(_bench, options, mpich.mpiexec() if "mpich" in options.rivals else None)
 
 
 def _chosen(options: argparse.Namespace) -> list[tuple[str, str]]:
-    """Types and operators. Shapes alone leave out the plain collectives, and sizes the others."""
-    given = {False: options.shape, True: options.bytes}
-    usual = [name for name in OPERATORS if given[name in PLAIN] or not any(given.values())]
+    """Types and operators. Once sizes are given, operators that have none are left out."""
+    usual = [name for name in OPERATORS if _given(name, options)] or OPERATORS
     pairs = itertools.product(options.dtype or ["bfloat16"], options.op or usual)
     if options.device == "npu":
         return [(dtype, name) for dtype, name in pairs if dtype != "int8" and name not in CPU_ONLY]
     return [(dtype, name) for dtype, name in pairs if dtype != "int8" or name in DENSE]
+
+
+def _given(operator: str, options: argparse.Namespace) -> list[Any]:
+    """The shapes that the options give the operator, or a plain collective's sizes."""
+    if operator in PLAIN:
+        return options.bytes or []
+    shapes: list[Shape] = options.shape or []
+    if options.model and operator in DENSE:
+        model, ranks = MODELS[options.model], launch.rank_count(options)
+        return shapes + model.shapes(operator, options.tokens or _TOKENS, ranks)
+    return shapes
+
+
+def _rivals(options: argparse.Namespace) -> list[str]:
+    """The libraries to race. One that was asked for by name has to run."""
+    ranks, asked = launch.rank_count(options), options.rivals is not None
+
+    def obstacle(name: str) -> str | None:
+        if not _LIBRARIES[name].is_installed():
+            return "it is not installed. The extra shmem-ops[rivals] has it"
+        if options.device != "cpu":
+            return "it is for --device cpu"
+        if not asked and ranks > len(os.sched_getaffinity(0)):
+            return "it spins, and there are more ranks than cores"
+        return _LIBRARIES[name].obstacle(ranks)
+
+    installed = [name for name, library in _LIBRARIES.items() if library.is_installed()]
+    reasons = {name: obstacle(name) for name in (options.rivals if asked else installed)}
+    for name, reason in reasons.items():
+        if reason and asked:
+            raise SystemExit(f"cannot race {name}: {reason}")
+        if reason and os.environ.get("RANK", "0") == "0":
+            print(f"Not racing {name}: {reason}", file=sys.stderr)
+    return [name for name, reason in reasons.items() if not reason]
+
+
+def _svg(text: str) -> Path:
+    path = Path(text)
+    if path.suffix != ".svg" or not path.parent.is_dir() or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not an .svg file in a folder that exists")
+    return path
 
 
 def _shape(text: str) -> Shape:
@@ -113,68 +173,71 @@ def _bench(options: argparse.Namespace) -> None:
         "backend": dist.get_backend(),
         "torch": torch.__version__,
     }
-    say("Measured with " + ", ".join(f"{key} {value}" for key, value in setup.items()))
+    caption = "Measured with " + ", ".join(f"{key} {value}" for key, value in setup.items())
+    say(caption)
     results, means = [], []
-    shapes, sizes_bytes = options.shape or SUITE, options.bytes or SIZES_BYTES
-    for dtype, operator in _chosen(options):
+    for (dtype, operator), measured in itertools.groupby(
+        _rows(options), lambda row: (row["dtype"], row["operator"])
+    ):
         rows: list[Row] = []
-        kind = getattr(torch, dtype)
-        for workload in workloads.of(operator, kind, shapes, sizes_bytes, options.device):
-            rows.append(_measure(operator, dtype, workload, options))
-            # The vendor takes only some shapes, and they need not include the first.
-            keys = {*rows[0], *(["over_vendor"] if on_npu and operator in DENSE else [])}
-            columns = [column for column in _COLUMNS if column[0] in keys]
-            if len(rows) == 1:
-                heading = f"{'size' if operator in PLAIN else 'M,K,N':>22}"
-                say(f"\n{operator}, {dtype}\n{heading}" + "".join(f"{c[1]:>11}" for c in columns))
-            say(_line(_label(rows[-1]), rows[-1], columns))
-        ratios = [key for key in ("over_matmul", "over_bf16", "speedup") if key in rows[0]]
+        for row in measured:
+            if not rows:
+                # These are for some shapes only, which need not include the first.
+                later = {"over_vendor" if on_npu else "of_read"} if "matmul_us" in row else set()
+                table = Table(row, later)
+                say(table.heading())
+            rows.append(row)
+            say(table.line(label(row), row))
+        ratios = [key for key in rows[0] if key.startswith(("over_", "speedup"))]
+        ratios = [key for key in ratios if all(key in row for row in rows)]
         mean: Row = {key: statistics.geometric_mean(row[key] for row in rows) for key in ratios}
-        say(_line("geometric mean", mean, columns))
+        say(table.line("geometric mean", mean))
         results += rows
         means.append({"operator": operator, "dtype": dtype, **mean})
     if options.json:
-        launch.say(json.dumps({**setup, "results": results, "geometric_means": means}, indent=2))
+        report = {**setup, "rivals": options.rivals, "results": results, "geometric_means": means}
+        launch.say(json.dumps(report, indent=2))
+    if options.chart and dist.get_rank() == 0:
+        options.chart.write_text(
+            chart.draw(results, "HCCL" if on_npu else "Gloo", caption), "utf-8"
+        )
 
 
-def _line(label: str, row: Row, columns: list[tuple[str, str, str]]) -> str:
-    cells = (format(row[key], style) if key in row else "" for key, _, style in columns)
-    note = "  (ran serially)" if row.get("fused") is False else ""
-    return (f"{label:>22}" + "".join(f"{cell:>11}" for cell in cells)).rstrip() + note
+def _rows(options: argparse.Namespace) -> Iterator[Row]:
+    libraries = {}
+    for name in options.rivals:
+        _show_progress(options, f"starting {name}")
+        try:
+            with launch.stdout_to_stderr():
+                libraries[name] = _LIBRARIES[name]()
+        except (ImportError, OSError, RuntimeError) as error:
+            cause = f"{error}".partition("\n")[0]
+            raise RuntimeError(f"{name} did not start (--rivals leaves it out): {cause}") from error
+    cases = [
+        (dtype, operator, build)
+        for dtype, operator in _chosen(options)
+        for build in workloads.of(
+            operator,
+            getattr(torch, dtype),
+            _given(operator, options) or (SIZES_BYTES if operator in PLAIN else SUITE),
+            options.device,
+        )
+    ]
+    for index, (dtype, operator, build) in enumerate(cases, 1):
+        workload = build()
+        _show_progress(options, f"[{index}/{len(cases)}] {operator} {label(workload.sizes)}")
+        others = {
+            name: call
+            for name, library in libraries.items()
+            if workload.operands and (call := library.contender(operator, *workload.operands))
+        }
+        on_npu = options.device == "npu"
+        row = figures.measure(operator, dtype, workload, others, options.rounds, on_npu)
+        _show_progress(options, "")
+        yield row
 
 
-def _label(row: Row) -> str:
-    if "bytes" in row:
-        return f"{row['bytes']:,} bytes"
-    return f"{row.get('routing', '')} {row['m']},{row['k']},{row['n']}"
-
-
-def _measure(operator: str, dtype: str, workload: Workload, options: argparse.Namespace) -> Row:
-    fused_before = shmem_ops.stats()[operator]["fused"]
-    got, expected = (
-        out[0] if isinstance(out, tuple) else out for out in (workload.fused(), workload.serial())
-    )
-    rivals.check(operator, got, expected)
-    del got, expected
-
-    on_npu = options.device == "npu"
-    has_peak = "matmul" in workload.yardsticks and not on_npu
-
-    def at_peak_s() -> float:
-        return workload.flops / (_native.peak_gflops(dtype) * 1e9 * int(options.threads))
-
-    contenders = {"fused": workload.fused, "serial": workload.serial, **workload.yardsticks}
-    drain = _npu.torch_npu().npu.synchronize if on_npu else lambda: None
-    times = timing.race(contenders, options.rounds, drain, {"peak": at_peak_s} if has_peak else {})
-    row = {
-        **{"operator": operator, "dtype": dtype, **workload.sizes},
-        "fused": shmem_ops.stats()[operator]["fused"] > fused_before,
-        **{f"{name}_us": statistics.median(samples) * 1e6 for name, samples in times.items()},
-        **{f"over_{y}": timing.paired_ratio(times["fused"], times[y]) for y in workload.yardsticks},
-        "speedup": timing.paired_ratio(times["serial"], times["fused"]),
-    }
-    if workload.flops:
-        row["gflops"] = workload.flops / row["fused_us"] / 1e3
-    if has_peak:
-        row["of_peak"] = timing.paired_ratio(times["peak"], times["fused"])
-    return row
+def _show_progress(options: argparse.Namespace, text: str) -> None:
+    """Writes over the last such line."""
+    if options.progress and dist.get_rank() == 0:
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)

@@ -1,10 +1,14 @@
 """Runs a command on several ranks: those of ``torchrun``, or new local processes."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
+import pickle
+import subprocess
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,20 +51,29 @@ def refuse_twin() -> None:
 
 
 def rank_count(options: argparse.Namespace) -> int:
-    return int(os.environ["WORLD_SIZE"]) if _under_launcher() else int(options.ranks)
+    return int(os.environ["WORLD_SIZE"]) if under_launcher() else int(options.ranks)
 
 
-def on_ranks(body: Body, options: argparse.Namespace) -> None:
-    """Calls ``body`` on every rank, with the default process group ready."""
+def under_launcher() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def on_ranks(body: Body, options: argparse.Namespace, mpiexec: Path | None = None) -> None:
+    """Calls ``body`` on every rank, with the default process group ready.
+
+    New ranks are started by ``mpiexec`` if it is given, so that they can use MPI too.
+    """
     if _on_npus(options) and is_twin():
         raise SystemExit("--device is npu, but SHMEM_OPS_BACKEND=twin is for CPU tensors")
     if _on_npus(options) and not importlib.util.find_spec("torch_npu"):
         raise SystemExit("--device is npu, but torch_npu is not installed")
-    if _under_launcher():
+    if under_launcher():
         _rank_main(int(os.environ.get("LOCAL_RANK", os.environ["RANK"])), body, options, None)
         return
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
+        if mpiexec is not None:
+            return _start_with(mpiexec, body, options, Path(folder))
         arguments = (body, options, Path(folder, "store"))
         try:
             start_processes(_rank_main, arguments, options.ranks)
@@ -75,12 +88,50 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """For libraries that announce themselves on standard output, which would spoil JSON."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 def _on_npus(options: argparse.Namespace) -> bool:
     return vars(options).get("device") == "npu"
 
 
-def _under_launcher() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+def _start_with(mpiexec: Path, body: Body, options: argparse.Namespace, folder: Path) -> None:
+    (folder / "job").write_bytes(pickle.dumps((body, options)))
+    script = f"from {__name__} import _mpi_rank_main; _mpi_rank_main({str(folder)!r})"
+    command = [str(mpiexec), "-n", str(options.ranks), sys.executable, "-c", script]
+    # Its status is 0 even if a rank crashes, so each rank leaves word.
+    subprocess.run(command, stdin=subprocess.DEVNULL)
+    # The others fail because the first did.
+    failures = sorted(folder.glob("failure-*"), key=lambda path: path.stat().st_mtime_ns)
+    if failures:
+        raise SystemExit(failures[0].read_text())
+    if len(list(folder.glob("success-*"))) < options.ranks:
+        raise SystemExit(f"a rank that {mpiexec.name} started was killed, or crashed")
+
+
+def _mpi_rank_main(folder: str) -> None:
+    index = int(os.environ["PMI_RANK"])
+    try:
+        body, options = pickle.loads(Path(folder, "job").read_bytes())
+        _rank_main(index, body, options, Path(folder, "store"))
+        Path(folder, f"success-{index}").touch()
+    except KeyboardInterrupt:
+        os._exit(130)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        Path(folder, f"failure-{index}").write_text(f"rank {index} failed: {cause}")
+        # An orderly exit would wait in MPI for the others. This way mpiexec ends them.
+        os._exit(1)
 
 
 def _rank_main(index: int, body: Body, options: argparse.Namespace, store: Path | None) -> None:
@@ -93,12 +144,8 @@ def _rank_main(index: int, body: Body, options: argparse.Namespace, store: Path 
     own: dict[str, Any] = {}
     if store is not None:
         own = {"init_method": store.as_uri(), "rank": index, "world_size": options.ranks}
-    # Older Gloos announce themselves on standard output, which would spoil JSON.
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    dist.init_process_group("cpu:gloo,npu:hccl" if _on_npus(options) else "gloo", **own)
-    os.dup2(stdout, 1)
-    os.close(stdout)
+    with stdout_to_stderr():
+        dist.init_process_group("cpu:gloo,npu:hccl" if _on_npus(options) else "gloo", **own)
     body(options)
     dist.barrier()
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """What `bench` races: each operator's arguments, and the calls that do the same work."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,46 +27,65 @@ _EXPERTS, _TOP_K = 8, 2
 # Expert i is chosen in proportion to 1 / (i + 1) to this power.
 _ROUTINGS = {"even": 0.0, "skewed": 2.0}
 _BLOCK_BYTES = 32 << 10
+_FEW_ROWS = 16
+_COLLECTIVES = {
+    "allgather_matmul": "all_gather",
+    "matmul_reduce_scatter": "reduce_scatter",
+    "matmul_allreduce": "all_reduce",
+    "alltoall_matmul": "all_to_all",
+    "matmul_alltoall": "all_to_all",
+}
 
 
 @dataclass
 class Workload:
-    """The contenders return the same result, apart from those in `yardsticks`."""
+    """`fused` and `serial` return the same result, which other libraries make from `operands`."""
 
     sizes: dict[str, Any]
     fused: Contender
     serial: Contender
+    # What the ranks exchange: one rank's input or result, whichever is larger.
+    exchanged_bytes: int
+    operands: tuple[Tensor, ...] = ()
     yardsticks: dict[str, Contender] = field(default_factory=dict)
+    # The two halves of the fused call on their own: our matmul, and our plain collective.
+    halves: dict[str, Contender] = field(default_factory=dict)
     flops: int = 0
+    # Set where rows are so few that reading it is most of the work.
+    weight: Tensor | None = None
 
 
 def of(
-    operator: str, dtype: torch.dtype, shapes: list[Shape], sizes_bytes: list[int], device: str
-) -> Iterator[Workload]:
-    """The operator's workloads, each made only when it is due."""
+    operator: str, dtype: torch.dtype, sizes: list[Any], device: str
+) -> list[Callable[[], Workload]]:
+    """What makes each of the operator's workloads, for shapes or a plain collective's bytes."""
     if operator in PLAIN:
-        build = (
-            _shuffle if operator == "kv_shuffle" else partial(collective, operator, device=device)
-        )
-        return (build(dtype, size_bytes) for size_bytes in sizes_bytes)
-    shapes = [(_even(m), k, n) for m, k, n in shapes]
+        build = _shuffle if operator == "kv_shuffle" else partial(_plain, operator, device)
+        return [partial(build, dtype, size_bytes) for size_bytes in sizes]
+    shapes = [(_even(m), k, n) for m, k, n in sizes]
     if operator in MOE:
-        return (_moe(operator, dtype, shape, routing) for routing in _ROUTINGS for shape in shapes)
+        cases = itertools.product(_ROUTINGS, shapes)
+        return [partial(_moe, operator, dtype, shape, routing) for routing, shape in cases]
     if dtype == torch.int8:
-        return (_int8(operator, shape) for shape in shapes)
-    return (_product(operator, dtype, shape, device) for shape in shapes)
+        return [partial(_int8, operator, shape) for shape in shapes]
+    return [partial(_product, operator, dtype, shape, device) for shape in shapes]
 
 
-def collective(operator: str, dtype: torch.dtype, size_bytes: int, device: str = "cpu") -> Workload:
+def _plain(operator: str, device: str, dtype: torch.dtype, size_bytes: int) -> Workload:
     """The size is that of the input or the result, whichever is larger."""
     elems = _even(-(-size_bytes // dtype.itemsize))
     x = torch.randn(elems // dist.get_world_size() if operator == "all_gather" else elems)
-    return _pair({"bytes": elems * dtype.itemsize}, operator, x.to(device, dtype))
+    size_bytes = elems * dtype.itemsize
+    return _pair({"bytes": size_bytes}, operator, size_bytes, x.to(device, dtype))
 
 
-def _pair(sizes: dict[str, Any], operator: str, *arguments: Any) -> Workload:
-    fused, serial = getattr(torch.ops.shmem, operator).default, getattr(rivals, operator)
-    return Workload(sizes, partial(fused, *arguments), partial(serial, *arguments))
+def _pair(sizes: dict[str, Any], operator: str, exchanged_bytes: int, *inputs: Tensor) -> Workload:
+    serial = partial(getattr(rivals, operator), *inputs)
+    return Workload(sizes, _ours(operator, *inputs), serial, exchanged_bytes, inputs)
+
+
+def _ours(operator: str, *arguments: Any) -> Contender:
+    return partial(getattr(torch.ops.shmem, operator).default, *arguments)
 
 
 def _product(operator: str, dtype: torch.dtype, shape: Shape, device: str) -> Workload:
@@ -76,7 +96,15 @@ def _product(operator: str, dtype: torch.dtype, shape: Shape, device: str) -> Wo
     a = whole[: m // ranks] if operator == "allgather_matmul" else whole
     if operator == "alltoall_matmul":
         a = whole.view(ranks * m, k // ranks)
-    workload = _pair({"m": m, "k": k, "n": n}, operator, a, b)
+    exchanges_input = operator in ("allgather_matmul", "alltoall_matmul")
+    message = a if exchanges_input else whole.new_ones(m * n)
+    exchanged_bytes = whole.nbytes if exchanges_input else message.nbytes
+    workload = _pair({"m": m, "k": k, "n": n}, operator, exchanged_bytes, a, b)
+    workload.halves = {
+        "compute": _ours("_matmul", whole, b) if device == "cpu" else partial(torch.mm, whole, b),
+        "transfer": _ours(_COLLECTIVES[operator], message),
+    }
+    workload.weight = b if m <= _FEW_ROWS and device == "cpu" else None
     workload.yardsticks, workload.flops = {"matmul": partial(torch.matmul, whole, b)}, 2 * m * k * n
     if device == "npu" and operator in DENSE and (vendor := rivals.vendor(operator, a, b)):
         workload.yardsticks["vendor"] = vendor
@@ -90,11 +118,14 @@ def _int8(operator: str, shape: Shape) -> Workload:
     a, weight = (torch.randint(-128, 128, (height, k), dtype=torch.int8) for height in (rows, n))
     # Powers of two, so that bfloat16 holds the scaled values exactly.
     a_scale, b_scale = (2.0 ** torch.randint(-9, -7, (height, 1)) for height in (rows, n))
-    floats = _pair({}, operator, (a * a_scale).bfloat16(), (weight * b_scale).bfloat16().t())
-    fused = getattr(torch.ops.shmem, operator).default
-    ours = partial(fused, a, weight.t(), "", None, a_scale, b_scale.t())
+    floats = (a * a_scale).bfloat16(), (weight * b_scale).bfloat16().t()
     return Workload(
-        {"m": m, "k": k, "n": n}, ours, floats.serial, {"bf16": floats.fused}, 2 * m * k * n
+        {"m": m, "k": k, "n": n},
+        _ours(operator, a, weight.t(), "", None, a_scale, b_scale.t()),
+        partial(getattr(rivals, operator), *floats),
+        m * k if operator == "allgather_matmul" else m * n * torch.bfloat16.itemsize,
+        yardsticks={"bf16": _ours(operator, *floats)},
+        flops=2 * m * k * n,
     )
 
 
@@ -106,11 +137,11 @@ def _moe(operator: str, dtype: torch.dtype, shape: Shape, routing: str) -> Workl
     rival = rivals.Experts(sent.view(ranks, -1), received.view(ranks, -1))
     counts = (sent, received) if operator == MOE[0] else (received, sent)
     a, b = torch.randn(int(counts[0].sum()), k).to(dtype), _weight(dtype, _EXPERTS, n, k)
-    fused = getattr(torch.ops.shmem, operator).default
     return Workload(
         {"routing": routing, "m": m, "k": k, "n": n},
-        partial(fused, a, b, *(side.tolist() for side in counts)),
+        _ours(operator, a, b, *(side.tolist() for side in counts)),
         partial(getattr(rival, operator), a, b),
+        m // ranks * _TOP_K * (k if operator == MOE[0] else n) * dtype.itemsize,
     )
 
 
@@ -129,7 +160,7 @@ def _shuffle(dtype: torch.dtype, size_bytes: int) -> Workload:
         return lambda: (caches, shuffle(*arguments))
 
     contenders = map(contender, (torch.ops.shmem.kv_shuffle.default, rivals.kv_shuffle))
-    return Workload({"bytes": start.nbytes}, next(contenders), next(contenders))
+    return Workload({"bytes": start.nbytes}, next(contenders), next(contenders), start.nbytes)
 
 
 def _weight(dtype: torch.dtype, *shape: int) -> Tensor:
