@@ -6,6 +6,8 @@
 // forward when it is full, and another hands it back when it is free.
 #pragma once
 
+#include <type_traits>
+
 #include "kernel_operator.h"
 
 // Not tile_copy.hpp, which also pulls in the vector casts.
@@ -33,7 +35,8 @@ struct Factor {
   uint64_t stride_elems;
 };
 
-// Multiplies tiles of up to kRows x kCols, of any depth, with 16-bit factors and fp32 sums.
+// Multiplies tiles of up to kRows x kCols, of any depth: 16-bit floats into fp32 sums, or int8 into
+// int32 sums.
 template <uint32_t kRows, uint32_t kCols>
 class BlockMatmul {
  public:
@@ -57,20 +60,20 @@ class BlockMatmul {
   // Starts `a @ b`, for a row-major `a` and a depth of at least 1. `Store` must follow.
   template <class T, class LayoutB>
   __aicore__ void Multiply(Factor a, Factor b, uint32_t rows, uint32_t cols, uint32_t depth) {
-    static_assert(sizeof(T) == kElemBytes);
+    constexpr uint32_t kDeep = kL1DepthBytes / sizeof(T), kShallow = kL0DepthBytes / sizeof(T);
     rows_ = rows;
     cols_ = cols;
     AscendC::WaitFlag<Event::FIX_M>(0);
     // The scalar unit runs ahead of the pipes, so one stage loads while the other is multiplied.
-    for (uint32_t done = 0; done < depth; done += kL1Depth) {
-      const uint32_t part = Least(depth - done, kL1Depth);
+    for (uint32_t done = 0; done < depth; done += kDeep) {
+      const uint32_t part = Least(depth - done, kDeep);
       AscendC::WaitFlag<Event::MTE1_MTE2>(l1_stage_);
-      Fetch<T, kRows, kL1Depth>(L1A<T>(), a, RowMajor(rows, part, a.stride_elems), {0U, done});
-      Fetch<T, kL1Depth, kCols>(L1B<T>(), b, LayoutB(part, cols, b.stride_elems), {done, 0U});
+      Fetch<T, kRows, kDeep>(L1A<T>(), a, RowMajor(rows, part, a.stride_elems), {0U, done});
+      Fetch<T, kDeep, kCols>(L1B<T>(), b, LayoutB(part, cols, b.stride_elems), {done, 0U});
       AscendC::SetFlag<Event::MTE2_MTE1>(l1_stage_);
       AscendC::WaitFlag<Event::MTE2_MTE1>(l1_stage_);
-      for (uint32_t at = 0; at < part; at += kL0Depth) {
-        Accumulate<T, LayoutB>(at, Least(part - at, kL0Depth), done + at == 0);
+      for (uint32_t at = 0; at < part; at += kShallow) {
+        Accumulate<T, LayoutB>(at, Least(part - at, kShallow), done + at == 0);
       }
       AscendC::SetFlag<Event::MTE1_MTE2>(l1_stage_);
       l1_stage_ ^= 1;
@@ -78,6 +81,7 @@ class BlockMatmul {
   }
 
   // Rounds the product to `T`, into row-major memory. It is there once PIPE_FIX has drained.
+  // The product of int8 factors stays int32_t.
   template <class T>
   __aicore__ void Store(__gm__ uint8_t* data, uint64_t stride_elems) {
     AscendC::GlobalTensor<T> dst;
@@ -85,8 +89,8 @@ class BlockMatmul {
     const auto sums = Catlass::layout::zN::MakeLayoutInL0C({Padded(rows_), Padded(cols_)});
     AscendC::SetFlag<Event::M_FIX>(0);
     AscendC::WaitFlag<Event::M_FIX>(0);
-    Catlass::Gemm::Tile::CopyL0CToGm<Arch, float, InGm<T, RowMajor>>()(
-        dst, L0C(), RowMajor(rows_, cols_, stride_elems), sums);
+    Catlass::Gemm::Tile::CopyL0CToGm<Arch, Sum<T>, InGm<T, RowMajor>>()(
+        dst, L0C<T>(), RowMajor(rows_, cols_, stride_elems), sums);
     AscendC::SetFlag<Event::FIX_M>(0);
   }
 
@@ -96,13 +100,14 @@ class BlockMatmul {
   using InGm = Catlass::Gemm::GemmType<T, Layout>;
   template <class T, class Layout>
   using InL1 = typename Catlass::Gemm::helper::L1BTypeSelector<InGm<T, Layout>>::L1BType;
+  template <class T>
+  using Sum = std::conditional_t<std::is_integral_v<T>, int32_t, float>;
 
   static constexpr int32_t kStages = 2;
-  static constexpr uint32_t kElemBytes = 2, kL1Depth = 256, kL0Depth = 64;
-  static constexpr uint32_t kL1ABytes = kRows * kL1Depth * kElemBytes;
-  static constexpr uint32_t kL1Bytes = kL1ABytes + kL1Depth * kCols * kElemBytes;
-  static constexpr uint32_t kL0ABytes = kRows * kL0Depth * kElemBytes;
-  static constexpr uint32_t kL0BBytes = kL0Depth * kCols * kElemBytes;
+  static constexpr uint32_t kL1DepthBytes = 512, kL0DepthBytes = 128;
+  static constexpr uint32_t kL1ABytes = kRows * kL1DepthBytes;
+  static constexpr uint32_t kL1Bytes = kL1ABytes + kL1DepthBytes * kCols;
+  static constexpr uint32_t kL0ABytes = kRows * kL0DepthBytes, kL0BBytes = kL0DepthBytes * kCols;
   static_assert(kStages * kL1Bytes <= Arch::L1_SIZE);
   static_assert(kStages * kL0ABytes <= Arch::L0A_SIZE && kStages * kL0BBytes <= Arch::L0B_SIZE);
   static_assert(kRows * kCols * sizeof(float) <= Arch::L0C_SIZE);
@@ -125,12 +130,13 @@ class BlockMatmul {
     namespace tile = Catlass::Gemm::Tile;
     using A = InL1<T, RowMajor>;
     using B = InL1<T, LayoutB>;
-    const auto a_in_l1 = A::Layout::template MakeLayout<T>(kRows, kL1Depth);
-    const auto b_in_l1 = B::Layout::template MakeLayout<T>(kL1Depth, kCols);
+    const auto a_in_l1 = A::Layout::template MakeLayout<T>(kRows, kL1DepthBytes / sizeof(T));
+    const auto b_in_l1 = B::Layout::template MakeLayout<T>(kL1DepthBytes / sizeof(T), kCols);
     const auto a = chip_.l0ABuf.template GetBufferByByte<T>(l0_stage_ * kL0ABytes);
     const auto b = chip_.l0BBuf.template GetBufferByByte<T>(l0_stage_ * kL0BBytes);
-    // Whole fractals, also because a single row would select another layout of `a`.
-    const uint32_t rows = Padded(rows_), cols = Padded(cols_);
+    // Whole fractals, also because a single row would select another layout of `a`. A row-major
+    // `b` is transposed in squares, which for int8 are two fractals wide.
+    const uint32_t rows = Padded(rows_), cols = RoundUp<Catlass::BYTE_PER_C0 / sizeof(T)>(cols_);
 
     AscendC::WaitFlag<Event::M_MTE1>(l0_stage_);
     tile::CopyL1ToL0A<Arch, A>()(a, L1A<T>()[a_in_l1.GetOffset(Catlass::MatrixCoord(0U, at))],
@@ -139,7 +145,7 @@ class BlockMatmul {
                                  layout::nZ::MakeLayout<T>(depth, cols), b_in_l1);
     AscendC::SetFlag<Event::MTE1_M>(l0_stage_);
     AscendC::WaitFlag<Event::MTE1_M>(l0_stage_);
-    tile::TileMmad<Arch, A, B, void>()(L0C(), a, b, rows, cols, depth, first);
+    tile::TileMmad<Arch, A, B, void>()(L0C<T>(), a, b, rows, cols, depth, first);
     AscendC::SetFlag<Event::M_MTE1>(l0_stage_);
     l0_stage_ ^= 1;
   }
@@ -154,8 +160,9 @@ class BlockMatmul {
     return chip_.l1Buf.template GetBufferByByte<T>(l1_stage_ * kL1Bytes + kL1ABytes);
   }
 
-  __aicore__ AscendC::LocalTensor<float> L0C() const {
-    return chip_.l0CBuf.template GetBufferByByte<float>(0);
+  template <class T>
+  __aicore__ AscendC::LocalTensor<Sum<T>> L0C() const {
+    return chip_.l0CBuf.template GetBufferByByte<Sum<T>>(0);
   }
 
   __aicore__ static uint32_t Padded(uint32_t count) {

@@ -95,15 +95,16 @@ def test_engines_and_threads_in_the_smallest_workspace(engine):
     on_ranks(2, lambda rank: check_shapes(rank, 2, [(130, 1500, 40)]), env=env, threads=2)
 
 
-def test_rows_longer_than_a_stage():
-    def body(rank):
-        a = torch.full((3, 131_071), rank + 1, dtype=torch.int8)
-        b = torch.full((131_071, 2), -1, dtype=torch.int8)
-        scale = 2.0 ** torch.arange(3 * rank, 3 * rank + 3)
-        got, _ = shmem_ops.allgather_matmul(a, b, a_scale=scale, out_dtype=torch.float32)
-        assert got.t().tolist() == [[-131_071 * x for x in (1, 2, 4, 16, 32, 64)]] * 2
+def check_long_rows(rank):
+    a = torch.full((3, 131_071), rank + 1, dtype=torch.int8)
+    b = torch.full((131_071, 2), -1, dtype=torch.int8)
+    scale = 2.0 ** torch.arange(3 * rank, 3 * rank + 3)
+    got, _ = shmem_ops.allgather_matmul(a, b, a_scale=scale, out_dtype=torch.float32)
+    assert got.t().tolist() == [[-131_071 * x for x in (1, 2, 4, 16, 32, 64)]] * 2
 
-    on_ranks(2, body, env={"WORKSPACE_MB": 1})
+
+def test_rows_longer_than_a_stage():
+    on_ranks(2, check_long_rows, env={"WORKSPACE_MB": 1})
 
 
 REFUSALS = [

@@ -28,13 +28,13 @@ def test_every_operator_passes_on_the_cpu():
     assert done.stdout.endswith(" 0 right but serial, 0 failed\n")
 
 
-def test_the_report_says_that_the_twin_is_no_npu_and_what_ran_serially():
+def test_the_report_says_that_the_twin_is_no_npu():
     done = command("selftest", SHMEM_OPS_BACKEND="twin")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "device: the twin (a host model, not an NPU)" in done.stdout
     assert operators(done.stdout, "fused") == set(shmem_ops.stats())
-    assert operators(done.stdout, "serial") == set(DENSE)
-    assert "warning: shmem-ops is running calls serially: the NPU kernel multiplies" in done.stdout
+    assert re.findall(r"fused  (\w+) +int8", done.stdout) == list(DENSE)
+    assert done.stdout.endswith(" 0 right but serial, 0 failed\n")
 
 
 @pytest.mark.parametrize(
@@ -50,6 +50,7 @@ def test_a_wrong_result_or_nothing_fused_does_not_pass(backend, cause):
         return report.getvalue()
 
     report = ranks.run(2, body, env={"BACKEND": backend})[0]
+    assert ("warning: shmem-ops is running calls serially" in report) == (backend == "serial")
     assert operators(report, "FAILED") == (set(DENSE) if backend == "auto" else set())
     assert ("on rank 1, it differs from the serial result" in report) == (backend == "auto")
 

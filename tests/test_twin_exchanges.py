@@ -10,7 +10,7 @@ import test_exchanges
 import test_int8
 import test_kv_shuffle
 from exchanges import expert_calls, run
-from reference import DENSE, contiguous, transposed
+from reference import contiguous, transposed
 
 SMALLEST = {"WORKSPACE_MB": 1}
 
@@ -71,11 +71,22 @@ def test_a_kv_shuffle_that_one_rank_refuses_writes_nothing():
     fused_on_twin(3, body)
 
 
-def test_int8_runs_serially():
-    def body(rank):
-        torch.manual_seed(0)
-        with ranks.expect_path("serial", "multiplies only float16 and bfloat16"):
-            for operator in DENSE:
-                test_int8.check(operator, rank, 2, (4,), 19, 7, out_dtype=torch.float32)
+@pytest.mark.parametrize(
+    ("world", "shapes"), [(2, [*test_int8.SHAPES, (70, 40, 300)]), (3, test_int8.SHAPES[:2])]
+)
+def test_int8_is_exact(world, shapes):
+    fused_on_twin(world, lambda rank: test_int8.check_shapes(rank, world, shapes))
 
-    on_twin.run(2, body)
+
+def test_int8_sums_stay_exact_past_what_fp32_holds():
+    def body(_rank):
+        # The sum passes 2**24 and comes back to 1.
+        a = torch.tensor([[127] * 3000 + [1] + [-127] * 3000], dtype=torch.int8)
+        b = torch.tensor([[127] * 3000 + [1] + [127] * 3000], dtype=torch.int8).t()
+        assert shmem_ops.matmul_allreduce(a, b, out_dtype=torch.float32).item() == 2
+
+    fused_on_twin(2, body)
+
+
+def test_int8_rows_longer_than_a_stage():
+    fused_on_twin(2, test_int8.check_long_rows)

@@ -79,7 +79,7 @@ def test_a_refused_call_raises_everywhere_and_the_group_goes_on():
 
 def test_float32_products_run_serially_and_the_rest_stays_fused():
     def body(_rank):
-        with ranks.expect_path("serial", "multiplies only float16 and bfloat16"):
+        with ranks.expect_path("serial", "multiplies only float16, bfloat16 and int8"):
             for operator in DENSE:
                 Case(operator, (4, 8), 5).check()
         GOOD.check()
@@ -162,7 +162,7 @@ def test_calls_that_do_not_wait_raise_late_but_never_go_serial_alone():
             return shmem_ops.matmul_allreduce(torch.ones(rows, 8), torch.ones(8, 4))
 
         kept = [shmem_ops.matmul_allreduce(a, b) for _ in range(5)]
-        with pytest.warns(RuntimeWarning, match="only float16 and bfloat16"):
+        with pytest.warns(RuntimeWarning, match="only float16, bfloat16 and int8"):
             assert serial_call().eq(16).all()
         assert all(y.eq(16).all() for y in kept)
 

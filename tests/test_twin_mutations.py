@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import on_twin
+import shmem_ops
 from reference import Case
 
 ROOT = Path(__file__).parent.parent
@@ -30,6 +31,7 @@ WORKLOAD = [
     Case("all_gather", (5, 8000)),
     Case("allgather_matmul", (300, 0), 40, **BF16),
 ]
+INT8, SCALES = torch.ones(9, 8, dtype=torch.int8), torch.ones(9)
 
 
 class Site(NamedTuple):
@@ -65,6 +67,7 @@ def verdicts(mutants, groups=1):
             try:
                 for case in WORKLOAD:
                     case.check(group, seed=1)
+                shmem_ops.matmul_allreduce(INT8, INT8.t(), group, None, SCALES, SCALES)
             except RuntimeError as error:
                 errors += str(error)
             dist.barrier()

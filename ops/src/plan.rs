@@ -1,7 +1,12 @@
 //! A rank's share of a call, as data.
 
+use shmem_cpu::Elem;
+
 use crate::problem::PerOperand;
 use crate::{Matrix, Region, Span};
+
+/// What a stage holds when it holds the int32 sums of an int8 product, not yet scaled.
+pub const INT32_SUMS: Elem = Elem::Bytes(4);
 
 /// Everything that one rank does in one call. Lanes run concurrently, each in its own order.
 #[derive(Clone, Debug)]
@@ -64,7 +69,6 @@ pub struct Event {
 
 /// One unit of work.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "steps are plain data of one size")]
 pub enum Step {
     /// Holds the lane until the event has happened.
     Wait(Event),
@@ -93,10 +97,12 @@ pub enum Step {
         /// What to write.
         dst: Region,
     },
-    /// `dst = sum(parts) / divisor + addend`, summed in fp32 in the order given.
+    /// `dst = sum(parts) * scales / divisor + addend`, summed in fp32 in the order given.
     Reduce {
         /// A run of [`Plan::parts`].
         parts: Span,
+        /// As in [`Step::Matmul`], for a tile of [`INT32_SUMS`] that its cube could not scale.
+        scales: [Option<Region>; 2],
         /// The number of ranks for an average, or else 1.
         divisor: usize,
         /// A bias.
@@ -115,7 +121,9 @@ impl Step {
                 ([Some(a), Some(b), addend, rows, cols], 0..0)
             }
             Self::Copy { src, .. } => ([Some(src), None, None, None, None], 0..0),
-            Self::Reduce { parts, addend, .. } => ([addend, None, None, None, None], parts.iter()),
+            Self::Reduce { parts, scales: [rows, cols], addend, .. } => {
+                ([rows, cols, addend, None, None], parts.iter())
+            }
         };
         parts[listed].iter().copied().chain(own.into_iter().flatten())
     }

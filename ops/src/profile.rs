@@ -49,7 +49,7 @@ pub struct Profile {
     /// If a cube lane can synchronise only with the two vector lanes of its block: how many sets
     /// their flags can count. The lanes that send and receive are then one of each such pair.
     pub flag_limit: Option<usize>,
-    /// Whether a matmul step can take an addend, and a depth of 0. If not, vector lanes do those.
+    /// Whether a matmul step takes scales, an addend and a depth of 0. If not, vector lanes do.
     pub cube_adds: bool,
     /// A matmul is not cut into tiles smaller than this just to occupy more lanes.
     pub min_tile: [usize; 2],
@@ -161,7 +161,7 @@ impl Profile {
         Self { send_lanes, receive_lanes: blocks - send_lanes, chunk_bytes: 1 << 20, ..a2 }
     }
 
-    /// The room after each bank in which fp32 tiles wait for their addend.
+    /// The room after each bank in which tiles of sums wait for their scales and addend.
     pub fn scratch_bytes(&self) -> usize {
         let stages = if self.cube_adds { 0 } else { self.depth * self.cube_lanes };
         stages * self.max_tile[0] * self.max_tile[1] * size_of::<f32>()

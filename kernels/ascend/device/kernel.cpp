@@ -25,16 +25,20 @@ __aicore__ inline void RunMatmul(Cube& cube, const Lane& lane, const AscendStep&
   const Matrix a = lane.Locate(step.dst + 1), b = lane.Locate(step.dst + 2);
   if (a.elem == ASCEND_ELEM_F16) {
     Multiply<half>(cube, step, a, b);
-  } else {
+  } else if (a.elem == ASCEND_ELEM_BF16) {
     Multiply<bfloat16_t>(cube, step, a, b);
+  } else {
+    Multiply<int8_t>(cube, step, a, b);
   }
   const Matrix dst = lane.Locate(step.dst);
   if (dst.elem == ASCEND_ELEM_F16) {
     cube.Store<half>(dst.At(0, 0), dst.stride_elems);
   } else if (dst.elem == ASCEND_ELEM_BF16) {
     cube.Store<bfloat16_t>(dst.At(0, 0), dst.stride_elems);
-  } else {
+  } else if (dst.elem == ASCEND_ELEM_F32) {
     cube.Store<float>(dst.At(0, 0), dst.stride_elems);
+  } else {
+    cube.Store<int32_t>(dst.At(0, 0), dst.stride_elems);
   }
 }
 

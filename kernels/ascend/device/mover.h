@@ -1,4 +1,4 @@
-// An AIV's copies and sums, which pass through its unified buffer (UB) a piece at a time.
+// An AIV's copies and scaled sums, which pass through its unified buffer (UB) a piece at a time.
 //
 //   copy:    GM --MTE2--> transit --MTE3--> GM
 //   reduce:  GM --MTE2--> arrival --V--> sum --V--> result --MTE3--> GM
@@ -65,8 +65,10 @@ class Mover {
 
   enum class Way { kIn, kOut };
 
+  static constexpr auto kNearestEven = AscendC::RoundMode::CAST_RINT;
   static constexpr int32_t kStages = 2;
   static constexpr uint32_t kBlockBytes = 32, kTransitBytes = 32 << 10;
+  static constexpr uint32_t kBlockFloats = kBlockBytes / sizeof(float), kRepeatBlocks = 8;
   static constexpr uint32_t kSumElems = 5 << 10, kSumBytes = kSumElems * sizeof(float);
   // Where the buffers start.
   static constexpr uint32_t kTransit = 0;
@@ -74,7 +76,10 @@ class Mover {
   static constexpr uint32_t kResult = kArrival + kStages * kSumBytes;
   static constexpr uint32_t kSum = kResult + kStages * kSumBytes;
   static constexpr uint32_t kTerm = kSum + kSumBytes;
-  static_assert(kTerm + kSumBytes <= Arch::UB_SIZE);
+  static constexpr uint32_t kSpread = kTerm + kSumBytes;
+  static_assert(kSpread + ASCEND_TILE_ROWS * kBlockBytes <= Arch::UB_SIZE);
+  static_assert(ASCEND_TILE_ROWS <= 255 && ASCEND_TILE_COLS / kBlockFloats <= 255,
+                "repeats and their strides have 8 bits");
   static_assert(kTransitBytes / kBlockBytes <= 4095, "a copy has at most 4095 rows");
 
   __aicore__ void Copy(const AscendStep& step, const Matrix& dst, const Piece& piece) {
@@ -88,29 +93,72 @@ class Mover {
     AscendC::SetFlag<Event::MTE3_MTE2>(stage);
   }
 
+  // Vector instructions overlap, so one that needs the one before it comes after a barrier.
   __aicore__ void Reduce(const AscendStep& step, const Matrix& dst, const Piece& piece) {
-    const Floats sum = ub_[kSum].ReinterpretCast<float>();
-    const Floats term = ub_[kTerm].ReinterpretCast<float>();
+    const Floats sum = FloatsAt(kSum), term = FloatsAt(kTerm);
     const int32_t elems = piece.rows * piece.pitch_elems;
-    // Vector instructions overlap, and each of these needs the one before it.
-    if (step.sources == 0) {
+    uint32_t source = step.dst + 1;
+    if (step.parts == 0) {
       AscendC::PipeBarrier<PIPE_V>();
       AscendC::Duplicate(sum, 0.0F, elems);
+    } else {
+      Widen(sum, lane_.Locate(source++), piece);
     }
-    for (uint32_t source = 0; source < step.sources; ++source) {
-      Widen(source == 0 ? sum : term, lane_.Locate(step.dst + 1 + source), piece);
-      if (source > 0) {
-        AscendC::PipeBarrier<PIPE_V>();
-        AscendC::Add(sum, sum, term, elems);
-      }
-      if (source + 1 == step.parts && step.divisor > 1) {
-        AscendC::PipeBarrier<PIPE_V>();
-        AscendC::Duplicate(term, float(int32_t(step.divisor)), elems);
-        AscendC::PipeBarrier<PIPE_V>();
-        AscendC::Div(sum, sum, term, elems);
-      }
+    while (source <= step.dst + step.parts) Add(lane_.Locate(source++), piece);
+    if (step.scales_rows) ScaleRows(lane_.Locate(source++), piece);
+    if (step.scales_cols) ScaleCols(lane_.Locate(source++), piece);
+    if (step.divisor > 1) {
+      AscendC::PipeBarrier<PIPE_V>();
+      AscendC::Duplicate(term, float(int32_t(step.divisor)), elems);
+      AscendC::PipeBarrier<PIPE_V>();
+      AscendC::Div(sum, sum, term, elems);
     }
+    if (source <= step.dst + step.sources) Add(lane_.Locate(source), piece);
     Narrow(dst, sum, piece);
+  }
+
+  __aicore__ void Add(const Matrix& src, const Piece& piece) {
+    const Floats sum = FloatsAt(kSum), term = FloatsAt(kTerm);
+    Widen(term, src, piece);
+    AscendC::PipeBarrier<PIPE_V>();
+    AscendC::Add(sum, sum, term, int32_t(piece.rows * piece.pitch_elems));
+  }
+
+  // Fills a block with each row's scale, for all the blocks of that row to share.
+  __aicore__ void ScaleRows(const Matrix& scales, const Piece& piece) {
+    LoadScales(scales, piece.row, piece.rows);
+    AscendC::PipeBarrier<PIPE_V>();
+    const uint8_t repeats = CeilDiv(piece.rows, kRepeatBlocks);
+    AscendC::Brcb(FloatsAt(kSpread), FloatsAt(kTerm), repeats, {1, kRepeatBlocks});
+    Scale(piece, FloatsAt(kSpread), 0, 1);
+  }
+
+  __aicore__ void ScaleCols(const Matrix& scales, const Piece& piece) {
+    LoadScales(scales, piece.col, piece.cols);
+    Scale(piece, FloatsAt(kTerm), 1, 0);
+  }
+
+  // Scales are contiguous, so a column of them loads as a row does.
+  __aicore__ void LoadScales(const Matrix& scales, uint32_t first, uint32_t count) {
+    Widen(FloatsAt(kTerm), scales, {0, first, 1, count, RoundUp(count, kBlockFloats)});
+  }
+
+  // Multiplies the sum by factors that move on by so many blocks with each of its blocks and rows.
+  __aicore__ void Scale(const Piece& piece, const Floats& factors, uint8_t across, uint8_t down) {
+    constexpr uint32_t kRepeatElems = kRepeatBlocks * kBlockFloats;
+    const uint8_t pitch_blocks = piece.pitch_elems / kBlockFloats;
+    const AscendC::BinaryRepeatParams strides(1, 1, across, pitch_blocks, pitch_blocks, down);
+    AscendC::PipeBarrier<PIPE_V>();
+    // Each instruction takes a strip of columns, with a repeat for each row.
+    for (uint32_t col = 0; col < piece.cols; col += kRepeatElems) {
+      const Floats strip = FloatsAt(kSum)[col];
+      const uint64_t cols = Least(piece.cols - col, kRepeatElems);
+      AscendC::Mul(strip, strip, factors[col * across], cols, piece.rows, strides);
+    }
+  }
+
+  __aicore__ Floats FloatsAt(uint32_t offset_bytes) const {
+    return ub_[offset_bytes].ReinterpretCast<float>();
   }
 
   // Loads a piece of `src` as fp32.
@@ -127,6 +175,8 @@ class Mover {
       AscendC::Cast(wide, arrival.ReinterpretCast<half>(), kExact, elems);
     } else if (src.elem == ASCEND_ELEM_BF16) {
       AscendC::Cast(wide, arrival.ReinterpretCast<bfloat16_t>(), kExact, elems);
+    } else if (src.elem == ASCEND_ELEM_I32) {
+      AscendC::Cast(wide, arrival.ReinterpretCast<int32_t>(), kNearestEven, elems);
     } else {
       AscendC::Muls(wide, arrival.ReinterpretCast<float>(), 1.0F, elems);
     }
@@ -139,7 +189,6 @@ class Mover {
     const Bytes result = ub_[kResult + stage * kSumBytes];
     AscendC::WaitFlag<Event::MTE3_V>(stage);
     AscendC::PipeBarrier<PIPE_V>();
-    constexpr auto kNearestEven = AscendC::RoundMode::CAST_RINT;
     if (dst.elem == ASCEND_ELEM_F16) {
       AscendC::Cast(result.ReinterpretCast<half>(), wide, kNearestEven, elems);
     } else if (dst.elem == ASCEND_ELEM_BF16) {

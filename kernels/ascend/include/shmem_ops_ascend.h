@@ -23,7 +23,14 @@ enum {
   ASCEND_IN_HEAP = ASCEND_MAX_OPERANDS,
 };
 
-enum { ASCEND_ELEM_OPAQUE, ASCEND_ELEM_F16, ASCEND_ELEM_BF16, ASCEND_ELEM_F32 };
+enum {
+  ASCEND_ELEM_OPAQUE,
+  ASCEND_ELEM_F16,
+  ASCEND_ELEM_BF16,
+  ASCEND_ELEM_F32,
+  ASCEND_ELEM_I8,
+  ASCEND_ELEM_I32,
+};
 
 enum {
   ASCEND_STEP_WAIT_PEER,
@@ -66,8 +73,9 @@ typedef struct {
   uint32_t rows, cols, depth;
   // The result is region `dst`, and the `sources` regions after it are read.
   uint32_t dst, sources;
-  // A reduction divides the sum of its first `parts` sources, then adds any others.
-  uint32_t parts, divisor;
+  // A reduction sums its first `parts` sources. If it is no larger than a tile, the next ones may
+  // be contiguous scales for its rows, then for its columns. It divides, and adds any last source.
+  uint32_t parts, scales_rows, scales_cols, divisor;
 } AscendStep;
 
 // With B blocks, lane b is block b's AIC, and lanes B + b and 2B + b are its AIVs.

@@ -17,7 +17,7 @@ use lanes::{Lanes, Pool};
 use shmem_cpu::Elem;
 pub use tiling::{Cut, Grid};
 
-use crate::plan::Step;
+use crate::plan::{INT32_SUMS, Step};
 use crate::{Block, Buffer, Operand, Plan, Problem, Profile, Region, Span, Stage};
 
 /// Below this many rows a matmul's time is that of reading the weight, which is the same for all.
@@ -134,24 +134,26 @@ impl<'a> Builder<'a> {
             let scales =
                 [row_scales.map(|x| x.rows(tile.rows)), col_scales.map(|x| x.cols(tile.cols))];
             let dst = dst.part(tile);
-            if addend.is_none() || self.profile.cube_adds {
+            let is_int8 = a.elem == Elem::I8;
+            if self.profile.cube_adds || addend.is_none() && !is_int8 {
                 self.push(Pool::Cube, Step::Matmul { a, b, scales, addend, dst });
             } else {
-                let product = self.scratch(tile);
-                self.push(Pool::Cube, Step::Matmul { a, b, scales, addend: None, dst: product });
-                self.reduce(&[product], 1, addend, dst);
+                let sums = self.scratch(tile, if is_int8 { INT32_SUMS } else { Elem::F32 });
+                let product = Step::Matmul { a, b, scales: [None; 2], addend: None, dst: sums };
+                self.push(Pool::Cube, product);
+                self.reduce_scaled(&[sums], scales, 1, addend, dst);
             }
         }
     }
 
-    /// The next of the fp32 stages that follow the bank.
-    fn scratch(&mut self, tile: Block) -> Region {
+    /// The next of the stages that follow the bank, for sums of four bytes each.
+    fn scratch(&mut self, tile: Block, elem: Elem) -> Region {
         let [rows, cols] = self.profile.max_tile;
         let used_bytes = self.scratch_tiles * rows * cols * Elem::F32.size_bytes();
         let offset_bytes = self.profile.bank_bytes + used_bytes % self.profile.scratch_bytes();
         self.scratch_tiles += 1;
         let buffer = Buffer::Heap(Stage { rank: self.rank, offset_bytes, stride_elems: cols });
-        let stage = Region { buffer, elem: Elem::F32, block: tile.at_origin() };
+        let stage = Region { buffer, elem, block: tile.at_origin() };
         self.hazards.claim(stage, []);
         stage
     }
@@ -174,11 +176,24 @@ impl<'a> Builder<'a> {
         addend: Option<Region>,
         dst: Region,
     ) {
+        self.reduce_scaled(parts, [None; 2], divisor, addend, dst);
+    }
+
+    fn reduce_scaled(
+        &mut self,
+        parts: &[Region],
+        [rows, cols]: [Option<Region>; 2],
+        divisor: usize,
+        addend: Option<Region>,
+        dst: Region,
+    ) {
         for strip in self.strips(Pool::Receive, dst, parts.len()) {
             let start = self.parts.len();
             self.parts.extend(parts.iter().map(|part| part.part(strip)));
             let (parts, addend) = (Span { start, len: parts.len() }, addend.map(|x| x.part(strip)));
-            self.push(Pool::Receive, Step::Reduce { parts, divisor, addend, dst: dst.part(strip) });
+            let scales = [rows.map(|x| x.rows(strip.rows)), cols.map(|x| x.cols(strip.cols))];
+            let dst = dst.part(strip);
+            self.push(Pool::Receive, Step::Reduce { parts, scales, divisor, addend, dst });
         }
     }
 

@@ -195,7 +195,8 @@ impl Run<'_> {
                     _ => self.engine.matmul(tile),
                 }
             }
-            Step::Reduce { parts, divisor, .. } => {
+            Step::Reduce { parts, scales, divisor, .. } => {
+                assert!(scales == [None; 2], "a CPU scales in its matmul steps");
                 let addend = reads.get(parts.len).copied();
                 shmem_cpu::reduce(&reads[..parts.len], divisor as f32, addend, dst);
             }

@@ -23,10 +23,10 @@ pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdi
             require(in_block || !on_cube, "a cube core reaches only its own block")?;
         }
     }
-    if let Step::Matmul { a, addend, dst, .. } = *step {
+    if let Step::Matmul { a, scales, addend, dst, .. } = *step {
         let [tallest, widest] = profile.max_tile;
         require(dst.height() <= tallest && dst.width() <= widest, "the tile is too large")?;
-        let only_multiplies = addend.is_none() && a.width() > 0;
+        let only_multiplies = scales == [None; 2] && addend.is_none() && a.width() > 0;
         require(profile.cube_adds || only_multiplies, "a cube core can only multiply")?;
     }
     let dst = match *step {
@@ -79,16 +79,23 @@ fn is_heap_to_heap(step: &Step, rank: usize) -> bool {
 
 fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
     let like_dst = |region: Region| region.block.at_origin() == dst.block.at_origin();
+    let scales_fit = |[rows, cols]: [Option<Region>; 2]| {
+        rows.is_none_or(|rows| (rows.height(), rows.width()) == (dst.height(), 1))
+            && cols.is_none_or(|cols| (cols.height(), cols.width()) == (1, dst.width()))
+    };
     match *step {
-        Step::Matmul { a, b, addend, scales: [rows, cols], .. } => {
+        Step::Matmul { a, b, addend, scales, .. } => {
             (a.height(), a.width(), b.width()) == (dst.height(), b.height(), dst.width())
                 && a.elem == b.elem
                 && addend.is_none_or(like_dst)
-                && rows.is_none_or(|rows| (rows.height(), rows.width()) == (dst.height(), 1))
-                && cols.is_none_or(|cols| (cols.height(), cols.width()) == (1, dst.width()))
+                && scales_fit(scales)
+        }
+        Step::Reduce { parts, scales, addend, .. } => {
+            plan.parts[parts.iter()].iter().copied().chain(addend).all(like_dst)
+                && scales_fit(scales)
         }
         Step::Copy { src, .. } => like_dst(src) && src.elem == dst.elem,
-        _ => step.reads(&plan.parts).all(like_dst),
+        Step::Wait(_) | Step::Signal(_) => true,
     }
 }
 

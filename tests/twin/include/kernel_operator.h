@@ -112,7 +112,9 @@ enum class RoundMode { CAST_NONE, CAST_RINT };
 template <class To, class From>
 void Cast(const LocalTensor<To>& dst, const LocalTensor<From>& src, RoundMode mode,
           uint32_t count) {
-  static_assert(sizeof(To) != sizeof(From), "A2 casts 16-bit types only to and from fp32");
+  static_assert(std::is_same_v<To, float> != std::is_same_v<From, float> && sizeof(From) > 1 &&
+                    !std::is_integral_v<To>,
+                "only casts to fp32, and from it to 16 bits, are modelled");
   if ((mode == RoundMode::CAST_NONE) != (sizeof(To) > sizeof(From))) {
     twin::OutOfRange("Cast: the rounding mode");
   }
@@ -132,6 +134,25 @@ inline void Muls(Floats dst, Floats a, float factor, int32_t count) {
 inline void Duplicate(Floats dst, float value, int32_t count) {
   const twin::Vector all = dst.Vector();
   twin::Compute("Duplicate", twin::Math::kFill, all, all, all, value, count);
+}
+
+struct BinaryRepeatParams {
+  BinaryRepeatParams(uint8_t dst, uint8_t a, uint8_t b, uint8_t next_dst, uint8_t next_a,
+                     uint8_t next_b)
+      : blocks{dst, a, b}, repeats{next_dst, next_a, next_b} {}
+  uint8_t blocks[3], repeats[3];
+};
+inline void Mul(Floats dst, Floats a, Floats b, uint64_t mask, uint8_t repeats,
+                const BinaryRepeatParams& p) {
+  twin::MultiplyRepeats({dst.at, p.blocks[0], p.repeats[0]}, {a.at, p.blocks[1], p.repeats[1]},
+                        {b.at, p.blocks[2], p.repeats[2]}, mask, repeats);
+}
+
+struct BrcbRepeatParams {
+  uint8_t dstBlkStride, dstRepStride;
+};
+inline void Brcb(Floats dst, Floats src, uint8_t repeats, const BrcbRepeatParams& p) {
+  twin::SpreadToBlocks({dst.at, p.dstBlkStride, p.dstRepStride}, src.at, repeats);
 }
 
 }  // namespace AscendC

@@ -10,7 +10,7 @@ enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX,
 namespace twin {
 
 enum class Space { kUb, kL1, kL0A, kL0B, kL0C, kUnmodelled };
-enum class Type { kF16, kBf16, kF32 };
+enum class Type { kF16, kBf16, kF32, kI8, kI32 };
 
 // An address in one of the current core's buffers.
 struct Local {
@@ -70,6 +70,14 @@ struct Vector {
 enum class Math { kCopy, kAdd, kDivide, kScale, kFill };
 void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, float scalar,
              int64_t count);
+
+// An operand of an instruction that repeats: the distances between its blocks and its repeats.
+struct Strided {
+  Local at;
+  uint8_t block_stride_blocks, repeat_stride_blocks;
+};
+void MultiplyRepeats(Strided dst, Strided left, Strided right, uint64_t elems, uint8_t repeats);
+void SpreadToBlocks(Strided dst, Local src, uint8_t repeats);
 
 [[noreturn]] void OutOfRange(const char* what);
 

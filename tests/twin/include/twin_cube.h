@@ -1,4 +1,4 @@
-// The cube core's instructions, for 16-bit factors.
+// The cube core's instructions, for 16-bit floats and int8.
 #pragma once
 
 enum QuantMode_t {
@@ -32,6 +32,13 @@ struct LoadData2DParams {
 };
 using LoadData2dParams = LoadData2DParams;
 
+struct LoadData2dTransposeParams {
+  uint16_t startIndex = 0;
+  uint8_t repeatTimes = 0;
+  uint16_t srcStride = 0, dstGap = 0, dstFracGap = 0;
+  uint8_t addrMode = 0;
+};
+
 struct MmadParams {
   uint16_t m = 0, n = 0, k = 0;
   uint8_t unitFlag = 0;
@@ -56,8 +63,9 @@ inline constexpr FixpipeConfig CFG_ROW_MAJOR{true}, CFG_NZ{false};
 
 namespace twin {
 
-void CopyToFractals(Local dst, Global src, const AscendC::Nd2NzParams& params);
+void CopyToFractals(Local dst, Global src, Type type, const AscendC::Nd2NzParams& params);
 void LoadFractals(Local dst, Local src, const AscendC::LoadData2DParams& params);
+void TransposeBytes(Local dst, Local src, const AscendC::LoadData2dTransposeParams& params);
 void MultiplyFractals(Local c, Local a, Local b, Type type, const AscendC::MmadParams& params);
 void StoreFractals(Global dst, Local src, Type type, const AscendC::FixpipeParamsV220& params);
 
@@ -67,28 +75,36 @@ namespace AscendC {
 
 template <class T>
 void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& params) {
-  static_assert(sizeof(T) == 2, "not modelled");
-  twin::CopyToFractals(dst.at, {src.address}, params);
+  twin::CopyToFractals(dst.at, {src.address}, twin::TypeOf<T>(), params);
 }
 
 template <class T>
 void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src,
               const LoadData2DParams& params) {
-  static_assert(sizeof(T) == 2, "not modelled");
+  if (params.ifTranspose && sizeof(T) != 2) twin::OutOfRange("LoadData: ifTranspose for this type");
   twin::LoadFractals(dst.at, src.at, params);
 }
 
-template <class T>
-void Mmad(const LocalTensor<float>& c, const LocalTensor<T>& a, const LocalTensor<T>& b,
+inline void LoadDataWithTranspose(const LocalTensor<int8_t>& dst, const LocalTensor<int8_t>& src,
+                                  const LoadData2dTransposeParams& params) {
+  twin::TransposeBytes(dst.at, src.at, params);
+}
+
+template <class Sum, class T>
+void Mmad(const LocalTensor<Sum>& c, const LocalTensor<T>& a, const LocalTensor<T>& b,
           const MmadParams& params) {
-  static_assert(sizeof(T) == 2, "not modelled");
+  static_assert(std::is_same_v<T, int8_t> ? std::is_same_v<Sum, int32_t>
+                                          : sizeof(T) == 2 && std::is_same_v<Sum, float>,
+                "not modelled");
   twin::MultiplyFractals(c.at, a.at, b.at, twin::TypeOf<T>(), params);
 }
 
 template <class To, class From, const FixpipeConfig& kConfig>
 void Fixpipe(const GlobalTensor<To>& dst, const LocalTensor<From>& src,
              const FixpipeParamsV220& params) {
-  static_assert(kConfig.row_major && std::is_same_v<From, float>, "not modelled");
+  static_assert(kConfig.row_major && sizeof(From) == 4, "not modelled");
+  static_assert(std::is_same_v<From, To> || (std::is_same_v<From, float> && sizeof(To) == 2),
+                "not modelled");
   twin::StoreFractals({dst.address}, src.at, twin::TypeOf<To>(), params);
 }
 
@@ -99,9 +115,6 @@ using IsSameType = std::is_same<A, B>;
 struct DataCopyParams {
   DataCopyParams(...);
   uint16_t blockCount, blockLen, srcStride, dstStride;
-};
-struct LoadData2dTransposeParams {
-  uint16_t startIndex, repeatTimes, srcStride, dstGap, dstFracGap, addrMode;
 };
 template <class T>
 struct LoadData3DParamsV2 {
@@ -117,7 +130,9 @@ struct IsResetLoad3dConfig {
 enum class FmatrixMode { FMATRIX_LEFT, FMATRIX_RIGHT };
 void SetFmatrix(...);
 void Load3DSetFMatrixCal(...);
-void LoadDataWithTranspose(...);
+template <class T, class = std::enable_if_t<sizeof(T) != 1 || !std::is_integral_v<T>>>
+void LoadDataWithTranspose(const LocalTensor<T>&, const LocalTensor<T>&,
+                           const LoadData2dTransposeParams&);
 void LoadDataWithSparse(...);
 template <class T, const IsResetLoad3dConfig&>
 void LoadData(...);

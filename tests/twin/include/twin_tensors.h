@@ -5,9 +5,15 @@ namespace twin {
 
 template <class T>
 constexpr Type TypeOf() {
-  static_assert(std::is_same_v<T, half> || std::is_same_v<T, bfloat16_t> ||
-                std::is_same_v<T, float>);
-  return std::is_same_v<T, half> ? Type::kF16 : std::is_same_v<T, float> ? Type::kF32 : Type::kBf16;
+  if constexpr (std::is_integral_v<T>) {
+    static_assert(std::is_same_v<T, int8_t> || std::is_same_v<T, int32_t>, "not modelled");
+    return sizeof(T) == 1 ? Type::kI8 : Type::kI32;
+  } else if constexpr (sizeof(T) == 2) {
+    return std::is_same_v<T, half> ? Type::kF16 : Type::kBf16;
+  } else {
+    static_assert(std::is_same_v<T, float>, "not modelled");
+    return Type::kF32;
+  }
 }
 
 }  // namespace twin

@@ -1,4 +1,5 @@
-// The cube core's instructions. Its buffers hold fractals: squares of 16 x 16 elements.
+// The cube core's instructions. Its buffers hold fractals: 16 lines of one block each, or for
+// sums, 16 x 16 elements.
 
 #include <algorithm>
 
@@ -9,16 +10,57 @@
 namespace twin {
 namespace {
 
-constexpr uint64_t kSide = 16, kFractalElems = kSide * kSide, kElemBytes = 2;
-constexpr uint64_t kFractalBytes = kFractalElems * kElemBytes;
+constexpr uint64_t kSide = 16, kFractalElems = kSide * kSide;
+constexpr uint64_t kFractalBytes = kSide * kBlockBytes;
 constexpr uint64_t kSumFractalBytes = kFractalElems * sizeof(float);
 
 uint64_t Fractals(uint64_t count) { return (count + kSide - 1) / kSide; }
+uint64_t Blocks(uint64_t count, Type type) {
+  return (count * SizeOf(type) + kBlockBytes - 1) / kBlockBytes;
+}
+
+// A's fractals are row-major and go by rows, B's are column-major and go by rows, and C's are
+// row-major and go by columns.
+template <class Sum>
+void Accumulate(uint8_t* sums, const uint8_t* left, const uint8_t* right, Type type,
+                const AscendC::MmadParams& p) {
+  const uint64_t down = Fractals(p.m), across = Fractals(p.n), deep = Blocks(p.k, type);
+  constexpr uint64_t kLineElems = kBlockBytes / (std::is_integral_v<Sum> ? 1 : 2);
+  const auto factor = [&](const uint8_t* bytes, uint64_t fractal, uint64_t line,
+                          uint64_t k) -> Sum {
+    const uint64_t index = (fractal * kSide + line % kSide) * kLineElems + k % kLineElems;
+    return type == Type::kI8 ? Get<int8_t>(bytes, index) : Widen(type, bytes, index);
+  };
+  std::vector<Sum> rows(down * kSide * p.k), strip(p.k * kSide);
+  for (uint64_t row = 0; row < down * kSide; ++row) {
+    for (uint64_t k = 0; k < p.k; ++k) {
+      rows[row * p.k + k] = factor(left, row / kSide * deep + k / kLineElems, row, k);
+    }
+  }
+  for (uint64_t column = 0; column < across; ++column) {
+    for (uint64_t at = 0; at < strip.size(); ++at) {
+      const uint64_t k = at / kSide;
+      strip[at] = factor(right, k / kLineElems * across + column, at, k);
+    }
+    for (uint64_t row = 0; row < down * kSide; ++row) {
+      uint8_t* stored = sums + (column * down * kSide + row) * kSide * sizeof(Sum);
+      Sum sum[kSide] = {};
+      if (!p.cmatrixInitVal) memcpy(sum, stored, sizeof(sum));
+      for (uint64_t k = 0; k < p.k; ++k) {
+#pragma GCC unroll 16
+        for (uint64_t col = 0; col < kSide; ++col) {
+          sum[col] += rows[row * p.k + k] * strip[k * kSide + col];
+        }
+      }
+      memcpy(stored, sum, sizeof(sum));
+    }
+  }
+}
 
 }  // namespace
 
 // Each row is cut into blocks, the last padded with zeros.
-void CopyToFractals(Local dst, Global src, const AscendC::Nd2NzParams& p) {
+void CopyToFractals(Local dst, Global src, Type type, const AscendC::Nd2NzParams& p) {
   Instruction copy(PIPE_MTE2, "DataCopy");
   copy.Limit("ndNum", p.ndNum, 1, 1);
   copy.Limit("nValue", p.nValue, 1, 16384);
@@ -28,11 +70,11 @@ void CopyToFractals(Local dst, Global src, const AscendC::Nd2NzParams& p) {
   copy.Limit("srcDValue", p.srcDValue, p.nValue > 1, 65535);
   copy.Limit("dstNzNStride", p.dstNzNStride, p.nValue > 1, 1);
   uint8_t* tile = nullptr;
-  for (uint64_t block = Fractals(p.dValue); block-- > 0;) {
+  for (uint64_t block = Blocks(p.dValue, type); block-- > 0;) {
     const Local column = dst + block * p.dstNzC0Stride * kBlockBytes;
     tile = copy.Write(column, Space::kL1, p.nValue * kBlockBytes);
   }
-  const uint64_t row_bytes = p.dValue * kElemBytes, stride_bytes = p.srcDValue * kElemBytes;
+  const uint64_t row_bytes = p.dValue * SizeOf(type), stride_bytes = p.srcDValue * SizeOf(type);
   const uint8_t* rows = copy.Touch(src, {0, row_bytes, stride_bytes, p.nValue}, false);
   copy.Queue([=] {
     for (uint64_t row = 0; row < p.nValue; ++row) {
@@ -68,8 +110,30 @@ void LoadFractals(Local dst, Local src, const AscendC::LoadData2DParams& p) {
   });
 }
 
-// A's fractals are row-major and go by rows, B's are column-major and go by rows, and C's are
-// row-major and go by columns.
+// Each repeat takes two adjacent fractals as a square of bytes, and cuts its transpose in two.
+void TransposeBytes(Local dst, Local src, const AscendC::LoadData2dTransposeParams& p) {
+  Instruction load(PIPE_MTE1, "LoadDataWithTranspose");
+  load.Limit("repeatTimes", p.repeatTimes, 1, 255);
+  load.Limit("addrMode", p.addrMode, 0, 0);
+  const Space space = dst.space == Space::kL0B ? Space::kL0B : Space::kL0A;
+  std::vector<std::pair<const uint8_t*, uint8_t*>> halves;
+  for (uint64_t index = 0; index < p.repeatTimes; ++index) {
+    const Local square = src + (p.startIndex + index * p.srcStride) * 2 * kFractalBytes;
+    const uint8_t* from = load.Read(square, Space::kL1, 2 * kFractalBytes);
+    for (uint64_t half = 0; half < 2; ++half) {
+      const Local to = dst + (index * (p.dstGap + 1) + half * (p.dstFracGap + 1)) * kFractalBytes;
+      halves.emplace_back(from + half * kSide, load.Write(to, space, kFractalBytes, kFractalBytes));
+    }
+  }
+  load.Queue([=] {
+    for (const auto& [from, to] : halves) {
+      for (uint64_t at = 0; at < kFractalBytes; ++at) {
+        to[at] = from[at % kBlockBytes * kBlockBytes + at / kBlockBytes];
+      }
+    }
+  });
+}
+
 void MultiplyFractals(Local c, Local a, Local b, Type type, const AscendC::MmadParams& p) {
   Instruction mmad(PIPE_M, "Mmad");
   // A single row selects a mode that reads A in another layout.
@@ -77,37 +141,13 @@ void MultiplyFractals(Local c, Local a, Local b, Type type, const AscendC::MmadP
   mmad.Limit("n", p.n, 1, 4095);
   mmad.Limit("k", p.k, 1, 4095);
   mmad.Limit("unitFlag", p.unitFlag, 0, 0);
-  const uint64_t down = Fractals(p.m), across = Fractals(p.n), deep = Fractals(p.k);
+  const uint64_t down = Fractals(p.m), across = Fractals(p.n), deep = Blocks(p.k, type);
   const uint8_t* left = mmad.Read(a, Space::kL0A, down * deep * kFractalBytes, kFractalBytes);
   const uint8_t* right = mmad.Read(b, Space::kL0B, deep * across * kFractalBytes, kFractalBytes);
   uint8_t* sums = mmad.Write(c, Space::kL0C, down * across * kSumFractalBytes, kSumFractalBytes);
   mmad.Queue([=] {
-    std::vector<float> rows(down * kSide * p.k), strip(p.k * kSide);
-    for (uint64_t row = 0; row < down * kSide; ++row) {
-      for (uint64_t k = 0; k < p.k; ++k) {
-        const uint64_t fractal = row / kSide * deep + k / kSide;
-        rows[row * p.k + k] =
-            Widen(type, left, (fractal * kSide + row % kSide) * kSide + k % kSide);
-      }
-    }
-    for (uint64_t column = 0; column < across; ++column) {
-      for (uint64_t at = 0; at < strip.size(); ++at) {
-        const uint64_t k = at / kSide, fractal = k / kSide * across + column;
-        strip[at] = Widen(type, right, (fractal * kSide + at % kSide) * kSide + k % kSide);
-      }
-      for (uint64_t row = 0; row < down * kSide; ++row) {
-        uint8_t* stored = sums + (column * down * kSide + row) * kSide * sizeof(float);
-        float sum[kSide] = {};
-        if (!p.cmatrixInitVal) memcpy(sum, stored, sizeof(sum));
-        for (uint64_t k = 0; k < p.k; ++k) {
-#pragma GCC unroll 16
-          for (uint64_t col = 0; col < kSide; ++col) {
-            sum[col] += rows[row * p.k + k] * strip[k * kSide + col];
-          }
-        }
-        memcpy(stored, sum, sizeof(sum));
-      }
-    }
+    if (type == Type::kI8) return Accumulate<int32_t>(sums, left, right, type, p);
+    Accumulate<float>(sums, left, right, type, p);
   });
   // The next Mmad cannot catch up with one this long.
   if ((p.m / kSide) * (p.n / kSide) >= 10)
@@ -116,7 +156,7 @@ void MultiplyFractals(Local c, Local a, Local b, Type type, const AscendC::MmadP
 
 void StoreFractals(Global dst, Local src, Type type, const AscendC::FixpipeParamsV220& p) {
   Instruction store(PIPE_FIX, "Fixpipe");
-  const QuantMode_t cast = type == Type::kF32 ? NoQuant : type == Type::kF16 ? F322F16 : F322BF16;
+  const QuantMode_t cast = SizeOf(type) == 4 ? NoQuant : type == Type::kF16 ? F322F16 : F322BF16;
   store.Limit("mSize", p.mSize, 1, 8192);
   store.Limit("nSize", p.nSize, 1, 4095);
   store.Limit("dstStride", p.dstStride, p.nSize, UINT32_MAX);
@@ -133,8 +173,12 @@ void StoreFractals(Global dst, Local src, Type type, const AscendC::FixpipeParam
   store.Queue([=] {
     for (uint64_t row = 0; row < p.mSize; ++row) {
       for (uint64_t col = 0; col < p.nSize; ++col) {
-        const auto sum = Get<float>(sums, (col / kSide * p.srcStride + row) * kSide + col % kSide);
-        Narrow(type, result, row * p.dstStride + col, sum);
+        const uint64_t from = (col / kSide * p.srcStride + row) * kSide + col % kSide;
+        if (type == Type::kI32) {
+          Put(result, row * p.dstStride + col, Get<int32_t>(sums, from));
+        } else {
+          Narrow(type, result, row * p.dstStride + col, Get<float>(sums, from));
+        }
       }
     }
   });

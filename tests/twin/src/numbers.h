@@ -14,7 +14,9 @@ using NativeHalf = __fp16;
 using NativeHalf = _Float16;
 #endif
 
-constexpr uint64_t SizeOf(Type type) { return type == Type::kF32 ? 4 : 2; }
+constexpr uint64_t SizeOf(Type type) {
+  return type == Type::kI8 ? 1 : type == Type::kF16 || type == Type::kBf16 ? 2 : 4;
+}
 
 template <class T>
 T Get(const void* bytes, uint64_t index = 0) {
@@ -30,6 +32,7 @@ void Put(void* bytes, uint64_t index, T value) {
 
 inline float Widen(Type type, const uint8_t* bytes, uint64_t index) {
   if (type == Type::kF32) return Get<float>(bytes, index);
+  if (type == Type::kI32) return Get<int32_t>(bytes, index);
   if (type == Type::kF16) return Get<NativeHalf>(bytes, index);
   const uint32_t bits = uint32_t{Get<uint16_t>(bytes, index)} << 16;
   return Get<float>(&bits);

@@ -4,6 +4,17 @@
 #include "numbers.h"
 
 namespace twin {
+namespace {
+
+constexpr uint64_t kRepeatBlocks = 8, kBlockFloats = kBlockBytes / sizeof(float);
+
+Local BlockOf(Strided operand, uint64_t repeat, uint64_t block) {
+  return operand.at +
+         (repeat * operand.repeat_stride_blocks + block * operand.block_stride_blocks) *
+             kBlockBytes;
+}
+
+}  // namespace
 
 void CopyRows(Local ub, Global gm, Rows rows, bool to_gm) {
   Instruction copy(to_gm ? PIPE_MTE3 : PIPE_MTE2, "DataCopyPad");
@@ -51,6 +62,53 @@ void Compute(const char* name, Math math, Vector dst, Vector left, Vector right,
       if (math == Math::kDivide) value /= Widen(right.type, b, index);
       if (math == Math::kScale) value *= scalar;
       Narrow(dst.type, result, index, value);
+    }
+  });
+}
+
+void MultiplyRepeats(Strided dst, Strided left, Strided right, uint64_t elems, uint8_t repeats) {
+  Instruction op(PIPE_V, "Mul");
+  op.Limit("mask", elems, 1, kRepeatBlocks * kBlockFloats);
+  op.Limit("repeatTime", repeats, 1, 255);
+  struct Blocks {
+    uint8_t* result;
+    const uint8_t *a, *b;
+    uint64_t elems;
+  };
+  std::vector<Blocks> all;
+  for (uint64_t repeat = 0; repeat < repeats; ++repeat) {
+    for (uint64_t block = 0; block * kBlockFloats < elems; ++block) {
+      const Local to = BlockOf(dst, repeat, block);
+      uint8_t* result = op.Write(to, Space::kUb, kBlockBytes);
+      const auto source = [&](Strided src) {
+        const Local from = BlockOf(src, repeat, block);
+        return from.offset_bytes == to.offset_bytes ? result
+                                                    : op.Read(from, Space::kUb, kBlockBytes);
+      };
+      all.push_back({result, source(left), source(right),
+                     std::min(kBlockFloats, elems - block * kBlockFloats)});
+    }
+  }
+  op.Queue([all = std::move(all)] {
+    for (const auto& [result, a, b, count] : all) {
+      for (uint64_t at = 0; at < count; ++at)
+        Put(result, at, Get<float>(a, at) * Get<float>(b, at));
+    }
+  });
+}
+
+void SpreadToBlocks(Strided dst, Local src, uint8_t repeats) {
+  Instruction op(PIPE_V, "Brcb");
+  op.Limit("repeatTime", repeats, 1, 255);
+  const uint8_t* values = op.Read(src, Space::kUb, repeats * kRepeatBlocks * sizeof(float));
+  std::vector<uint8_t*> blocks;
+  for (uint64_t index = 0; index < repeats * kRepeatBlocks; ++index) {
+    const Local at = BlockOf(dst, index / kRepeatBlocks, index % kRepeatBlocks);
+    blocks.push_back(op.Write(at, Space::kUb, kBlockBytes));
+  }
+  op.Queue([=] {
+    for (uint64_t at = 0; at < blocks.size() * kBlockFloats; ++at) {
+      Put(blocks[at / kBlockFloats], at % kBlockFloats, Get<float>(values, at / kBlockFloats));
     }
   });
 }

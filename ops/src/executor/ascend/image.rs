@@ -3,7 +3,7 @@
 use shmem_ascend::{Image, sys};
 use shmem_cpu::Elem;
 
-use crate::plan::{Event, Flag, Step};
+use crate::plan::{Event, Flag, INT32_SUMS, Step};
 use crate::{Buffer, Operand, Plan, Region};
 
 const _: () = assert!(Operand::ALL.len() <= sys::ASCEND_MAX_OPERANDS as usize);
@@ -38,7 +38,11 @@ fn lower(
     regions: &mut Vec<sys::AscendRegion>,
 ) -> Result<sys::AscendStep, String> {
     use sys::*;
-    let (kind, dst, depth, parts, divisor) = match *step {
+    let size = |value| below(SIZE_LIMIT, value);
+    let is_tile = |dst: Region| {
+        dst.height() <= ASCEND_TILE_ROWS as usize && dst.width() <= ASCEND_TILE_COLS as usize
+    };
+    let work = match *step {
         Step::Wait(event) => {
             let kinds = [ASCEND_STEP_WAIT_PEER, ASCEND_STEP_WAIT_LANE, ASCEND_STEP_WAIT_PARTNERS];
             return synchronise(event, kinds);
@@ -48,30 +52,32 @@ fn lower(
                 [ASCEND_STEP_SIGNAL_PEER, ASCEND_STEP_SIGNAL_LANE, ASCEND_STEP_SIGNAL_PARTNERS];
             return synchronise(event, kinds);
         }
-        Step::Matmul { a, dst, addend, .. } => {
-            let fits = dst.height() <= ASCEND_TILE_ROWS as usize
-                && dst.width() <= ASCEND_TILE_COLS as usize;
-            assert!(fits && addend.is_none(), "the profile is not an NPU's");
-            (ASCEND_STEP_MATMUL, dst, a.width(), 0, 1)
+        Step::Matmul { a, scales, addend, dst, .. } => {
+            let only_multiplies = scales == [None; 2] && addend.is_none();
+            assert!(is_tile(dst) && only_multiplies, "the profile is not an NPU's");
+            AscendStep { kind: ASCEND_STEP_MATMUL, depth: size(a.width())?, ..Default::default() }
         }
-        Step::Copy { dst, .. } => (ASCEND_STEP_COPY, dst, 0, 0, 1),
-        Step::Reduce { parts, divisor, dst, .. } => {
-            (ASCEND_STEP_REDUCE, dst, 0, parts.len, divisor)
+        Step::Copy { .. } => AscendStep { kind: ASCEND_STEP_COPY, ..Default::default() },
+        Step::Reduce { parts, scales, divisor, dst, .. } => {
+            assert!(is_tile(dst) || scales == [None; 2], "only a tile can be scaled");
+            AscendStep {
+                kind: ASCEND_STEP_REDUCE,
+                parts: size(parts.len)?,
+                scales_rows: scales[0].is_some().into(),
+                scales_cols: scales[1].is_some().into(),
+                divisor: size(divisor)?,
+                ..Default::default()
+            }
         }
     };
-    let first = regions.len();
+    let (first, dst) = (regions.len(), step.writes().expect("the step does work"));
     regions.extend([dst].into_iter().chain(step.reads(&plan.parts)).map(|at| corner(at, rank)));
-    let size = |value| below(SIZE_LIMIT, value);
     Ok(AscendStep {
-        kind,
         rows: size(dst.height())?,
         cols: size(dst.width())?,
-        depth: size(depth)?,
         dst: size(first)?,
         sources: size(regions.len() - first - 1)?,
-        parts: size(parts)?,
-        divisor: size(divisor)?,
-        ..Default::default()
+        ..work
     })
 }
 
@@ -101,6 +107,8 @@ fn corner(region: Region, own_rank: usize) -> sys::AscendRegion {
             Elem::F16 => sys::ASCEND_ELEM_F16,
             Elem::BF16 => sys::ASCEND_ELEM_BF16,
             Elem::F32 => sys::ASCEND_ELEM_F32,
+            Elem::I8 => sys::ASCEND_ELEM_I8,
+            INT32_SUMS => sys::ASCEND_ELEM_I32,
             _ => sys::ASCEND_ELEM_OPAQUE,
         },
         elem_bytes: region.elem.size_bytes() as u32,

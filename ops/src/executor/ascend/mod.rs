@@ -281,8 +281,8 @@ impl Drop for Group {
 fn obstacle(problem: &Problem) -> Option<&'static str> {
     let weight = problem.operands[Operand::B as usize];
     weight
-        .is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16))
-        .then_some("the NPU kernel multiplies only float16 and bfloat16")
+        .is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16 | Elem::I8))
+        .then_some("the NPU kernel multiplies only float16, bfloat16 and int8")
 }
 
 /// A fingerprint in a signal's count bits: FNV-1a, which is the same in every build.

@@ -43,7 +43,9 @@ pub fn locate(views: &PerOperand<View>, framework: &mut dyn Framework) -> Result
             continue;
         }
         // Only vector lanes read a bias, and they can load the same row again and again.
-        let by_rows = stride_elems(&view.rows, &view.cols, operand == Operand::Bias);
+        let by_rows = stride_elems(&view.rows, &view.cols, operand == Operand::Bias)
+            // A column of scales is loaded as one run.
+            .filter(|&stride_elems| operand != Operand::RowScales || stride_elems == 1);
         let by_cols = stride_elems(&view.cols, &view.rows, false).filter(|_| operand == Operand::B);
         let is_needed = by_rows.or(by_cols).is_none();
         let (data, stride_elems, column_major) =
