@@ -29,7 +29,7 @@ from shmem_ops._cli.deepspeed import DeepSpeed
 from shmem_ops._cli.figures import Row
 from shmem_ops._cli.models import MODELS
 from shmem_ops._cli.table import Table, label
-from shmem_ops._cli.workloads import CPU_ONLY, DENSE, OPERATORS, PLAIN, Shape
+from shmem_ops._cli.workloads import DENSE, OPERATORS, PLAIN, Shape
 
 SUITE: list[Shape] = [
     (2, 4096, 2048),
@@ -90,10 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     if not _chosen(options):
-        raise SystemExit(
-            f"no operator takes those options: int8 is for {', '.join(DENSE)}; "
-            f"it and {', '.join(CPU_ONLY)} are for --device cpu"
-        )
+        raise SystemExit(f"no operator takes those options: int8 is for {', '.join(DENSE)}")
     if options.tokens and not options.model:
         raise SystemExit("--tokens is for --model. Without one, give M in --shape")
     if options.model and not options.shape and set(options.op or []) - {*DENSE, *PLAIN}:
@@ -107,8 +104,6 @@ def _chosen(options: argparse.Namespace) -> list[tuple[str, str]]:
     """Types and operators. Once sizes are given, operators that have none are left out."""
     usual = [name for name in OPERATORS if _given(name, options)] or OPERATORS
     pairs = itertools.product(options.dtype or ["bfloat16"], options.op or usual)
-    if options.device == "npu":
-        return [(dtype, name) for dtype, name in pairs if dtype != "int8" and name not in CPU_ONLY]
     return [(dtype, name) for dtype, name in pairs if dtype != "int8" or name in DENSE]
 
 

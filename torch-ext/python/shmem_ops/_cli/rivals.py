@@ -69,9 +69,9 @@ def kv_shuffle(k_cache: Tensor, v_cache: Tensor, table: Tensor, src: Tensor, dst
         if receives:
             arrivals = cache.new_empty(len(dst), *cache.shape[1:])
             dist.recv(arrivals, partner)
-            cache.index_copy_(0, dst, arrivals)
+            cache.index_copy_(0, dst.to(cache.device), arrivals)
         else:
-            dist.send(cache.index_select(0, src), partner)
+            dist.send(cache.index_select(0, src.to(cache.device)), partner)
 
 
 class Experts:
@@ -80,12 +80,12 @@ class Experts:
     The permutations are worked out beforehand, and so cost the rival no time.
     """
 
-    def __init__(self, sent: Tensor, received: Tensor) -> None:
+    def __init__(self, sent: Tensor, received: Tensor, device: str) -> None:
         self._sent, self._received = sent.sum(1).tolist(), received.sum(1).tolist()
         self._by_expert = received.sum(0).tolist()
         experts = torch.arange(received.shape[1]).repeat(len(received))
-        self._order = experts.repeat_interleave(received.flatten()).argsort(stable=True)
-        self._order_back = self._order.argsort()
+        order = experts.repeat_interleave(received.flatten()).argsort(stable=True)
+        self._order, self._order_back = order.to(device), order.argsort().to(device)
 
     def alltoallv_grouped_matmul(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         arrivals = self._exchange(a, self._sent, self._received).index_select(0, self._order)

@@ -20,8 +20,6 @@ ALL_TO_ALL = ["alltoall_matmul", "matmul_alltoall"]
 MOE = ["alltoallv_grouped_matmul", "grouped_matmul_alltoallv"]
 PLAIN = ["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "kv_shuffle"]
 OPERATORS = DENSE + ALL_TO_ALL + MOE + PLAIN
-# These run serially on an NPU, as int8 does, so there they have nothing to race.
-CPU_ONLY = [*MOE, "kv_shuffle"]
 
 _EXPERTS, _TOP_K = 8, 2
 # Expert i is chosen in proportion to 1 / (i + 1) to this power.
@@ -60,14 +58,14 @@ def of(
 ) -> list[Callable[[], Workload]]:
     """What makes each of the operator's workloads, for shapes or a plain collective's bytes."""
     if operator in PLAIN:
-        build = _shuffle if operator == "kv_shuffle" else partial(_plain, operator, device)
-        return [partial(build, dtype, size_bytes) for size_bytes in sizes]
+        build = _shuffle if operator == "kv_shuffle" else partial(_plain, operator)
+        return [partial(build, device, dtype, size_bytes) for size_bytes in sizes]
     shapes = [(_even(m), k, n) for m, k, n in sizes]
     if operator in MOE:
         cases = itertools.product(_ROUTINGS, shapes)
-        return [partial(_moe, operator, dtype, shape, routing) for routing, shape in cases]
+        return [partial(_moe, operator, dtype, shape, how, device) for how, shape in cases]
     if dtype == torch.int8:
-        return [partial(_int8, operator, shape) for shape in shapes]
+        return [partial(_int8, operator, shape, device) for shape in shapes]
     return [partial(_product, operator, dtype, shape, device) for shape in shapes]
 
 
@@ -111,13 +109,14 @@ def _product(operator: str, dtype: torch.dtype, shape: Shape, device: str) -> Wo
     return workload
 
 
-def _int8(operator: str, shape: Shape) -> Workload:
+def _int8(operator: str, shape: Shape, device: str) -> Workload:
     """Its rivals get the same values in bfloat16."""
     m, k, n = shape
     rows = m // dist.get_world_size() if operator == "allgather_matmul" else m
     a, weight = (torch.randint(-128, 128, (height, k), dtype=torch.int8) for height in (rows, n))
     # Powers of two, so that bfloat16 holds the scaled values exactly.
     a_scale, b_scale = (2.0 ** torch.randint(-9, -7, (height, 1)) for height in (rows, n))
+    a, weight, a_scale, b_scale = (x.to(device) for x in (a, weight, a_scale, b_scale))
     floats = (a * a_scale).bfloat16(), (weight * b_scale).bfloat16().t()
     return Workload(
         {"m": m, "k": k, "n": n},
@@ -129,14 +128,15 @@ def _int8(operator: str, shape: Shape) -> Workload:
     )
 
 
-def _moe(operator: str, dtype: torch.dtype, shape: Shape, routing: str) -> Workload:
+def _moe(operator: str, dtype: torch.dtype, shape: Shape, routing: str, device: str) -> Workload:
     (m, k, n), ranks = shape, dist.get_world_size()
     odds = torch.arange(1.0, ranks * _EXPERTS + 1) ** -_ROUTINGS[routing]
     sent = odds.expand(m // ranks, -1).multinomial(_TOP_K).flatten().bincount(minlength=len(odds))
     received = rivals.all_to_all(sent)
-    rival = rivals.Experts(sent.view(ranks, -1), received.view(ranks, -1))
+    rival = rivals.Experts(sent.view(ranks, -1), received.view(ranks, -1), device)
     counts = (sent, received) if operator == MOE[0] else (received, sent)
-    a, b = torch.randn(int(counts[0].sum()), k).to(dtype), _weight(dtype, _EXPERTS, n, k)
+    a = torch.randn(int(counts[0].sum()), k).to(device, dtype)
+    b = _weight(dtype, _EXPERTS, n, k).mT.to(device).mT
     return Workload(
         {"routing": routing, "m": m, "k": k, "n": n},
         _ours(operator, a, b, *(side.tolist() for side in counts)),
@@ -145,14 +145,14 @@ def _moe(operator: str, dtype: torch.dtype, shape: Shape, routing: str) -> Workl
     )
 
 
-def _shuffle(dtype: torch.dtype, size_bytes: int) -> Workload:
+def _shuffle(device: str, dtype: torch.dtype, size_bytes: int) -> Workload:
     """Each even rank sends all its blocks, in random order, to the next."""
     ranks, block_bytes = dist.get_world_size(), min(_BLOCK_BYTES, -(-size_bytes // 2))
     shape = (max(1, size_bytes // 2 // block_bytes), -(-block_bytes // dtype.itemsize))
     table = torch.tensor([[r ^ 1 if r ^ 1 < ranks else -1, r % 2] for r in range(ranks)])
     generator = torch.Generator().manual_seed(0)
     lists = [torch.randperm(shape[0], generator=generator) for _ in range(2)]
-    start = torch.randn(2, *shape).to(dtype)
+    start = torch.randn(2, *shape).to(device, dtype)
 
     def contender(shuffle: Any) -> Contender:
         caches = start.clone()
