@@ -126,8 +126,7 @@ def test_a_wrong_known_answer_means_serial():
     ("world", "settings", "reason"),
     [
         (2, {"soc": "Ascend310P3"}, "an Ascend310P3 with 3 blocks, which is not an Atlas A2 or A3"),
-        (2, {"env": lambda rank: {"HOST": rank}}, "ranks 0 and 1 are A2s on different hosts"),
-        (9, {}, "it has 9 ranks, but at most 8"),
+        (9, {}, "it has 9 ranks on one server, but at most 8"),
         (2, {"env": {"WORKSPACE_MB": 50_000}}, "aclshmemx_set_attr_uniqueid_args failed"),
     ],
 )

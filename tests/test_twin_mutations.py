@@ -53,7 +53,7 @@ def sites():
     ]
 
 
-def verdicts(mutants, groups=1):
+def verdicts(mutants, groups=1, servers=1):
     """For each list of sites, the errors that the ranks got without them."""
 
     def verdict(mutant):
@@ -78,17 +78,22 @@ def verdicts(mutants, groups=1):
     def body(_rank):
         return [verdict(mutant) for mutant in mutants]
 
-    by_rank = on_twin.run(2, body, blocks=2, env={"WORKSPACE_MB": 1, "TIMEOUT_S": 10})
+    def env(rank):
+        return {"WORKSPACE_MB": 1, "TIMEOUT_S": 10, "HOST": rank % servers}
+
+    by_rank = on_twin.run(2, body, blocks=2, env=env)
     return ["".join(errors) for errors in zip(*by_rank, strict=True)]
 
 
 def test_the_workload_passes_with_nothing_removed():
-    assert verdicts([[]], groups=2) == [""]
+    assert verdicts([[]], groups=2) == verdicts([[]], servers=2) == [""]
 
 
 def test_every_synchronisation_call_is_needed():
     assert len(sites()) > 40
     for site, verdict in zip(sites(), verdicts([[site] for site in sites()]), strict=True):
+        if "roce" in site.text:
+            verdict = verdicts([[site]], servers=2)[0]
         # A second group's plans get the memory of the first's, which the caches may still hold.
         verdict = verdict or verdicts([[site]], groups=2)[0]
         # With no signals at all, nothing goes wrong but that the waits run out.

@@ -36,6 +36,18 @@ FAULTS = {
     "remote address past the heap": "AIV 0.*outside the symmetric heap",
     "only one AIV sets": "AIC.*deadlock: it waits for a cross-core flag",
     "event never set": "AIV 0.*deadlock: nothing has set event",
+    "MTE put to another server": "AIV 0.*rank 1 is on another server, which only RoCE reaches",
+    "MTE get from another server": "AIV 0.*rank 1 is on another server, which only RoCE reaches",
+    "signal to another server": "AIV 0.*rank 1 is on another server, which only RoCE reaches",
+    "RoCE put from outside the heap": "AIV 0.*both ends .* must be in the symmetric heap",
+    "RoCE put to outside the heap": "AIV 0.*both ends .* must be in the symmetric heap",
+    "RoCE put from past the heap": "AIV 0.*outside the symmetric heap",
+    "RoCE get to outside the heap": "AIV 0.*both ends .* must be in the symmetric heap",
+    "RoCE on a cube": "AIC.*a RoCE call: this core has no pipe MTE3",
+    "RoCE not enabled": "AIV 0.*without the RoCE engine",
+    "RoCE from two cores": "AIV .*two cores use the queue pair to rank 1",
+    "RoCE source reused early": "AIV 0.*writes bytes of rank 0's heap .* may still be reading",
+    "RoCE never quiet": "AIV 0.*ends with a RoCE transfer under way",
 }
 
 

@@ -50,7 +50,8 @@ pub enum Flag {
     Peer {
         /// The other rank: the reader in a [`Step::Signal`], the writer in a [`Step::Wait`].
         rank: usize,
-        /// Which of the pair's signals it is.
+        /// Which of the pair's signals it is. Even ones announce messages, and odd ones
+        /// acknowledge them.
         signal: usize,
     },
     /// The cross-core flags within a block, where there is a [`crate::Profile::flag_limit`]. With
@@ -89,8 +90,8 @@ pub enum Step {
     },
     /// `dst = src`: a put if `dst` is on another rank, and a get if `src` is.
     ///
-    /// A put to another host may still be under way when the lane goes on. It is complete before
-    /// the lane's later signals to that host, and before the call ends.
+    /// Where [`crate::Profile::puts_linger`], one to another host is only sure to be complete
+    /// before the lane's later signals to that host, and before the call ends.
     Copy {
         /// What to read.
         src: Region,
@@ -126,6 +127,20 @@ impl Step {
             }
         };
         parts[listed].iter().copied().chain(own.into_iter().flatten())
+    }
+
+    /// The rank that it sends to: with a put, an announcement, or a wait for an acknowledgement.
+    pub fn recipient(&self) -> Option<usize> {
+        match *self {
+            Self::Copy { dst, .. } => dst.in_heap().map(|(stage, _)| stage.rank),
+            Self::Signal(Event { flag: Flag::Peer { rank, signal }, .. }) if signal % 2 == 0 => {
+                Some(rank)
+            }
+            Self::Wait(Event { flag: Flag::Peer { rank, signal }, .. }) if signal % 2 == 1 => {
+                Some(rank)
+            }
+            _ => None,
+        }
     }
 
     /// The region that it writes.

@@ -19,6 +19,8 @@ pub struct Profile {
     pub hosts: Hosts,
     /// Whether every step can address a peer's heap on the same host. If not, only a put can.
     pub shared_memory: bool,
+    /// Whether a lane goes on while its put to another host is under way.
+    pub puts_linger: bool,
     /// How many messages a sender may be ahead of its reader.
     pub depth: usize,
     /// Stages start at multiples of this.
@@ -73,6 +75,7 @@ impl Profile {
             bank_bytes,
             hosts: Hosts::default(),
             shared_memory: true,
+            puts_linger: true,
             depth: 2,
             stage_align_bytes: 128,
             chunk_bytes: 256 << 10,
@@ -131,6 +134,7 @@ impl Profile {
             bank_bytes,
             hosts: Hosts::default(),
             shared_memory: false,
+            puts_linger: false,
             depth: 2,
             stage_align_bytes: 512,
             chunk_bytes: 512 << 10,

@@ -9,7 +9,7 @@ use common::{Case, PATTERNS, cases, seeded, tiny_profile};
 use proptest::prelude::*;
 use shmem_ops::plan::{Event, Flag, Step};
 use shmem_ops::verify::{Flaw, verify};
-use shmem_ops::{Plan, Profile};
+use shmem_ops::{Hosts, Plan, Profile};
 
 fn tiny_npu(ranks: usize, blocks: usize, flag_limit: usize) -> Profile {
     Profile {
@@ -17,6 +17,7 @@ fn tiny_npu(ranks: usize, blocks: usize, flag_limit: usize) -> Profile {
         receive_lanes: blocks - blocks / 2,
         flag_limit: Some(flag_limit),
         cube_adds: false,
+        puts_linger: false,
         max_tile: [8, 8],
         ..tiny_profile(ranks, blocks, false, 256)
     }
@@ -36,10 +37,20 @@ proptest! {
         blocks in 2..6_usize,
         flag_limit in prop::sample::select(&[1, 2, 3, 15][..]),
         cases in prop::collection::vec(cases(40), 3),
+        servers in prop_oneof![Just([0; 5]), prop::array::uniform5(0..3_u8)],
     ) {
-        let profile = tiny_npu(ranks, blocks, flag_limit);
+        let hosts = Hosts::new(&servers[..ranks]);
+        let profile = Profile { hosts, ..tiny_npu(ranks, blocks, flag_limit) };
         let calls: Vec<_> = cases.iter().map(|case| case.plans(&profile)).collect();
         prop_assert_eq!(verify(&calls, &profile), Ok(()));
+        // A queue pair takes one core at a time.
+        for (rank, plan) in calls.iter().flat_map(|plans| plans.iter().enumerate()) {
+            for peer in (0..ranks).filter(|&peer| !hosts.together(rank, peer)) {
+                let sends = |step: &Step| step.recipient() == Some(peer);
+                let senders = plan.lanes.iter().filter(|lane| lane.steps.iter().any(sends));
+                prop_assert!(senders.count() <= 1);
+            }
+        }
     }
 }
 

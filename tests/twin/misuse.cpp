@@ -1,5 +1,8 @@
 // Kernels that each break one of the hardware's rules. `twin-misuse NAME` runs one on a single
-// block, and prints what the twin made of it.
+// block, and prints what the twin made of it. Rank 1 is on another server, and runs nothing.
+
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <iostream>
 #include <map>
@@ -28,9 +31,18 @@ void Load(uint32_t ub_bytes, uint32_t gm_bytes = 4096, uint16_t rows = 1) {
 
 void Put(GlobalTensor<uint8_t> dst) { aclshmemx_mte_put_nbi(dst, ub, {1, 64, 64, 64}, 0, 0); }
 
-void Signal() {
-  aclshmemx_signal_op(reinterpret_cast<int32_t*>(heap.address), 1, ACLSHMEM_SIGNAL_SET, 0);
+void Signal(int pe = 0) {
+  aclshmemx_signal_op(reinterpret_cast<int32_t*>(heap.address), 1, ACLSHMEM_SIGNAL_SET, pe);
 }
+
+uint8_t* const scratch = reinterpret_cast<uint8_t*>(190 << 10);
+uint8_t* Pointer(GlobalTensor<uint8_t> at) { return reinterpret_cast<uint8_t*>(at.address); }
+
+void RocePut(GlobalTensor<uint8_t> dst = heap[4096], GlobalTensor<uint8_t> src = heap[4096]) {
+  aclshmemx_roce_put_nbi(Pointer(dst), Pointer(src), scratch, 64, 1, 0);
+}
+
+void Quiet() { aclshmemx_roce_quiet(1, scratch, 0); }
 
 void Flush() {
   DataCacheCleanAndInvalid<uint32_t, CacheLine::SINGLE_CACHE_LINE, DcciDst::CACHELINE_OUT>(words);
@@ -68,6 +80,7 @@ const std::map<std::string, Kernel> kKernels = {
   {"nothing wrong", OnVectors([] {
      Load(0, 8192); SetFlag<kLoaded>(0); WaitFlag<kLoaded>(0); Put(heap[4096]);
      SetFlag<HardEvent::MTE3_S>(0); WaitFlag<HardEvent::MTE3_S>(0); Signal();
+     RocePut(); Quiet(); Put(heap[8192]);
    }, PollAndLoad)},
   {"no event", OnVectors([] { Load(0, 8192); Put(heap[4096]); })},
   {"no barrier", OnVectors([] { Duplicate(floats, 1, 8); Add(floats[8], floats, floats, 8); })},
@@ -101,6 +114,20 @@ const std::map<std::string, Kernel> kKernels = {
   {"remote address past the heap", OnVectors([] { Put(heap[(2 << 20) - 32]); })},
   {"only one AIV sets", {[] { CrossCoreWaitFlag(0); }, [] { CrossCoreSetFlag<2, PIPE_MTE3>(0); }, {}}},
   {"event never set", OnVectors([] { WaitFlag<kLoaded>(0); })},
+  {"MTE put to another server", OnVectors([] { aclshmemx_mte_put_nbi(heap, ub, {1, 64, 64, 64}, 1, 0); })},
+  {"MTE get from another server", OnVectors([] { aclshmemx_mte_get_nbi(ub, heap, {1, 64, 64, 64}, 1, 0); })},
+  {"signal to another server", OnVectors([] { Signal(1); })},
+  {"RoCE put from outside the heap", OnVectors([] { RocePut(heap, outside); })},
+  {"RoCE put to outside the heap", OnVectors([] { RocePut(outside, heap); })},
+  {"RoCE put from past the heap", OnVectors([] { RocePut(heap, heap[(2 << 20) - 32]); })},
+  {"RoCE get to outside the heap", OnVectors([] {
+     aclshmemx_roce_get_nbi(Pointer(outside), Pointer(heap), scratch, 64, 1, 0);
+   })},
+  {"RoCE on a cube", OnCube([] { RocePut(); })},
+  {"RoCE not enabled", OnVectors([] { RocePut(); })},
+  {"RoCE from two cores", OnVectors([] { RocePut(); Quiet(); }, [] { RocePut(heap, heap); Quiet(); })},
+  {"RoCE source reused early", OnVectors([] { RocePut(); Put(heap[4096]); Quiet(); })},
+  {"RoCE never quiet", OnVectors([] { RocePut(); })},
 };
 // clang-format on
 
@@ -110,15 +137,22 @@ int main(int, char** arguments) {
   const Kernel& kernel = kKernels.at(arguments[1]);
   aclshmemx_uniqueid_t id;
   aclshmemx_init_attr_t attributes;
+  if (arguments[1] != std::string("RoCE not enabled")) {
+    attributes.option_attr.data_op_engine_type = ACLSHMEM_DATA_OP_ROCE;
+  }
+  if (aclshmemx_get_uniqueid(&id)) return 1;
+  const int rank = fork() == 0;
+  setenv("TWIN_SERVER", rank ? "far" : "near", true);
   void* memory = nullptr;
   if (aclrtSetDevice(0) || aclrtMalloc(&memory, 64, ACL_MEM_MALLOC_HUGE_FIRST) ||
-      aclshmemx_get_uniqueid(&id) ||
-      aclshmemx_set_attr_uniqueid_args(0, 1, 2 << 20, &id, &attributes) ||
+      aclshmemx_set_attr_uniqueid_args(rank, 2, 2 << 20, &id, &attributes) ||
       aclshmemx_init_attr(ACLSHMEMX_INIT_WITH_UNIQUEID, &attributes)) {
     return 1;
   }
   outside.SetGlobalBuffer(static_cast<uint8_t*>(memory));
   heap.SetGlobalBuffer(static_cast<uint8_t*>(aclshmem_calloc(1, 2 << 20)));
+  if (rank == 1) return 0;
+  wait(nullptr);
   words.address = heap.address;
   twin::Launch(1, nullptr, [&] {
     SetSyncBaseAddr(twin::kFlagBase);

@@ -67,6 +67,7 @@ __aicore__ inline void RunVectorLane(OnChip& chip, Lane& lane) {
     const AscendStep step = lane.Enter(index);
     switch (step.kind) {
       case ASCEND_STEP_WAIT_PEER:
+      case ASCEND_STEP_FETCH_SIGNAL:
         signals.WaitPeer(step);
         break;
       case ASCEND_STEP_WAIT_LANE:
@@ -76,6 +77,7 @@ __aicore__ inline void RunVectorLane(OnChip& chip, Lane& lane) {
         AscendC::CrossCoreWaitFlag(kDoneFlag);
         break;
       case ASCEND_STEP_SIGNAL_PEER:
+      case ASCEND_STEP_LEAVE_SIGNAL:
         signals.SignalPeer(step);
         break;
       case ASCEND_STEP_SIGNAL_LANE:

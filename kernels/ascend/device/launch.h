@@ -19,12 +19,15 @@ struct HeapMap {
   uint64_t absences;
   // An inbox for each bank and peer.
   uint64_t inboxes;
+  // RoCE moves only what is in the heap. So there is an outbox like each inbox, and a line for each
+  // peer, in which a fetched signal lands.
+  uint64_t outboxes, landings;
   uint64_t banks, bank_bytes;
 };
 
 // Device addresses of the arrays of an AscendPlan.
 struct ProgramMap {
-  uint64_t lane_starts, steps, regions;
+  uint64_t lane_starts, couriers, steps, regions;
 };
 
 // Nothing here counts calls, so that a graph can replay a launch.
@@ -32,7 +35,7 @@ struct Arguments {
   AscendCall call;
   ProgramMap program;
   HeapMap heap;
-  uint64_t flag_base, instance, timeout_cycles;
+  uint64_t flag_base, instance, distant_ranks, timeout_cycles;
   uint32_t rank, ranks, blocks;
 };
 

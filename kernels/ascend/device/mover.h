@@ -9,6 +9,7 @@
 
 #include "block_matmul.h"
 #include "lane.h"
+#include "roce.h"
 #include "shmem.h"
 
 namespace shmem_ops {
@@ -36,6 +37,12 @@ class Mover {
   // Returns once the result is in memory, so that a signal or another step may follow.
   __aicore__ void Run(const AscendStep& step) {
     const Matrix dst = lane_.Locate(step.dst);
+    if (step.kind == ASCEND_STEP_ROCE_PUT) {
+      // The two stages are alike, so the gaps between rows go along.
+      const uint32_t elems = (step.rows - 1) * dst.stride_elems + step.cols;
+      const uint64_t src = lane_.Locate(step.dst + 1).address;
+      return Transfer(Roce::kPut, dst.address, src, elems * dst.elem_bytes, dst.rank);
+    }
     const bool copies = step.kind == ASCEND_STEP_COPY;
     const uint32_t room_elems = copies ? kTransitBytes / dst.elem_bytes : kSumElems;
     // Rows start at whole UB blocks, in every type that the piece takes.
@@ -77,7 +84,7 @@ class Mover {
   static constexpr uint32_t kSum = kResult + kStages * kSumBytes;
   static constexpr uint32_t kTerm = kSum + kSumBytes;
   static constexpr uint32_t kSpread = kTerm + kSumBytes;
-  static_assert(kSpread + ASCEND_TILE_ROWS * kBlockBytes <= Arch::UB_SIZE);
+  static_assert(kSpread + ASCEND_TILE_ROWS * kBlockBytes <= kRoceScratch);
   static_assert(ASCEND_TILE_ROWS <= 255 && ASCEND_TILE_COLS / kBlockFloats <= 255,
                 "repeats and their strides have 8 bits");
   static_assert(kTransitBytes / kBlockBytes <= 4095, "a copy has at most 4095 rows");
@@ -202,7 +209,7 @@ class Mover {
     AscendC::SetFlag<Event::MTE3_V>(stage);
   }
 
-  // Moves a piece between UB and any rank's memory.
+  // Moves a piece between UB and the memory of any rank on this server.
   template <Way kWay>
   __aicore__ void Move(const Bytes& ub, const Matrix& matrix, const Piece& piece) const {
     const uint32_t row_bytes = piece.cols * matrix.elem_bytes;

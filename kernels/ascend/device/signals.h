@@ -8,9 +8,12 @@
 //    alternate between two banks of stages and of inboxes, so they need no barrier.
 // 4. A lane that gives up does no more work, and sends kGaveUp in place of its counts, so that
 //    all who depend on it give up too.
+// 5. Only a peer's courier can reach it on another server. Any other lane leaves its signal in the
+//    outbox, and the peer's own courier fetches it from there.
 #pragma once
 
 #include "lane.h"
+#include "roce.h"
 #include "shmem.h"
 
 namespace shmem_ops {
@@ -21,19 +24,20 @@ class Signals {
       : lane_(lane), args_(lane.args), start_cycles_(AscendC::GetSystemCycle()) {
     met_ = uint64_t{1} << args_.rank;
     SignalLane(0);
-    for (uint32_t peer = FirstCharge(); peer < args_.ranks; peer += args_.blocks) {
-      Send(peer, lane_.call, kGreeting, args_.call.fingerprint);
+    for (uint32_t peer = 0; peer < args_.ranks; ++peer) {
+      if (IsCourier(peer)) Send(peer, lane_.call, kGreeting, args_.call.fingerprint);
     }
   }
 
   __aicore__ ~Signals() {
-    for (uint32_t peer = FirstCharge(); peer < args_.ranks; peer += args_.blocks) {
+    for (uint32_t peer = 0; peer < args_.ranks; ++peer) {
+      if (!IsCourier(peer)) continue;
       const uint32_t cause = Greeted(peer);
       if (cause == ASCEND_CAUSE_PEER_ABSENT) {
         // The calls queued behind this one need not wait for it again.
         Publish(Absence(peer), uint32_t{1});
       } else {
-        // The peer has left the last call, so nobody reads the other inbox (rule 1).
+        // The peer has left the last call, so nobody reads the other inbox or outbox (rule 1).
         const uint32_t turn = lane_.call / kBanks % ASCEND_SIGNALS_PER_PEER;
         Send(peer, lane_.call + 1, kFirstSignal + turn, 0);
       }
@@ -51,22 +55,31 @@ class Signals {
 
   __aicore__ void WaitPeer(const AscendStep& step) {
     if (!Meet(step.rank)) return;
-    const uint64_t signal = Inbox(step.rank, lane_.call, kFirstSignal + step.index);
-    const uint32_t seen = Await(signal, step.count, AscendC::GetSystemCycle());
+    const uint32_t line = kFirstSignal + step.index;
+    const Source source = step.kind == ASCEND_STEP_FETCH_SIGNAL
+                              ? Source{Outbox(args_.rank, lane_.call, line), step.rank}
+                              : Here(Inbox(step.rank, lane_.call, line));
+    const uint32_t seen = Await(source, step.count, AscendC::GetSystemCycle());
     if (seen == kGaveUp) GiveUpIf(ASCEND_CAUSE_PEER_GAVE_UP, step.rank);
     if (seen == kLate) GiveUpIf(ASCEND_CAUSE_SIGNAL_LATE, step.rank, step.index, step.count);
   }
 
   __aicore__ void WaitLane(const AscendStep& step) {
     if (gave_up_) return;
-    const uint32_t seen = Await(lane_.Counter(step.index), step.count, AscendC::GetSystemCycle());
+    const uint32_t seen =
+        Await(Here(lane_.Counter(step.index)), step.count, AscendC::GetSystemCycle());
     // That lane has said why.
     if (seen == kGaveUp) Stop();
     if (seen == kLate) GiveUpIf(ASCEND_CAUSE_LANE_LATE, args_.rank, step.index, step.count);
   }
 
   __aicore__ void SignalPeer(const AscendStep& step) {
-    Send(step.rank, lane_.call, kFirstSignal + step.index, gave_up_ ? kGaveUp : step.count);
+    const uint32_t line = kFirstSignal + step.index, count = gave_up_ ? kGaveUp : step.count;
+    if (step.kind == ASCEND_STEP_LEAVE_SIGNAL) {
+      Publish(Outbox(step.rank, lane_.call, line), lane_.Stamp(count));
+    } else {
+      Send(step.rank, lane_.call, line, count);
+    }
   }
 
   __aicore__ void SignalLane(uint32_t count) {
@@ -76,17 +89,31 @@ class Signals {
  private:
   static constexpr uint32_t kGreeting = 0, kFirstSignal = 1, kLate = ~0U;
 
-  // The lanes that relay for the AICs have the least to do, so they share out the peers.
-  __aicore__ uint32_t FirstCharge() const {
-    const uint32_t first_relay = 2 * args_.blocks;
-    return lane_.index < first_relay ? args_.ranks : lane_.index - first_relay;
+  // A word in some rank's heap.
+  struct Source {
+    uint64_t word;
+    uint32_t rank;
+  };
+
+  __aicore__ Source Here(uint64_t word) const { return {word, args_.rank}; }
+
+  __aicore__ uint32_t Read(Source source) const {
+    if (source.rank == args_.rank) return ReadFresh(source.word);
+    const uint64_t landing = args_.heap.landings + source.rank * kLineBytes;
+    Transfer(Roce::kGet, landing, source.word, sizeof(uint32_t), source.rank);
+    return ReadFresh(landing);
+  }
+
+  __aicore__ bool IsCourier(uint32_t peer) const {
+    return peer != args_.rank &&
+           ReadConstant<uint32_t>(args_.program.couriers, peer) == lane_.index;
   }
 
   // Waits for the greeting of `peer`, and says what is wrong with it.
   __aicore__ uint32_t Greeted(uint32_t peer) {
     if (met_ >> peer & 1) return ASCEND_CAUSE_NONE;
     if (ReadFresh(Absence(peer)) != 0) return ASCEND_CAUSE_PEER_ABSENT;
-    const uint32_t theirs = Await(Inbox(peer, lane_.call, kGreeting), 0, start_cycles_);
+    const uint32_t theirs = Await(Here(Inbox(peer, lane_.call, kGreeting)), 0, start_cycles_);
     const uint32_t ours = args_.call.fingerprint;
     if (theirs == kLate) return ASCEND_CAUSE_PEER_ABSENT;
     if (theirs != ours && ours != ASCEND_REFUSAL) {
@@ -97,9 +124,9 @@ class Signals {
   }
 
   // The only wait: the word's count once it has reached `count` in this call, or else kLate.
-  __aicore__ uint32_t Await(uint64_t word, uint32_t count, int64_t since_cycles) const {
+  __aicore__ uint32_t Await(Source source, uint32_t count, int64_t since_cycles) const {
     do {
-      const uint32_t seen = ReadFresh(word) ^ lane_.Stamp(0);
+      const uint32_t seen = Read(source) ^ lane_.Stamp(0);
       if (seen >= count && seen <= kGaveUp) return seen;
     } while (uint64_t(AscendC::GetSystemCycle() - since_cycles) < args_.timeout_cycles);
     return kLate;
@@ -107,8 +134,12 @@ class Signals {
 
   // Writes to the inbox that `peer` reads in the call numbered `call`, with this call's tag.
   __aicore__ void Send(uint32_t peer, uint32_t call, uint32_t line, uint32_t count) const {
-    if (peer == args_.rank) return;
-    auto* signal = reinterpret_cast<__gm__ int32_t*>(Inbox(args_.rank, call, line));
+    const uint64_t inbox = Inbox(args_.rank, call, line), outbox = Outbox(peer, call, line);
+    if (args_.distant_ranks >> peer & 1) {
+      Publish(outbox, lane_.Stamp(count));
+      return Transfer(Roce::kPut, inbox, outbox, sizeof(uint32_t), peer);
+    }
+    auto* signal = reinterpret_cast<__gm__ int32_t*>(inbox);
     aclshmemx_signal_op(signal, int32_t(lane_.Stamp(count)), ACLSHMEM_SIGNAL_SET, peer);
   }
 
@@ -130,6 +161,10 @@ class Signals {
   __aicore__ uint64_t Inbox(uint32_t writer, uint32_t call, uint32_t line) const {
     return args_.heap.inboxes +
            ((writer * kBanks + call % kBanks) * kInboxLines + line) * kLineBytes;
+  }
+
+  __aicore__ uint64_t Outbox(uint32_t reader, uint32_t call, uint32_t line) const {
+    return Inbox(reader, call, line) - args_.heap.inboxes + args_.heap.outboxes;
   }
 
   __aicore__ uint64_t Absence(uint32_t peer) const {

@@ -28,7 +28,10 @@ HeapMap MapHeap(uint64_t base, const AscendConfig& config) {
   map.reports = map.counters + lanes_bytes;
   map.absences = map.reports + lanes_bytes;
   map.inboxes = map.absences + config.ranks * kLineBytes;
-  const uint64_t end = map.inboxes + config.ranks * kBanks * kInboxLines * kLineBytes;
+  const uint64_t boxes_bytes = config.ranks * kBanks * kInboxLines * kLineBytes;
+  map.outboxes = map.inboxes + boxes_bytes;
+  map.landings = map.outboxes + boxes_bytes;
+  const uint64_t end = map.landings + config.ranks * kLineBytes;
   map.banks = base + AlignUp(end - base, kBankAlignBytes);
   map.bank_bytes = AlignUp(config.bank_bytes, kBankAlignBytes);
   return map;
@@ -66,6 +69,7 @@ struct AscendGroup {
     CHECK_ACL(aclrtGetHardwareSyncAddr(&flag_base));
     arguments.flag_base = reinterpret_cast<uint64_t>(flag_base);
     arguments.instance = config.instance;
+    arguments.distant_ranks = config.distant_ranks;
     arguments.rank = config.rank;
     arguments.ranks = config.ranks;
     arguments.blocks = config.blocks;
@@ -80,6 +84,7 @@ struct AscendGroup {
         config.rank, config.ranks, AlignUp(heap_bytes, kHeapGranuleBytes), &id, &attributes));
     attributes.instance_id = config.instance;
     auto& options = attributes.option_attr;
+    if (config.distant_ranks != 0) options.data_op_engine_type = ACLSHMEM_DATA_OP_ROCE;
     options.control_operation_timeout =
         std::min<uint64_t>(config.timeout_s, options.control_operation_timeout);
     CHECK_SHMEM(aclshmemx_set_conf_store_tls(false, nullptr, 0));
@@ -89,10 +94,6 @@ struct AscendGroup {
     // It returns once every rank has zeroed its heap, so no greeting can be wiped out.
     void* heap = aclshmem_calloc(1, heap_bytes);
     if (!heap) throw std::runtime_error("aclshmem_calloc found no room for the workspace");
-    for (uint32_t peer = 0; peer < config.ranks; ++peer) {
-      if (aclshmem_ptr(heap, peer)) continue;
-      throw std::runtime_error("its NPU cannot map the memory of rank " + std::to_string(peer));
-    }
     arguments.heap = MapHeap(reinterpret_cast<uint64_t>(heap), config);
   }
 
@@ -160,6 +161,9 @@ const char* shmem_ops_describe(int32_t device, AscendDevice* description) {
     int64_t cubes = 0;
     CHECK_ACL(aclrtGetDeviceInfo(device, ACL_DEV_ATTR_CUBE_CORE_NUM, &cubes));
     description->blocks = cubes;
+    int64_t pod = 0;
+    const bool knows = aclrtGetDeviceInfo(device, ACL_DEV_ATTR_SUPER_POD_ID, &pod) == ACL_SUCCESS;
+    description->pod = knows ? uint32_t(pod) : ASCEND_NO_POD;
     const char* soc = aclrtGetSocName();
     if (!soc) throw std::runtime_error("aclrtGetSocName does not know the device");
     snprintf(description->soc, sizeof(description->soc), "%s", soc);
@@ -194,9 +198,9 @@ const char* shmem_ops_upload(AscendGroup* group, const AscendPlan* plan, AscendP
       return offset;
     };
     const uint32_t lanes = group->config.blocks * kLanesPerBlock;
-    const ProgramMap offsets{append(plan->lane_starts, lanes + 1),
-                             append(plan->steps, plan->lane_starts[lanes]),
-                             append(plan->regions, plan->region_count)};
+    const ProgramMap offsets{
+        append(plan->lane_starts, lanes + 1), append(plan->couriers, group->config.ranks),
+        append(plan->steps, plan->lane_starts[lanes]), append(plan->regions, plan->region_count)};
 
     const DeviceScope scope(group->config.device);
     const RelaxedCapture relaxed;
@@ -206,7 +210,8 @@ const char* shmem_ops_upload(AscendGroup* group, const AscendPlan* plan, AscendP
     CHECK_ACL(
         aclrtMemcpy(data, image.size(), image.data(), image.size(), ACL_MEMCPY_HOST_TO_DEVICE));
     const auto base = reinterpret_cast<uint64_t>(data);
-    const ProgramMap map{base + offsets.lane_starts, base + offsets.steps, base + offsets.regions};
+    const ProgramMap map{base + offsets.lane_starts, base + offsets.couriers, base + offsets.steps,
+                         base + offsets.regions};
     *program = &group->programs.emplace_back(AscendProgram{std::move(memory), map});
   });
 }

@@ -23,6 +23,8 @@ enum {
   ASCEND_IN_HEAP = ASCEND_MAX_OPERANDS,
 };
 
+#define ASCEND_NO_POD 0xFFFFFFFFU
+
 enum {
   ASCEND_ELEM_OPAQUE,
   ASCEND_ELEM_F16,
@@ -42,6 +44,11 @@ enum {
   ASCEND_STEP_MATMUL,
   ASCEND_STEP_COPY,
   ASCEND_STEP_REDUCE,
+  // The rest are for a peer on another server. This is a copy from our heap to its heap.
+  ASCEND_STEP_ROCE_PUT,
+  // A signal that stays in its writer's heap, and the wait that fetches it from there.
+  ASCEND_STEP_LEAVE_SIGNAL,
+  ASCEND_STEP_FETCH_SIGNAL,
 };
 
 // Why a lane gave up. Of two causes in one call, the later in this list explains more.
@@ -82,6 +89,9 @@ typedef struct {
 typedef struct {
   // 3B + 1 indices into `steps`.
   const uint32_t* lane_starts;
+  // For each rank, the AIV's lane that greets it. If the rank is on another server, no other lane
+  // puts to it, signals it or fetches from it.
+  const uint32_t* couriers;
   const AscendStep* steps;
   const AscendRegion* regions;
   uint64_t region_count;
@@ -113,6 +123,8 @@ typedef struct {
 
 typedef struct {
   uint32_t blocks;
+  // The super pod whose switch it is on, or ASCEND_NO_POD.
+  uint32_t pod;
   char soc[60];
 } AscendDevice;
 
@@ -126,6 +138,8 @@ typedef struct {
   uint32_t rank, ranks, blocks;
   // The SHMEM instance, which nothing else in this process may be using.
   uint64_t instance;
+  // A bit for each rank on another server. If there is any, the instance must be 0.
+  uint64_t distant_ranks;
   // The heap has two banks, and control words.
   uint64_t bank_bytes;
   // The longest that the host waits for the other ranks, if less than SHMEM's own limit.

@@ -30,15 +30,16 @@ impl Library {
         Ok(Self(Box::leak(Box::new(functions))))
     }
 
-    /// The name of a device's chip, and how many blocks it has.
-    pub fn describe(self, device: i32) -> Result<(String, usize)> {
+    /// The name of a device's chip, how many blocks it has, and its super pod.
+    pub fn describe(self, device: i32) -> Result<(String, usize, Option<u32>)> {
         let mut found = sys::AscendDevice::default();
         // SAFETY: it only fills in the description, whose name it terminates.
         let soc = unsafe {
             check(self.0.shmem_ops_describe(device, &mut found))?;
             CStr::from_ptr(found.soc.as_ptr())
         };
-        Ok((soc.to_string_lossy().into(), found.blocks as usize))
+        let pod = Some(found.pod).filter(|&pod| pod != sys::ASCEND_NO_POD);
+        Ok((soc.to_string_lossy().into(), found.blocks as usize, pod))
     }
 
     /// A new id, for all ranks to connect with.
@@ -57,6 +58,7 @@ impl Library {
             library: self,
             group: NonNull::new(group).expect("it succeeded"),
             blocks: config.blocks as usize,
+            ranks: config.ranks as usize,
             process_id: std::process::id(),
             is_abandoned: false,
         })
@@ -68,6 +70,8 @@ impl Library {
 pub struct Image {
     /// Where each lane's steps start, then where the last one's end.
     pub lane_starts: Vec<u32>,
+    /// For each rank, the lane that greets it, and that alone reaches it over RoCE.
+    pub couriers: Vec<u32>,
     /// Every lane's steps.
     pub steps: Vec<sys::AscendStep>,
     /// What the steps read and write.
@@ -86,6 +90,7 @@ pub struct Link {
     library: Library,
     group: NonNull<sys::AscendGroup>,
     blocks: usize,
+    ranks: usize,
     process_id: u32,
     /// Whether to leave without waiting for the peers, who may never come.
     pub is_abandoned: bool,
@@ -104,10 +109,12 @@ impl Link {
 
     /// Copies a plan to the device.
     pub fn upload(&mut self, image: &Image) -> Result<Program> {
-        let Image { lane_starts, steps, regions } = image;
+        let Image { lane_starts, couriers, steps, regions } = image;
+        assert_eq!(couriers.len(), self.ranks);
         assert_eq!(lane_starts.get(3 * self.blocks..), Some(&[steps.len() as u32][..]));
         let plan = sys::AscendPlan {
             lane_starts: lane_starts.as_ptr(),
+            couriers: couriers.as_ptr(),
             steps: steps.as_ptr(),
             regions: regions.as_ptr(),
             region_count: regions.len() as u64,

@@ -102,7 +102,7 @@ impl Builder<'_> {
             return self.claim(channel, round, to, size);
         }
         let stage = self.locate(channel, round, self.rank, self.ranks() + to, size);
-        self.reuse(channel, round, stage, Some(to).filter(|&to| self.is_remote(to)));
+        self.reuse(channel, round, stage, Some(to).filter(|&to| self.puts_linger(to)));
         stage
     }
 
@@ -188,14 +188,16 @@ impl Builder<'_> {
         let stage = self.destination(channel, round, self.rank, to, size);
         let is_source = channel.route == Route::Broadcast && to == self.rank;
         let reads = |&peer: &usize| {
-            peer == to || self.is_read_in_place(channel.route) || is_source && self.is_remote(peer)
+            peer == to
+                || self.is_read_in_place(channel.route)
+                || is_source && self.puts_linger(peer)
         };
         let readers: Vec<_> = self.rotation().skip(1).filter(reads).collect();
         self.reuse(channel, round, stage, readers);
         stage
     }
 
-    /// Starts a new use of `stage` once `readers` have acknowledged the last. A put to another host
+    /// Starts a new use of `stage` once `readers` have acknowledged the last. A put that lingers
     /// counts as their read: nothing else shows that it is done with its source.
     fn reuse(
         &mut self,
@@ -241,6 +243,10 @@ impl Builder<'_> {
         let offset_bytes = channel.offset_bytes + index * channel.stage_bytes;
         let buffer = Buffer::Heap(Stage { rank, offset_bytes, stride_elems: cols });
         Region { buffer, elem, block: Block::sized(rows, cols) }.part(size.at_origin())
+    }
+
+    fn puts_linger(&self, to: usize) -> bool {
+        self.profile.puts_linger && self.is_remote(to)
     }
 
     fn is_read_in_place(&self, route: Route) -> bool {

@@ -213,7 +213,7 @@ impl Run<'_> {
                 history.push((count, cursor.toward(hosts.first(reader))));
             }
             Step::Copy { src, dst: dst @ Region { buffer: Buffer::Heap(stage), .. } }
-                if !hosts.together(stage.rank, place.rank) =>
+                if self.profile.puts_linger && !hosts.together(stage.rank, place.rank) =>
             {
                 let host = hosts.first(stage.rank);
                 let mut clock = cursor.toward(host);

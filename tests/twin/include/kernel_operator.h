@@ -8,6 +8,7 @@
 
 #define __aicore__
 #define __gm__
+#define __ubuf__
 #define __global__
 #define __forceinline__ inline
 #define __mix__(cubes, vectors)

@@ -8,6 +8,7 @@
 enum { ACLSHMEM_SUCCESS = 0, ACLSHMEM_INVALID_PARAM = -1, ACLSHMEM_TIMEOUT_ERROR = -7 };
 enum aclshmemx_bootstrap_t { ACLSHMEMX_INIT_WITH_UNIQUEID = 8 };
 enum { ACLSHMEM_SIGNAL_SET };
+enum data_op_engine_type_t { ACLSHMEM_DATA_OP_MTE = 1, ACLSHMEM_DATA_OP_ROCE = 4 };
 
 struct aclshmemx_uniqueid_t {
   // The process that made the heaps' file, and its descriptor there.
@@ -18,6 +19,7 @@ struct aclshmemx_init_attr_t {
   int my_pe, n_pes;
   uint64_t local_mem_size;
   struct {
+    data_op_engine_type_t data_op_engine_type = ACLSHMEM_DATA_OP_MTE;
     uint32_t control_operation_timeout = 120;
   } option_attr;
   void* comm_args = nullptr;
@@ -38,8 +40,6 @@ aclshmem_instance_ctx* aclshmemx_instance_ctx_get();
 // The host and the device each have one of this name.
 int aclshmemx_instance_ctx_set(uint64_t instance);
 void* aclshmem_calloc(size_t count, size_t size_bytes);
-// On the host only, so that a kernel can reach a peer by no other way than those below.
-void* aclshmem_ptr(void* address, int pe);
 
 struct non_contiguous_copy_param {
   uint32_t repeat, length, src_ld, dst_ld;
@@ -63,4 +63,34 @@ inline void aclshmemx_mte_get_nbi(AscendC::LocalTensor<uint8_t> dst,
 inline void aclshmemx_signal_op(int32_t* signal, int32_t value, int, int pe,
                                 twin::Site site = twin::Site::Here()) {
   twin::SetSignal({reinterpret_cast<uint64_t>(signal), pe}, value, site);
+}
+
+namespace twin {
+
+// A pointer into UB is an offset.
+inline Doorbell DoorbellAt(uint8_t* scratch, uint32_t event) {
+  return {{Space::kUb, reinterpret_cast<uint64_t>(scratch)}, event};
+}
+
+inline Global RoceEnd(uint8_t* address, int pe = Global::kHere) {
+  return {reinterpret_cast<uint64_t>(address), pe, true};
+}
+
+}  // namespace twin
+
+inline void aclshmemx_roce_put_nbi(uint8_t* dst, uint8_t* src, uint8_t* scratch, uint32_t count,
+                                   int pe, uint32_t event) {
+  twin::PostRoce(twin::RoceEnd(dst, pe), twin::RoceEnd(src), count,
+                 twin::DoorbellAt(scratch, event));
+}
+
+inline void aclshmemx_roce_get_nbi(uint8_t* dst, uint8_t* src, uint8_t* scratch, uint32_t count,
+                                   int pe, uint32_t event) {
+  twin::PostRoce(twin::RoceEnd(dst), twin::RoceEnd(src, pe), count,
+                 twin::DoorbellAt(scratch, event));
+}
+
+inline void aclshmemx_roce_quiet(uint32_t pe, uint8_t* scratch, uint32_t event,
+                                 twin::Site site = twin::Site::Here()) {
+  twin::QuietRoce(pe, twin::DoorbellAt(scratch, event), site);
 }

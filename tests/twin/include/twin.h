@@ -4,8 +4,19 @@
 #include <cstdint>
 #include <functional>
 
-// PIPE_ALL is last, and so is also the number of pipes.
-enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX, PIPE_ALL };
+// PIPE_NIC is our own: the network card, as one core's transfers see it. PIPE_ALL is last, and so
+// is also the number of pipes.
+enum pipe_t {
+  PIPE_S,
+  PIPE_V,
+  PIPE_M,
+  PIPE_MTE1,
+  PIPE_MTE2,
+  PIPE_MTE3,
+  PIPE_FIX,
+  PIPE_NIC,
+  PIPE_ALL
+};
 
 namespace twin {
 
@@ -25,6 +36,7 @@ struct Global {
   static constexpr int kHere = -1;
   uint64_t address;
   int pe = kHere;
+  bool by_roce = false;
 };
 
 // Where a synchronisation call is written, so that TWIN_SKIP can take it out.
@@ -62,6 +74,15 @@ struct Rows {
   uint32_t count, row_bytes, gm_gap_bytes, ub_gap_blocks;
 };
 void CopyRows(Local ub, Global gm, Rows rows, bool to_gm);
+
+// The UB scratch space and the event that SHMEM's RoCE calls use.
+struct Doorbell {
+  Local scratch;
+  uint32_t event;
+};
+// One of the two ends names the peer.
+void PostRoce(Global dst, Global src, uint64_t size_bytes, Doorbell doorbell);
+void QuietRoce(int pe, Doorbell doorbell, Site site);
 
 struct Vector {
   Local at;

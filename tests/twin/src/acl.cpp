@@ -69,8 +69,9 @@ aclError aclrtGetDevice(int32_t* device) {
 
 aclError aclrtGetDeviceInfo(uint32_t, aclrtDevAttr attribute, int64_t* value) {
   return Status([&] {
-    Require(attribute == ACL_DEV_ATTR_CUBE_CORE_NUM, "that attribute is not modelled");
-    *value = Blocks();
+    const bool is_pod = attribute == ACL_DEV_ATTR_SUPER_POD_ID;
+    Require(is_pod || attribute == ACL_DEV_ATTR_CUBE_CORE_NUM, "that attribute is not modelled");
+    *value = is_pod ? atoll(Setting("TWIN_POD", "4294967295")) : Blocks();
   });
 }
 

@@ -19,7 +19,7 @@ void Join(Ticks& ticks, const Ticks& other) {
 }
 
 const char* NameOf(pipe_t pipe) {
-  return std::array{"S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX"}[pipe];
+  return std::array{"S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX", "NIC"}[pipe];
 }
 
 void Raise(const std::string& fault) {
@@ -102,6 +102,7 @@ bool Core::Advance() {
 }
 
 void Core::CheckClean() const {
+  if (!IsQuiet()) throw Fault(Where() + ": the kernel ends with a RoCE transfer under way");
   for (int from = 0; from < PIPE_ALL; ++from) {
     for (int to = 0; to < PIPE_ALL; ++to) {
       for (const Event& event : events[from][to]) {
@@ -133,9 +134,9 @@ std::string Core::Where() const { return Text(Who().Name(), ", step ", step); }
 Clock Core::Knowledge(const Ticks& own) const {
   Clock clock = others;
   if (clock.empty()) return clock;
-  for (const bool stores : {false, true}) {
-    uint32_t& entry = clock[Who().ClockIndex(stores)];
-    entry = std::max(entry, own[!stores ? PIPE_MTE2 : IsCube() ? PIPE_FIX : PIPE_MTE3]);
+  for (const pipe_t pipe : {PIPE_MTE2, IsCube() ? PIPE_FIX : PIPE_MTE3, PIPE_NIC}) {
+    uint32_t& entry = clock[Who().ClockIndex(pipe)];
+    entry = std::max(entry, own[pipe]);
   }
   return clock;
 }
@@ -194,7 +195,7 @@ uint8_t* Instruction::Touch(Global at, Footprint bytes, bool stores) {
   if (backing.heaps) {
     bytes.start_bytes = backing.offset_bytes;
     const int pe = at.pe == Global::kHere ? backing.heaps->rank : at.pe;
-    const Access access{bytes, core.Who(), tick_, core.step, stores};
+    const Access access{bytes, core.Who(), pipe_, tick_, core.step, stores};
     backing.heaps->Record(pe, access, core.Knowledge(core.known[pipe_]));
   }
   return backing.data;
@@ -218,9 +219,13 @@ Backing Reach(Core& core, Global at, uint64_t size_bytes) {
   Heaps* heaps = core.run->heaps;
   Require(!backing.heaps || (backing.heaps == heaps && !core.others.empty()),
           "it uses the heap of a SHMEM instance that it has not selected");
+  Require(backing.heaps || !at.by_roce,
+          "both ends of a RoCE transfer must be in the symmetric heap");
   if (at.pe == Global::kHere) return backing;
   Require(backing.heaps, "a remote address outside the symmetric heap");
   Require(at.pe >= 0 && at.pe < heaps->ranks, "there is no rank ", at.pe);
+  Require(at.by_roce || heaps->SharesServerWith(at.pe), "rank ", at.pe,
+          " is on another server, which only RoCE reaches");
   backing.data = heaps->Bytes(at.pe) + backing.offset_bytes;
   return backing;
 }

@@ -40,6 +40,8 @@ struct Run {
   std::vector<std::string> skipped;
   uint32_t mute_step;
   Heaps* heaps = nullptr;
+  // The core that uses the queue pair to each rank.
+  std::map<int, const Core*> queue_pairs;
   // How often the scheduler has slept because every core was polling.
   uint64_t naps = 0;
 };
@@ -84,6 +86,8 @@ struct Core {
   // Does one thing that can be done now, and says whether there was one.
   bool Advance();
   bool IsDone() const { return returned && retired == issued; }
+  // Whether the scalar unit has seen the end of all its RoCE transfers.
+  bool IsQuiet() const { return known[PIPE_S][PIPE_NIC] == issued[PIPE_NIC]; }
   // Faults on state that the next kernel would trip over.
   void CheckClean() const;
 
@@ -126,6 +130,7 @@ struct Core {
   // The address and value of the last scalar load, now and when the time was last asked.
   std::pair<uint64_t, uint32_t> last_load, last_poll;
   uint32_t doorbell = 0;
+  int roce_peer = 0;
 
  private:
   static void Enter();

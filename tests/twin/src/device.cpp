@@ -112,6 +112,11 @@ const char* Setting(const char* name, const char* fallback) {
 
 int Blocks() { return std::clamp(atoi(Setting("TWIN_BLOCKS", "3")), 1, kMaxBlocks); }
 
+std::string Server() {
+  const char* pod = Setting("TWIN_POD", nullptr);
+  return pod ? Text("pod ", pod) : Setting("TWIN_SERVER", Setting("SHMEM_OPS_HOST", ""));
+}
+
 void Launch(uint32_t blocks, void*, std::function<void()> kernel) {
   static std::atomic<uint32_t> launches;
   Run run{};

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <thread>
 
+#include "device.h"
 #include "fault.h"
 
 namespace twin {
@@ -56,7 +57,9 @@ struct Heaps::Line {
 struct Heaps::Ledger {
   SharedLock lock;
   std::atomic<uint32_t> doorbell;
-  uint64_t accesses;
+  // A bit for each rank that has fetched a line from this one since it last wrote any.
+  std::atomic<uint64_t> watchers;
+  uint64_t server_hash, accesses;
   Access recent[kRecentAccesses];
   Line lines[kScalarLines];
 };
@@ -86,11 +89,13 @@ bool Footprint::Overlaps(const Footprint& other) const {
   return false;
 }
 
-Heaps::Heaps(int file, int rank, int ranks, uint64_t heap_bytes, std::chrono::seconds patience)
+Heaps::Heaps(int file, int rank, int ranks, uint64_t heap_bytes, bool has_roce,
+             std::chrono::seconds patience)
     : rank(rank),
       ranks(ranks),
       heap_bytes(heap_bytes),
-      inherited(Actor{ranks, 0}.ClockIndex(false)),
+      has_roce(has_roce),
+      inherited(Actor{ranks, 0}.ClockIndex(PIPE_MTE2)),
       patience_(patience) {
   static_assert(sizeof(Header) <= kHeaderBytes);
   const uint64_t size_bytes = kHeaderBytes + ranks * RankBytes();
@@ -98,6 +103,7 @@ Heaps::Heaps(int file, int rank, int ranks, uint64_t heap_bytes, std::chrono::se
   void* mapping = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   Require(mapping != MAP_FAILED, "cannot map the heaps: ", strerror(errno));
   header_ = static_cast<Header*>(mapping);
+  LedgerOf(rank).server_hash = std::hash<std::string>()(Server());
 }
 
 Heaps::~Heaps() { munmap(header_, kHeaderBytes + ranks * RankBytes()); }
@@ -113,6 +119,10 @@ Heaps::Ledger& Heaps::LedgerOf(int pe) const {
 
 uint8_t* Heaps::Bytes(int pe) const {
   return reinterpret_cast<uint8_t*>(&LedgerOf(pe)) + RankBytes() - heap_bytes;
+}
+
+bool Heaps::SharesServerWith(int pe) const {
+  return LedgerOf(pe).server_hash == LedgerOf(rank).server_hash;
 }
 
 Heaps::Line& Heaps::LineAt(int pe, uint64_t offset_bytes) const {
@@ -143,7 +153,7 @@ void Heaps::Record(int pe, const Access& access, const Clock& clock) {
   std::unique_lock held(ledger.lock);
   for (uint64_t index = 0; index < std::min(ledger.accesses, kRecentAccesses); ++index) {
     const Access& other = ledger.recent[index];
-    const bool ordered = clock[other.actor.ClockIndex(other.stores)] >= other.tick;
+    const bool ordered = clock[other.actor.ClockIndex(other.pipe)] >= other.tick;
     if (ordered || !(access.stores || other.stores) || !access.bytes.Overlaps(other.bytes))
       continue;
     const Access rival = other;
@@ -156,25 +166,52 @@ void Heaps::Record(int pe, const Access& access, const Clock& clock) {
   ledger.recent[ledger.accesses++ % kRecentAccesses] = access;
 }
 
+void Heaps::Store(Place at, const uint8_t* bytes, uint64_t size_bytes, Actor writer,
+                  uint64_t launch, const Clock& clock) {
+  std::unique_lock held(LedgerOf(at.pe).lock);
+  Line& line = LineAt(at.pe, at.offset_bytes);
+  const bool in_turn = line.writer.rank == writer.rank && line.launch != launch;
+  if (line.number != 0 && !in_turn && !(line.writer == writer)) {
+    const Actor rival = line.writer;
+    held.unlock();
+    Fail("two writers of one cache line: ", rival.Name(), " also writes byte ", at.offset_bytes,
+         " of rank ", at.pe, "'s heap");
+  }
+  line = {at.offset_bytes / kLineBytes + 1, launch, writer};
+  std::copy(clock.begin(), clock.end(), ClockOf(at.pe, line));
+  memcpy(Bytes(at.pe) + at.offset_bytes, bytes, size_bytes);
+}
+
+void Heaps::Wake(int pe) {
+  std::atomic<uint32_t>& doorbell = LedgerOf(pe).doorbell;
+  ++doorbell;
+  if (pe != rank) syscall(SYS_futex, &doorbell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
 void Heaps::WriteLine(int pe, uint64_t offset_bytes, const uint8_t* bytes, Actor writer,
                       uint64_t launch, const Clock& clock) {
-  Ledger& ledger = LedgerOf(pe);
-  {
-    std::unique_lock held(ledger.lock);
-    Line& line = LineAt(pe, offset_bytes);
-    const bool in_turn = line.writer.rank == writer.rank && line.launch != launch;
-    if (line.number != 0 && !in_turn && !(line.writer == writer)) {
-      const Actor rival = line.writer;
-      held.unlock();
-      Fail("two writers of one cache line: ", rival.Name(), " also writes byte ", offset_bytes,
-           " of rank ", pe, "'s heap");
-    }
-    line = {offset_bytes / kLineBytes + 1, launch, writer};
-    std::copy(clock.begin(), clock.end(), ClockOf(pe, line));
-    memcpy(Bytes(pe) + offset_bytes, bytes, kLineBytes);
+  Store({pe, offset_bytes}, bytes, kLineBytes, writer, launch, clock);
+  const uint64_t woken = LedgerOf(pe).watchers.exchange(0) | uint64_t{1} << pe;
+  for (int other = 0; other < ranks; ++other) {
+    if (woken >> other & 1) Wake(other);
   }
-  ++ledger.doorbell;
-  if (pe != rank) syscall(SYS_futex, &ledger.doorbell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Heaps::Transfer(Place to, Place from, uint64_t size_bytes, Actor mover, uint64_t launch) {
+  const uint8_t* source = Bytes(from.pe) + from.offset_bytes;
+  if (from.pe != rank) LedgerOf(from.pe).watchers |= uint64_t{1} << rank;
+  std::unique_lock held(LedgerOf(from.pe).lock);
+  const Line& line = LineAt(from.pe, from.offset_bytes);
+  if (line.number == 0 || size_bytes > kLineBytes) {
+    memcpy(Bytes(to.pe) + to.offset_bytes, source, size_bytes);
+    return;
+  }
+  const std::vector bytes(source, source + size_bytes);
+  const Clock clock(ClockOf(from.pe, line), ClockOf(from.pe, line) + inherited.size());
+  held.unlock();
+  Store(to, bytes.data(), size_bytes, mover, launch, clock);
+  // A core that polls by fetching would never sleep if that woke it.
+  if (to.pe != rank) Wake(to.pe);
 }
 
 void Heaps::ReadLine(uint64_t offset_bytes, uint8_t* bytes, Clock& clock) {

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "twin.h"
+
 namespace twin {
 
 constexpr int kMaxBlocks = 25, kCoresPerBlock = 3, kMaxCores = kMaxBlocks * kCoresPerBlock;
@@ -17,8 +19,10 @@ struct Actor {
 
   bool operator==(Actor other) const { return rank == other.rank && core == other.core; }
   std::string Name() const;
-  // A core loads on one pipe and stores on another, and a Clock has an entry for each.
-  size_t ClockIndex(bool stores) const { return (rank * kMaxCores + core) * 2 + stores; }
+  // A Clock has an entry for a core's loads, one for its stores, and one for its RoCE transfers.
+  size_t ClockIndex(pipe_t pipe) const {
+    return (rank * kMaxCores + core) * 3 + (pipe == PIPE_MTE2 ? 0 : pipe == PIPE_NIC ? 2 : 1);
+  }
 };
 
 // How many instructions of each pipe that reaches global memory are sure to be complete.
@@ -36,17 +40,25 @@ struct Footprint {
 struct Access {
   Footprint bytes;
   Actor actor;
+  pipe_t pipe;
   uint32_t tick, step;
   bool stores;
 };
 
 class Heaps {
  public:
-  Heaps(int file, int rank, int ranks, uint64_t heap_bytes, std::chrono::seconds patience);
+  struct Place {
+    int pe;
+    uint64_t offset_bytes;
+  };
+
+  Heaps(int file, int rank, int ranks, uint64_t heap_bytes, bool has_roce,
+        std::chrono::seconds patience);
   Heaps(const Heaps&) = delete;
   ~Heaps();
 
   uint8_t* Bytes(int pe) const;
+  bool SharesServerWith(int pe) const;
   // Whether all ranks arrived in time.
   bool Barrier();
 
@@ -59,7 +71,10 @@ class Heaps {
                  const Clock& clock);
   void ReadLine(uint64_t offset_bytes, uint8_t* line, Clock& clock);
 
-  // It changes whenever a line of this rank's is written back.
+  // A RoCE transfer. One that reads a line which a scalar unit wrote passes on what that unit knew.
+  void Transfer(Place to, Place from, uint64_t size_bytes, Actor mover, uint64_t launch);
+
+  // It changes whenever a line of this rank's is written back, or one of a rank that it polls.
   uint32_t Doorbell() const;
   void Sleep(uint32_t doorbell, std::chrono::milliseconds at_most) const;
 
@@ -69,6 +84,7 @@ class Heaps {
 
   const int rank, ranks;
   const uint64_t heap_bytes;
+  const bool has_roce;
   // What this rank knew at the end of its last kernel.
   Clock inherited;
 
@@ -77,6 +93,10 @@ class Heaps {
   struct Ledger;
   struct Line;
 
+  // WriteLine, for the start of a line, and without waking anybody.
+  void Store(Place at, const uint8_t* bytes, uint64_t size_bytes, Actor writer, uint64_t launch,
+             const Clock& clock);
+  void Wake(int pe);
   Ledger& LedgerOf(int pe) const;
   Line& LineAt(int pe, uint64_t offset_bytes) const;
   uint32_t* ClockOf(int pe, const Line& line) const;

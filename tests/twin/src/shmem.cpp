@@ -53,12 +53,14 @@ int32_t aclshmemx_set_conf_store_tls(bool enable, const char*, uint32_t) {
 int aclshmemx_init_attr(aclshmemx_bootstrap_t, aclshmemx_init_attr_t* attributes) {
   const uint64_t number = attributes->instance_id, heap_bytes = attributes->local_mem_size;
   if (number > 255 || Find(number) || heap_bytes % (2 << 20) != 0) return ACLSHMEM_INVALID_PARAM;
+  const bool has_roce = attributes->option_attr.data_op_engine_type & ACLSHMEM_DATA_OP_ROCE;
+  if (has_roce && number != 0) return ACLSHMEM_INVALID_PARAM;
   const auto& id = *static_cast<aclshmemx_uniqueid_t*>(attributes->comm_args);
   const int file = open(Text("/proc/", id.process, "/fd/", id.file).c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0) return ACLSHMEM_INVALID_PARAM;
   const std::chrono::seconds patience(attributes->option_attr.control_operation_timeout);
-  auto heaps =
-      std::make_unique<Heaps>(file, attributes->my_pe, attributes->n_pes, heap_bytes, patience);
+  auto heaps = std::make_unique<Heaps>(file, attributes->my_pe, attributes->n_pes, heap_bytes,
+                                       has_roce, patience);
   close(file);
   const bool met = heaps->Barrier();
   if (id.process == getpid()) close(id.file);
@@ -105,11 +107,4 @@ void* aclshmem_calloc(size_t count, size_t size_bytes) {
   instance->used_bytes += count * size_bytes;
   const bool fits = instance->used_bytes <= instance->heaps->heap_bytes;
   return fits && instance->heaps->Barrier() ? reinterpret_cast<void*>(start) : nullptr;
-}
-
-void* aclshmem_ptr(void* address, int pe) {
-  Require(!Core::Running(), "aclshmem_ptr is modelled only on the host");
-  const Backing own = Resolve(reinterpret_cast<uint64_t>(address), 1);
-  if (!own.heaps || pe < 0 || pe >= own.heaps->ranks) return nullptr;
-  return own.heaps->Bytes(pe) + own.offset_bytes;
 }

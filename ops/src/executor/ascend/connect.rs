@@ -9,10 +9,13 @@ use shmem_ascend::{Library, sys};
 use shmem_symm::{BANKS, Error, Meeting, Result};
 
 use super::Group;
-use crate::{Backend, Profile, Settings};
+use crate::{Backend, Hosts, Profile, Settings};
 
 /// An A2 server links its cards in sets of this many.
 const A2_MAX_RANKS: usize = 8;
+
+/// SHMEM's other instances reach only their own server.
+const ROCE_INSTANCE: u8 = 0;
 
 /// SHMEM's instances that this process has taken, or is about to.
 static INSTANCES: Mutex<BTreeSet<u8>> = Mutex::new(BTreeSet::new());
@@ -45,6 +48,7 @@ struct Card {
 struct Chip {
     name: String,
     blocks: usize,
+    pod: Option<u32>,
     /// Only rank 0 makes one.
     unique_id: Vec<u8>,
 }
@@ -79,6 +83,7 @@ pub fn connect(
     };
 
     let unique_id = &cards[0].chip.as_ref().expect("every rank had a chip").unique_id;
+    let distant_ranks = (0..cards.len()).filter(|&peer| !profile.hosts.together(rank, peer));
     let wishes = sys::AscendConfig {
         id: sys::AscendUniqueId { bytes: unique_id[..].try_into().expect("rank 0 made one") },
         device,
@@ -86,6 +91,7 @@ pub fn connect(
         ranks: cards.len() as u32,
         blocks: profile.cube_lanes as u32,
         instance: instance.into(),
+        distant_ranks: distant_ranks.map(|peer| 1 << peer).sum(),
         bank_bytes: (profile.bank_bytes + profile.scratch_bytes()) as u64,
         timeout_s: timeout.as_secs().saturating_add(1),
     };
@@ -112,9 +118,9 @@ pub(super) fn instances() -> MutexGuard<'static, BTreeSet<u8>> {
 }
 
 fn inspect(library: Library, device: i32, rank: usize) -> std::result::Result<Chip, String> {
-    let (name, blocks) = library.describe(device)?;
+    let (name, blocks, pod) = library.describe(device)?;
     let unique_id = if rank == 0 { library.unique_id()?.bytes.to_vec() } else { Vec::new() };
-    Ok(Chip { name, blocks, unique_id })
+    Ok(Chip { name, blocks, pod, unique_id })
 }
 
 /// The group's profile and SHMEM instance, or why it can have none.
@@ -124,7 +130,7 @@ fn agree(cards: &[Card], bank_bytes: usize) -> std::result::Result<(Profile, u8)
         let chip = card.chip.as_ref().map_err(|reason| format!("{reason} on rank {rank}"))?;
         let is_a3 = chip.name.starts_with("Ascend910_93");
         match (is_a3 || chip.name.starts_with("Ascend910B")) && chip.blocks >= 2 {
-            true => Ok((is_a3, chip.blocks)),
+            true => Ok((is_a3, chip.blocks, chip.pod)),
             false => Err(format!(
                 "rank {rank} has an {} with {} blocks, which is not an Atlas A2 or A3",
                 chip.name, chip.blocks
@@ -132,19 +138,32 @@ fn agree(cards: &[Card], bank_bytes: usize) -> std::result::Result<(Profile, u8)
         }
     };
     let chips = cards.iter().enumerate().map(chip).collect::<std::result::Result<Vec<_>, _>>()?;
-    let blocks = chips.iter().map(|&(_, blocks)| blocks).min().expect("there is a rank");
-    let is_a3 = chips.iter().all(|&(is_a3, _)| is_a3);
-    let max_ranks = if is_a3 { sys::ASCEND_MAX_RANKS as usize } else { A2_MAX_RANKS };
-    if ranks > max_ranks {
-        return Err(format!("it has {ranks} ranks, but at most {max_ranks} such NPUs are linked"));
+    let blocks = chips.iter().map(|&(_, blocks, _)| blocks).min().expect("there is a rank");
+    let is_a3 = chips.iter().all(|&(is_a3, ..)| is_a3);
+    if ranks > sys::ASCEND_MAX_RANKS as usize {
+        return Err(format!(
+            "it has {ranks} ranks, but at most {} run fused",
+            sys::ASCEND_MAX_RANKS
+        ));
     }
-    // An A3's switch reaches other hosts. If it does not reach these, connecting says so.
-    if let Some(rank) = cards.iter().position(|card| !is_a3 && card.host != cards[0].host) {
-        return Err(format!("ranks 0 and {rank} are A2s on different hosts"));
+    // A super pod's switch makes one server of all its A3s.
+    let servers =
+        cards.iter().zip(&chips).map(|(card, chip)| chip.2.filter(|_| is_a3).ok_or(&card.host));
+    let hosts = Hosts::new(servers);
+    let most = (0..ranks).map(|rank| hosts.beside(rank, ranks).count()).max().unwrap_or(0);
+    if !is_a3 && most > A2_MAX_RANKS {
+        return Err(format!(
+            "it has {most} ranks on one server, but at most {A2_MAX_RANKS} A2s are linked"
+        ));
     }
-    // From the top, as torch_npu has instance 0, and other libraries count up.
     let is_free = |instance: &u8| cards.iter().all(|card| !card.taken_instances.contains(instance));
-    let instance = (1..u8::MAX).rfind(is_free).ok_or("SHMEM has no instance left")?;
+    let instance = match hosts.are_several() {
+        true => Some(ROCE_INSTANCE)
+            .filter(is_free)
+            .ok_or("it spans servers, and another group that does has SHMEM's only RoCE engine")?,
+        // From the top, as other libraries count up.
+        false => (1..u8::MAX).rfind(is_free).ok_or("SHMEM has no instance left")?,
+    };
     let profile = if is_a3 { Profile::a3 } else { Profile::a2 };
-    Ok((profile(ranks, bank_bytes, blocks), instance))
+    Ok((Profile { hosts, ..profile(ranks, bank_bytes, blocks) }, instance))
 }

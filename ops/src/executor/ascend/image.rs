@@ -4,7 +4,7 @@ use shmem_ascend::{Image, sys};
 use shmem_cpu::Elem;
 
 use crate::plan::{Event, Flag, INT32_SUMS, Step};
-use crate::{Buffer, Operand, Plan, Region};
+use crate::{Buffer, Operand, Plan, Profile, Region};
 
 const _: () = assert!(Operand::ALL.len() <= sys::ASCEND_MAX_OPERANDS as usize);
 const _: () = assert!(shmem_symm::SIGNALS_PER_PEER <= sys::ASCEND_SIGNALS_PER_PEER as usize);
@@ -13,20 +13,34 @@ const _: () = assert!(shmem_symm::SIGNALS_PER_PEER <= sys::ASCEND_SIGNALS_PER_PE
 const COUNT_LIMIT: usize = (1 << sys::ASCEND_COUNT_BITS) - 1;
 /// Leaves the kernel room to round sizes up in 32 bits.
 const SIZE_LIMIT: usize = 1 << 31;
+/// The most that one RoCE transfer takes.
+const TRANSFER_LIMIT_BYTES: usize = 1 << 30;
 
 /// The image of a plan that does nothing but greet the peers.
-pub fn empty(blocks: usize) -> Image {
-    Image { lane_starts: vec![0; 3 * blocks + 1], ..Image::default() }
+pub fn empty(profile: &Profile) -> Image {
+    let blocks = profile.cube_lanes;
+    // The lanes that relay for the cube cores have the least to do, so they share out the peers.
+    let couriers = (0..profile.ranks).map(|peer| (2 * blocks + peer % blocks) as u32).collect();
+    Image { lane_starts: vec![0; 3 * blocks + 1], couriers, ..Image::default() }
 }
 
-pub fn of(plan: &Plan, rank: usize) -> Result<Image, String> {
-    let mut image = Image { lane_starts: vec![0], ..Image::default() };
-    for lane in &plan.lanes {
+pub fn of(plan: &Plan, profile: &Profile, rank: usize) -> Result<Image, String> {
+    let is_distant = |peer| !profile.hosts.together(rank, peer);
+    let (mut image, mut senders) = (empty(profile), vec![None; profile.ranks]);
+    for (index, lane) in plan.lanes.iter().enumerate() {
         for step in &lane.steps {
-            let lowered = lower(step, plan, rank, &mut image.regions)?;
+            if let Some(peer) = step.recipient().filter(|&peer| is_distant(peer)) {
+                assert_eq!(
+                    *senders[peer].get_or_insert(index),
+                    index,
+                    "two lanes share a queue pair"
+                );
+                image.couriers[peer] = index as u32;
+            }
+            let lowered = lower(step, plan, rank, is_distant, &mut image.regions)?;
             image.steps.push(lowered);
         }
-        image.lane_starts.push(below(SIZE_LIMIT, image.steps.len())?);
+        image.lane_starts[index + 1] = below(SIZE_LIMIT, image.steps.len())?;
     }
     Ok(image)
 }
@@ -35,27 +49,40 @@ fn lower(
     step: &Step,
     plan: &Plan,
     rank: usize,
+    is_distant: impl Fn(usize) -> bool,
     regions: &mut Vec<sys::AscendRegion>,
 ) -> Result<sys::AscendStep, String> {
     use sys::*;
+    let is_couriers = step.recipient().is_some_and(&is_distant);
     let size = |value| below(SIZE_LIMIT, value);
     let is_tile = |dst: Region| {
         dst.height() <= ASCEND_TILE_ROWS as usize && dst.width() <= ASCEND_TILE_COLS as usize
     };
     let work = match *step {
         Step::Wait(event) => {
-            let kinds = [ASCEND_STEP_WAIT_PEER, ASCEND_STEP_WAIT_LANE, ASCEND_STEP_WAIT_PARTNERS];
-            return synchronise(event, kinds);
+            let peer = if is_couriers { ASCEND_STEP_FETCH_SIGNAL } else { ASCEND_STEP_WAIT_PEER };
+            return synchronise(event, [peer, ASCEND_STEP_WAIT_LANE, ASCEND_STEP_WAIT_PARTNERS]);
         }
         Step::Signal(event) => {
-            let kinds =
-                [ASCEND_STEP_SIGNAL_PEER, ASCEND_STEP_SIGNAL_LANE, ASCEND_STEP_SIGNAL_PARTNERS];
-            return synchronise(event, kinds);
+            let peer = match event.flag {
+                Flag::Peer { rank, .. } if is_distant(rank) && !is_couriers => {
+                    ASCEND_STEP_LEAVE_SIGNAL
+                }
+                _ => ASCEND_STEP_SIGNAL_PEER,
+            };
+            return synchronise(
+                event,
+                [peer, ASCEND_STEP_SIGNAL_LANE, ASCEND_STEP_SIGNAL_PARTNERS],
+            );
         }
         Step::Matmul { a, scales, addend, dst, .. } => {
             let only_multiplies = scales == [None; 2] && addend.is_none();
             assert!(is_tile(dst) && only_multiplies, "the profile is not an NPU's");
             AscendStep { kind: ASCEND_STEP_MATMUL, depth: size(a.width())?, ..Default::default() }
+        }
+        Step::Copy { dst, .. } if is_couriers => {
+            below(TRANSFER_LIMIT_BYTES, dst.in_heap().map_or(0, |(_, bytes)| bytes.len))?;
+            AscendStep { kind: ASCEND_STEP_ROCE_PUT, ..Default::default() }
         }
         Step::Copy { .. } => AscendStep { kind: ASCEND_STEP_COPY, ..Default::default() },
         Step::Reduce { parts, scales, divisor, dst, .. } => {

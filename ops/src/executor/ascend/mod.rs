@@ -161,9 +161,10 @@ impl Group {
         }
         let image = match problem {
             Some(problem) => {
-                image::of(&planners::plan(problem, &self.profile, self.rank), self.rank)?
+                let plan = planners::plan(problem, &self.profile, self.rank);
+                image::of(&plan, &self.profile, self.rank)?
             }
-            None => image::empty(self.profile.cube_lanes),
+            None => image::empty(&self.profile),
         };
         let program = self.link.upload(&image)?;
         self.programs_bytes += program.size_bytes;
