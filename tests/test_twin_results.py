@@ -43,6 +43,12 @@ def test_a_full_a2(world, shape):
     check_all(world, every_operator(world, *shape, **BF16, bias=True), blocks=20)
 
 
+def test_plans_that_the_cost_model_has_tuned():
+    """Large enough to be tuned, which each rank does for itself."""
+    cases = [Case(op, (768, 32), 512, **BF16) for op in DENSE[1:]]
+    check_all(3, [Case(DENSE[0], (640, 256), 16, **BF16), *cases], blocks=5)
+
+
 def test_an_a3_group_larger_than_an_a2_server():
     cases = every_operator(9, 5, 40, 24, **BF16)
     check_all(9, cases, soc="Ascend910_9391", blocks=4, env=SMALLEST)

@@ -6,6 +6,7 @@ use shmem_symm::{Result, Team};
 use crate::cache::PlanCache;
 use crate::executor::cpu::{self, Threads};
 use crate::semantics::Call;
+use crate::trace::{Steps, Trace};
 use crate::{Isa, Operand, Profile, Settings};
 
 const PLAN_CACHE_BYTES: usize = 16 << 20;
@@ -16,12 +17,14 @@ pub struct Group {
     pub team: Team,
     settings: Settings,
     plans: PlanCache,
+    trace: Option<Trace>,
 }
 
 impl Group {
     /// Runs operators on `team`.
     pub fn new(team: Team, settings: Settings) -> Self {
-        Self { plans: PlanCache::new(team.rank(), PLAN_CACHE_BYTES), team, settings }
+        let trace = Trace::open(&settings, team.rank(), team.size());
+        Self { plans: PlanCache::new(team.rank(), PLAN_CACHE_BYTES), team, settings, trace }
     }
 
     /// Runs a call whose tensors are on the CPU. `framework` is the caller's own matmul, if it
@@ -45,11 +48,24 @@ impl Group {
             (Isa::Best, Some(framework)) if shmem_cpu::has_foreign_matrix_unit(elem) => framework,
             _ => shmem_cpu::engines()[0],
         };
-        call.settle(|mine| self.team.gather(&call.fingerprint, mine))?;
-        self.team.call(&call.fingerprint, |link| {
-            let plan = self.plans.get(call.problem(), profile);
-            // SAFETY: the plan is a planner's, for these views, and the caller vouches for them.
-            unsafe { cpu::run(&plan, &call.views, link, engine, threads) }
-        })
+        Trace::begin(&mut self.trace, &call.fingerprint);
+        let settled = call.settle(|mine| self.team.gather(&call.fingerprint, mine));
+        let mut timed = None;
+        let result = settled.and_then(|()| {
+            self.team.call(&call.fingerprint, |link| {
+                let plan = self.plans.get(call.problem(), profile.clone());
+                let steps = self.trace.is_some().then(Steps::default);
+                // SAFETY: the plan is a planner's, for these views, and the caller vouches for them.
+                let ran =
+                    unsafe { cpu::run(&plan, &call.views, link, engine, threads, steps.as_ref()) };
+                timed = steps.map(|steps| (plan, steps));
+                ran
+            })
+        });
+        if let (Some(trace), Some((plan, steps))) = (&mut self.trace, timed) {
+            trace.add_steps(&plan, &profile, steps);
+        }
+        Trace::end(&mut self.trace, result.as_ref().err());
+        result
     }
 }

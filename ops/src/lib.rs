@@ -11,8 +11,11 @@
 mod builder;
 mod cache;
 pub mod executor;
+pub mod explain;
 mod group;
 pub mod layout;
+pub mod model;
+mod names;
 pub mod plan;
 pub mod planners;
 mod pledges;
@@ -24,6 +27,7 @@ mod settings;
 pub mod tensor;
 #[cfg(feature = "tch")]
 pub mod torch;
+pub mod trace;
 pub mod verify;
 
 pub use group::Group;

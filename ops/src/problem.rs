@@ -138,4 +138,12 @@ impl Problem {
         operands[..given.len()].copy_from_slice(given);
         Self { pattern, operands, turns: 0, routing: None }
     }
+
+    /// Why the NPU's kernel cannot run it.
+    pub(crate) fn npu_obstacle(&self) -> Option<&'static str> {
+        let weight = self.operands[Operand::B as usize];
+        weight
+            .is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16 | Elem::I8))
+            .then_some("the NPU kernel multiplies only float16, bfloat16 and int8")
+    }
 }

@@ -23,6 +23,9 @@ pub struct Profile {
     pub puts_linger: bool,
     /// How many messages a sender may be ahead of its reader.
     pub depth: usize,
+    /// Whether a round is sent before the one before it is used. An all-gather then also multiplies
+    /// all its own rows first, which hides its first messages, but may leave the links idle.
+    pub sends_ahead: bool,
     /// Stages start at multiples of this.
     pub stage_align_bytes: usize,
     /// The size of a message that no matmul touches.
@@ -64,6 +67,9 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// An A2 server links its cards in sets of this many.
+    pub const A2_MAX_RANKS: usize = 8;
+
     /// CPUs that share memory, with `threads` a rank.
     ///
     /// Any thread runs any lane. `comm_threads` of them are left without a cube lane to run, and
@@ -77,6 +83,7 @@ impl Profile {
             shared_memory: true,
             puts_linger: true,
             depth: 2,
+            sends_ahead: false,
             stage_align_bytes: 128,
             chunk_bytes: 256 << 10,
             product_bytes: 4 << 20,
@@ -123,7 +130,7 @@ impl Profile {
 
     /// Atlas A2 cards with two or more `blocks` each, and a link of its own between each pair.
     ///
-    /// The sizes follow from the vendor's figures. None has been tuned on a device.
+    /// The cost model varies these sizes for each problem. None has been tuned on a device.
     pub fn a2(ranks: usize, bank_bytes: usize, blocks: usize) -> Self {
         assert!(blocks >= 2, "one block has no lanes to both send and receive");
         // Up to half of the workers, and the same number for every link if there are enough.
@@ -136,6 +143,7 @@ impl Profile {
             shared_memory: false,
             puts_linger: false,
             depth: 2,
+            sends_ahead: false,
             stage_align_bytes: 512,
             chunk_bytes: 512 << 10,
             product_bytes: 2 << 20,
@@ -167,7 +175,7 @@ impl Profile {
 
     /// The room after each bank in which tiles of sums wait for their scales and addend.
     pub fn scratch_bytes(&self) -> usize {
-        let stages = if self.cube_adds { 0 } else { self.depth * self.cube_lanes };
+        let stages = if self.cube_adds { 0 } else { 2 * self.cube_lanes };
         stages * self.max_tile[0] * self.max_tile[1] * size_of::<f32>()
     }
 }

@@ -1,5 +1,6 @@
 //! The `SHMEM_OPS_*` environment variables, which a group reads when it connects.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use shmem_cpu::Engine;
@@ -42,6 +43,8 @@ pub struct Settings {
     pub host: String,
     /// What runs the calls.
     pub backend: Backend,
+    /// The folder for timelines, if any are wanted.
+    pub trace: Option<PathBuf>,
 }
 
 impl Settings {
@@ -79,6 +82,12 @@ impl Settings {
                 "serial" => Some(Backend::Serial),
                 _ => None,
             })?;
+        let trace = reader.read("TRACE", "a folder", |text| Some(PathBuf::from(text)))?;
+        if let Some((folder, Err(error))) = trace.as_ref().map(|at| (at, crate::trace::prepare(at)))
+        {
+            let remedy = "must be a folder that can be written";
+            return Err(format!("SHMEM_OPS_TRACE is {folder:?}, but {remedy}: {error}"));
+        }
         Ok(Self {
             workspace_bytes: workspace_bytes.unwrap_or(64 << 20),
             timeout,
@@ -86,6 +95,7 @@ impl Settings {
             comm_threads: comm_threads.unwrap_or(0),
             host: host.unwrap_or_else(shmem_symm::detect_host),
             backend: backend.unwrap_or(Backend::Auto),
+            trace,
         })
     }
 

@@ -77,7 +77,8 @@ fn run_rank(rank: usize, store: &MemoryStore, calls: &[(Case, Vec<Plan>)], threa
         }
         let engine = shmem_cpu::engines()[0];
         // SAFETY: the plans are the planners', and `data` outlives the call.
-        team.call("test", |link| unsafe { cpu::run(plan, &views, link, engine, threads) }).unwrap();
+        team.call("test", |link| unsafe { cpu::run(plan, &views, link, engine, threads, None) })
+            .unwrap();
         for (operand, matrix) in operands().filter(|(operand, _)| operand.is_output()) {
             let wanted = fill(matrix, |row, col| expected(*case, size, rank, operand, row, col));
             assert_eq!(data[operand as usize], wanted, "{operand:?} on rank {rank}");

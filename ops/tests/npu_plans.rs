@@ -36,11 +36,12 @@ proptest! {
         ranks in 1..6_usize,
         blocks in 2..6_usize,
         flag_limit in prop::sample::select(&[1, 2, 3, 15][..]),
+        sends_ahead: bool,
         cases in prop::collection::vec(cases(40), 3),
         servers in prop_oneof![Just([0; 5]), prop::array::uniform5(0..3_u8)],
     ) {
         let hosts = Hosts::new(&servers[..ranks]);
-        let profile = Profile { hosts, ..tiny_npu(ranks, blocks, flag_limit) };
+        let profile = Profile { hosts, sends_ahead, ..tiny_npu(ranks, blocks, flag_limit) };
         let calls: Vec<_> = cases.iter().map(|case| case.plans(&profile)).collect();
         prop_assert_eq!(verify(&calls, &profile), Ok(()));
         // A queue pair takes one core at a time.

@@ -15,6 +15,7 @@ mod segments;
 mod stopwatch;
 mod store;
 mod tensors;
+mod tools;
 
 #[pyo3::pymodule]
 mod _native {
@@ -26,6 +27,8 @@ mod _native {
     use crate::python::PythonGroup;
     #[pymodule_export]
     use crate::segments::{Segment, barrier, quiet};
+    #[pymodule_export]
+    use crate::tools::explain;
     use crate::{dispatch, groups, interrupt, stopwatch, tensors};
 
     #[pymodule_init]

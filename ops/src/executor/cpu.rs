@@ -17,6 +17,7 @@ use crate::Plan;
 use crate::layout::View;
 use crate::plan::{Core, Event, Flag, Step};
 use crate::problem::PerOperand;
+use crate::trace::Steps;
 
 /// The caller's thread pool.
 pub trait Threads {
@@ -45,7 +46,7 @@ impl Threads for ScopedThreads {
     }
 }
 
-/// Runs `plan` as this rank's part of the call `link`.
+/// Runs `plan` as this rank's part of the call `link`, and notes its steps' times in `trace`.
 ///
 /// # Safety
 /// The plan, with its peers', must be one that the verifier accepts. The views must be of live
@@ -56,6 +57,7 @@ pub unsafe fn run(
     link: &Call<'_>,
     engine: &dyn Engine,
     threads: &dyn Threads,
+    trace: Option<&Steps>,
 ) -> Result<()> {
     let run = Run {
         plan,
@@ -64,6 +66,7 @@ pub unsafe fn run(
         workers: threads.count().min(plan.useful_cores),
         lanes: plan.lanes.iter().map(|_| LaneState::default()).collect(),
         failure: OnceLock::new(),
+        trace,
     };
     match run.workers {
         1 => run.work(0),
@@ -83,6 +86,7 @@ struct Run<'a> {
     workers: usize,
     lanes: SmallVec<[LaneState; 3]>,
     failure: OnceLock<Error>,
+    trace: Option<&'a Steps>,
 }
 
 #[derive(Default)]
@@ -144,8 +148,12 @@ impl Run<'_> {
                 break;
             }
             multiplied |= multiplies;
-            self.execute(step);
-            state.next_step.store(state.next_step.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+            let index = state.next_step.load(Ordering::Relaxed);
+            match self.trace {
+                None => self.execute(step),
+                Some(trace) => trace.time(lane, index, || self.execute(step)),
+            }
+            state.next_step.store(index + 1, Ordering::Relaxed);
             if step.writes().is_some() && self.fail_on(self.memory.link.look_around()) {
                 break;
             }

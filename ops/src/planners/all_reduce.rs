@@ -1,6 +1,8 @@
 //! `matmul_allreduce` and `all_reduce`. Every rank gets the same bits, because each element is
 //! either summed by one rank, or summed by all from the same parts in the same order.
 
+use std::collections::VecDeque;
+
 use super::partials;
 use crate::builder::{Builder, Route};
 use crate::{Block, Operand, Region};
@@ -39,16 +41,25 @@ fn two_shot(plan: &mut Builder, out: Region, divisor: usize) {
     let parts = plan.channel(Route::Unicast, grid.largest(out.elem), grid.count());
     let sums = plan.channel(Route::Broadcast, grid.largest(out.elem), grid.count());
 
-    for round in 0..grid.count() {
-        let tile_of = |rank| grid.block(share(rank), round);
-        let own = partials::scatter(plan, parts, round, tile_of);
-        let sum = plan.stage(sums, round, own.block);
-        partials::sum(plan, parts, round, own, divisor, None, sum);
-        plan.broadcast(sums, round, sum);
-        finish(plan, sum, tile_of(plan.rank));
+    // With a lag, three rounds are under way at once, so that no link waits for a sum.
+    let (lag, mut unsummed) = (usize::from(plan.profile.sends_ahead), VecDeque::new());
+    let tile_of = |round, rank| grid.block(share(rank), round);
+    for turn in 0..grid.count() + 2 * lag {
+        if turn < grid.count() {
+            unsummed.push_back(partials::scatter(plan, parts, turn, |rank| tile_of(turn, rank)));
+        }
+        if let Some(round) = turn.checked_sub(lag)
+            && let Some(own) = unsummed.pop_front()
+        {
+            let sum = plan.stage(sums, round, own.block);
+            partials::sum(plan, parts, round, own, divisor, None, sum);
+            plan.broadcast(sums, round, sum);
+            finish(plan, sum, tile_of(round, plan.rank));
+        }
+        let Some(round) = turn.checked_sub(2 * lag) else { continue };
         for peer in plan.rotation().skip(1) {
-            let sum = plan.receive(sums, round, peer, tile_of(peer));
-            finish(plan, sum, tile_of(peer));
+            let sum = plan.receive(sums, round, peer, tile_of(round, peer));
+            finish(plan, sum, tile_of(round, peer));
             plan.release(sums, round, peer);
         }
     }

@@ -28,7 +28,12 @@ pub fn plan(plan: &mut Builder) {
     if room_rows == 0 {
         return long_rows(plan, limit_bytes);
     }
-    let chunk_rows = profile.chunk_rows.max(profile.chunk_bytes / row_bytes).min(room_rows);
+    // Only short shards need the scratch space.
+    let most_rows = match a.height() > room_rows {
+        true => plan.message_limit_bytes(&[Route::Broadcast]) / row_bytes,
+        false => room_rows,
+    };
+    let chunk_rows = profile.chunk_rows.max(profile.chunk_bytes / row_bytes).min(most_rows);
     let cut = Cut::new(
         a.height(),
         chunk_rows.min(plan.turn_rows(a)),
@@ -42,10 +47,20 @@ pub fn plan(plan: &mut Builder) {
         return few_rows(plan, channel, batch_ranks);
     }
 
+    let (mut chunks, is_early) = (cut.pieces().enumerate(), profile.sends_ahead);
+    let mut send_next = |plan: &mut Builder| {
+        chunks.next().inspect(|&(round, rows)| plan.broadcast(channel, round, a.rows(rows)));
+    };
+    if is_early {
+        send_next(plan);
+        multiply(plan, a, a.block.rows.shifted(plan.rank * a.height()));
+    }
     for (round, rows) in cut.pieces().enumerate() {
-        let chunk = a.rows(rows).block;
-        exchange(plan, channel, round, chunk, true, |plan, rank, arrived| {
-            multiply(plan, arrived, rows.shifted(rank * a.height()));
+        send_next(plan);
+        take_in(plan, channel, round, a.rows(rows).block, true, |plan, rank, arrived| {
+            if !(is_early && rank == plan.rank) {
+                multiply(plan, arrived, rows.shifted(rank * a.height()));
+            }
         });
     }
 }
@@ -91,7 +106,8 @@ fn long_rows(plan: &mut Builder, limit_bytes: usize) {
             let size = Block::sized(all_sums.rows, all_sums.cols);
             let sums = (depth.end() < a.width()).then(|| plan.stage(scratch, round, size));
             let chunk = Block { rows: tile.rows, cols: depth };
-            exchange(plan, channel, round, chunk, tile.cols.start == 0, |plan, rank, arrived| {
+            plan.broadcast(channel, round, a.part(chunk));
+            take_in(plan, channel, round, chunk, tile.cols.start == 0, |plan, rank, arrived| {
                 let place = tile.down(rank * a.height());
                 let own = |sums: Region| sums.part(tile.at_origin().down(rank * tile.rows.len));
                 let addend = earlier.map(own).or(plan.bias(place));
@@ -104,8 +120,8 @@ fn long_rows(plan: &mut Builder, limit_bytes: usize) {
     }
 }
 
-/// Broadcasts a chunk of `a`, and hands every rank's to `consume`, starting with our own.
-fn exchange(
+/// Hands every rank's chunk of `a` to `consume`, starting with our own.
+fn take_in(
     plan: &mut Builder,
     channel: Channel,
     round: usize,
@@ -114,7 +130,6 @@ fn exchange(
     consume: impl Fn(&mut Builder, usize, Region),
 ) {
     let a = plan.operand(Operand::A);
-    plan.broadcast(channel, round, a.part(chunk));
     for rank in plan.rotation() {
         let own = rank == plan.rank;
         let arrived = if own { a.part(chunk) } else { plan.receive(channel, round, rank, chunk) };

@@ -100,9 +100,9 @@ pub fn tiny_profile(
 pub fn profiles(ranks: impl Strategy<Value = usize>) -> impl Strategy<Value = Profile> {
     let message_bytes = prop::sample::select(&[16, 64, 256, 4096][..]);
     let labels = prop::option::weighted(1.0 / 6.0, prop::array::uniform8(0..3_u8));
-    (ranks, 1..4_usize, any::<bool>(), message_bytes, labels).prop_map(
-        |(ranks, lanes, shared_memory, bytes, labels)| match labels {
-            None => tiny_profile(ranks, lanes, shared_memory, bytes),
+    (ranks, 1..4_usize, any::<[bool; 2]>(), message_bytes, labels).prop_map(
+        |(ranks, lanes, [shared_memory, sends_ahead], bytes, labels)| match labels {
+            None => Profile { sends_ahead, ..tiny_profile(ranks, lanes, shared_memory, bytes) },
             Some(labels) => Profile {
                 hosts: Hosts::new(&labels[..ranks]),
                 shared_memory,

@@ -9,10 +9,9 @@ use shmem_ascend::{Library, sys};
 use shmem_symm::{BANKS, Error, Meeting, Result};
 
 use super::Group;
+use crate::model::Target;
+use crate::trace::Trace;
 use crate::{Backend, Hosts, Profile, Settings};
-
-/// An A2 server links its cards in sets of this many.
-const A2_MAX_RANKS: usize = 8;
 
 /// SHMEM's other instances reach only their own server.
 const ROCE_INSTANCE: u8 = 0;
@@ -77,11 +76,12 @@ pub fn connect(
         return Err(Error::disagreement(cards.into_iter().map(|card| card.terms).enumerate()));
     }
     let settings = settings.expect("every rank had a card");
-    let (profile, instance) = match agree(&cards, settings.workspace_bytes / BANKS) {
+    let (target, instance) = match agree(&cards, settings.workspace_bytes / BANKS) {
         Ok(terms) => terms,
         Err(reason) => return Ok(Err(reason)),
     };
 
+    let profile = &target.profile;
     let unique_id = &cards[0].chip.as_ref().expect("every rank had a chip").unique_id;
     let distant_ranks = (0..cards.len()).filter(|&peer| !profile.hosts.together(rank, peer));
     let wishes = sys::AscendConfig {
@@ -110,7 +110,9 @@ pub fn connect(
     link.is_abandoned = false;
     // The host reads the twin's results directly. Tests of late errors ask it not to wait anyway.
     let waits = settings.backend == Backend::Twin && std::env::var_os("TWIN_QUEUES").is_none();
-    Ok(Ok(Group::new(link, instance, rank, profile, timeout, waits)))
+    let mut group = Group::new(link, instance, rank, target, timeout, waits);
+    group.trace = Trace::open(&settings, rank, cards.len());
+    Ok(Ok(group))
 }
 
 pub(super) fn instances() -> MutexGuard<'static, BTreeSet<u8>> {
@@ -123,8 +125,8 @@ fn inspect(library: Library, device: i32, rank: usize) -> std::result::Result<Ch
     Ok(Chip { name, blocks, pod, unique_id })
 }
 
-/// The group's profile and SHMEM instance, or why it can have none.
-fn agree(cards: &[Card], bank_bytes: usize) -> std::result::Result<(Profile, u8), String> {
+/// The group's target and SHMEM instance, or why it can have none.
+fn agree(cards: &[Card], bank_bytes: usize) -> std::result::Result<(Target, u8), String> {
     let ranks = cards.len();
     let chip = |(rank, card): (usize, &Card)| {
         let chip = card.chip.as_ref().map_err(|reason| format!("{reason} on rank {rank}"))?;
@@ -151,9 +153,10 @@ fn agree(cards: &[Card], bank_bytes: usize) -> std::result::Result<(Profile, u8)
         cards.iter().zip(&chips).map(|(card, chip)| chip.2.filter(|_| is_a3).ok_or(&card.host));
     let hosts = Hosts::new(servers);
     let most = (0..ranks).map(|rank| hosts.beside(rank, ranks).count()).max().unwrap_or(0);
-    if !is_a3 && most > A2_MAX_RANKS {
+    if !is_a3 && most > Profile::A2_MAX_RANKS {
         return Err(format!(
-            "it has {most} ranks on one server, but at most {A2_MAX_RANKS} A2s are linked"
+            "it has {most} ranks on one server, but at most {} A2s are linked",
+            Profile::A2_MAX_RANKS
         ));
     }
     let is_free = |instance: &u8| cards.iter().all(|card| !card.taken_instances.contains(instance));
@@ -164,6 +167,7 @@ fn agree(cards: &[Card], bank_bytes: usize) -> std::result::Result<(Profile, u8)
         // From the top, as other libraries count up.
         false => (1..u8::MAX).rfind(is_free).ok_or("SHMEM has no instance left")?,
     };
-    let profile = if is_a3 { Profile::a3 } else { Profile::a2 };
-    Ok((Profile { hosts, ..profile(ranks, bank_bytes, blocks) }, instance))
+    let mut target = if is_a3 { Target::a3 } else { Target::a2 }(ranks, bank_bytes, blocks);
+    target.profile.hosts = hosts;
+    Ok((target, instance))
 }

@@ -17,7 +17,9 @@ use shmem_ascend::{Link, Program, sys};
 use shmem_cpu::Elem;
 use shmem_symm::{Error, Result};
 
+use crate::model::{Target, Tuner};
 use crate::semantics::Call;
+use crate::trace::Trace;
 use crate::{Matrix, Operand, Pattern, Problem, Profile, planners};
 
 const PROGRAM_CACHE_BYTES: usize = 64 << 20;
@@ -30,6 +32,8 @@ pub struct Group {
     instance: u8,
     rank: usize,
     profile: Profile,
+    tuner: Tuner,
+    trace: Option<Trace>,
     /// Whether each call waits for the device, as it must if the host reads its results directly.
     waits: bool,
     /// `None` is the problem of a call that only takes its turn.
@@ -45,7 +49,7 @@ impl Group {
         link: Link,
         instance: u8,
         rank: usize,
-        profile: Profile,
+        target: Target,
         timeout: Duration,
         waits: bool,
     ) -> Self {
@@ -55,7 +59,9 @@ impl Group {
             link,
             instance,
             rank,
-            profile,
+            profile: target.profile.clone(),
+            tuner: Tuner::new(target),
+            trace: None,
             waits,
             programs,
             programs_bytes,
@@ -74,9 +80,23 @@ impl Group {
         call: &Call,
         framework: &mut dyn Framework,
     ) -> Result<Option<String>> {
+        Trace::begin(&mut self.trace, &call.fingerprint);
+        // SAFETY: the caller vouches for the same.
+        let result = unsafe { self.queue(call, framework) };
+        Trace::end(&mut self.trace, result.as_ref().err());
+        result
+    }
+
+    /// # Safety
+    /// As for [`Self::run`].
+    unsafe fn queue(
+        &mut self,
+        call: &Call,
+        framework: &mut dyn Framework,
+    ) -> Result<Option<String>> {
         self.check_usable()?;
         let problem = call.problem();
-        let obstacle = obstacle(&problem).map(String::from);
+        let obstacle = problem.npu_obstacle().map(String::from);
         if obstacle.is_none() {
             call.settle(|mine| self.gather(&call.fingerprint, mine, framework))?;
         }
@@ -161,8 +181,8 @@ impl Group {
         }
         let image = match problem {
             Some(problem) => {
-                let plan = planners::plan(problem, &self.profile, self.rank);
-                image::of(&plan, &self.profile, self.rank)?
+                let profile = self.tuner.profile_for(problem);
+                image::of(&planners::plan(problem, profile, self.rank), profile, self.rank)?
             }
             None => image::empty(&self.profile),
         };
@@ -276,14 +296,6 @@ impl Drop for Group {
             connect::instances().remove(&self.instance);
         }
     }
-}
-
-/// Why the kernel cannot run a problem.
-fn obstacle(problem: &Problem) -> Option<&'static str> {
-    let weight = problem.operands[Operand::B as usize];
-    weight
-        .is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16 | Elem::I8))
-        .then_some("the NPU kernel multiplies only float16, bfloat16 and int8")
 }
 
 /// A fingerprint in a signal's count bits: FNV-1a, which is the same in every build.

@@ -3,7 +3,7 @@
 import argparse
 
 from shmem_ops import __version__
-from shmem_ops._cli import bench, demo, selftest
+from shmem_ops._cli import bench, demo, explain, selftest
 
 
 def main() -> None:
@@ -12,7 +12,8 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=f"shmem-ops {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"demo": demo, "bench": bench, "selftest": selftest}.items():
+    for module in (demo, bench, selftest, explain):
+        name = module.__name__.rpartition(".")[2]
         summary = (module.__doc__ or "").splitlines()[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)

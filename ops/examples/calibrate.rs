@@ -1,0 +1,215 @@
+//! Fits the cost model's A2 and A3 to timings of real NPUs, and reports on the rows left out:
+//! `cargo run --release --example calibrate -- TIMINGS.csv`. docs/cost-model.md has the format.
+
+use std::error::Error;
+
+use shmem_cpu::Elem;
+use shmem_ops::model::{Machine, Target, simulate};
+use shmem_ops::{Matrix, Pattern, Plan, Problem, Profile, planners};
+
+const BANK_BYTES: usize = 32 << 20;
+
+/// One int8 all-gather and matmul, where each of the ranks has `m` rows.
+struct Row {
+    ranks: usize,
+    shape: [usize; 3],
+    /// The matmul alone, then the all-gather alone.
+    measured_s: [f64; 2],
+}
+
+type Chip = fn(usize) -> Target;
+const CHIPS: [(&str, Chip); 2] = [
+    ("a2", |ranks| Target::a2(ranks, BANK_BYTES, 20)),
+    ("a3", |ranks| Target::a3(ranks, BANK_BYTES, 24)),
+];
+
+type Constant = (&'static str, fn(&mut Machine) -> &mut f64);
+
+/// For each half of a row: its name, the most that its median error may be, and what it decides.
+const HALVES: [(&str, f64, &[Constant]); 2] = [
+    (
+        "matmul",
+        0.10,
+        &[
+            ("flops_per_s", |machine| &mut machine.flops_per_s),
+            ("tile_s", |machine| &mut machine.tile_s),
+            ("memory_bytes_per_s", |machine| &mut machine.memory_bytes_per_s),
+            ("launch_s", |machine| &mut machine.launch_s),
+        ],
+    ),
+    (
+        "all-gather",
+        0.25,
+        &[
+            ("link_bytes_per_s", |machine| &mut machine.link_bytes_per_s),
+            ("signal_s", |machine| &mut machine.signal_s),
+        ],
+    ),
+];
+
+/// One half of a row, planned with the usual sizes, so that the fit does not depend on the tuning.
+struct Sample {
+    plan: [Plan; 1],
+    profile: Profile,
+    measured_s: f64,
+}
+
+impl Sample {
+    fn new(row: &Row, half: usize, chip: Chip) -> Self {
+        let [a, b, _, out, gathered] = operands(row);
+        let (ranks, problem) = match half {
+            0 => {
+                (1, Problem::new(Pattern::AllReduce { average: false }, &[gathered, b, None, out]))
+            }
+            _ => (row.ranks, Problem::new(Pattern::AllGather, &[a, None, None, None, gathered])),
+        };
+        // The timings are of a matmul whose scaling is hidden, so it takes no vector steps here.
+        let profile = Profile { cube_adds: true, ..chip(ranks).profile };
+        let plan = [planners::plan(&problem, &profile, 0)];
+        Self { plan, profile, measured_s: row.measured_s[half] }
+    }
+
+    /// The modelled time over the measured one.
+    fn ratio(&self, machine: &Machine) -> f64 {
+        simulate(&self.plan, &self.profile, machine, &mut |_| {}) / self.measured_s
+    }
+}
+
+fn operands(&Row { ranks, shape: [m, k, n], .. }: &Row) -> [Option<Matrix>; 5] {
+    let matrix = |rows, cols, elem| Some(Matrix { rows, cols, elem });
+    let (a, b) = (matrix(m, k, Elem::I8), matrix(k, n, Elem::I8));
+    [a, b, None, matrix(ranks * m, n, Elem::F16), matrix(ranks * m, k, Elem::I8)]
+}
+
+/// Scales the constants up and down by ever smaller factors, for the least sum of |log ratio|.
+fn fit(mut machine: Machine, constants: &[Constant], samples: &[Sample]) -> Machine {
+    let loss = |machine: &Machine| samples.iter().map(|s| s.ratio(machine).ln().abs()).sum::<f64>();
+    let mut least = loss(&machine);
+    for factor in [1.3, 1.1, 1.03, 1.01] {
+        let mut has_moved = true;
+        while std::mem::take(&mut has_moved) {
+            for ((_, constant), by) in
+                constants.iter().flat_map(|c| [(c, factor), (c, 1.0 / factor)])
+            {
+                let mut trial = machine;
+                *constant(&mut trial) *= by;
+                let loss = loss(&trial);
+                if loss < least * 0.999 {
+                    (machine, least, has_moved) = (trial, loss, true);
+                }
+            }
+        }
+    }
+    machine
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+/// The rows of the chip called `name`.
+fn read(text: &str, name: &str) -> Result<Vec<Row>, Box<dyn Error>> {
+    let mut lines = text.lines().map(|line| line.split(',').map(str::trim).collect::<Vec<_>>());
+    let header = lines.next().ok_or("the file is empty")?;
+    let mut rows = Vec::new();
+    for (number, cells) in (2..).zip(lines) {
+        let cell = |column| {
+            let cell = header.iter().position(|&title| title == column).and_then(|i| cells.get(i));
+            cell.ok_or_else(|| format!("line {number} has no {column}"))
+        };
+        let value = |column| match cell(column)?.parse::<f64>() {
+            Ok(value) if value >= 1.0 => Ok(value),
+            _ => Err(format!("line {number}: {column} must be a number, 1 or more")),
+        };
+        if *cell("target")? == name {
+            rows.push(Row {
+                ranks: value("ranks")? as usize,
+                shape: [value("m")?, value("k")?, value("n")?].map(|size| size as usize),
+                measured_s: [value("matmul_us")? * 1e-6, value("allgather_us")? * 1e-6],
+            });
+        }
+    }
+    Ok(rows)
+}
+
+/// Fits the odd rows, and says whether the built-in constants meet their limits on the even ones.
+fn calibrate(rows: &[Row], chip: Chip) -> bool {
+    let (built_in, mut passes) = (chip(1).machine, true);
+    let mut fitted = built_in;
+    for (half, (name, limit, constants)) in HALVES.into_iter().enumerate() {
+        let samples = |first| -> Vec<_> {
+            rows.iter().skip(first).step_by(2).map(|row| Sample::new(row, half, chip)).collect()
+        };
+        fitted = fit(fitted, constants, &samples(0));
+        for (name, constant) in constants {
+            println!("  {name}: {:.3e}", constant(&mut fitted));
+        }
+        let held_out = samples(1);
+        let [new, old] = [fitted, built_in]
+            .map(|machine| median(held_out.iter().map(|s| (s.ratio(&machine) - 1.0).abs())));
+        println!(
+            "  {name}: median error on {} rows left out {:.1}% (built in {:.1}%, limit {}%)",
+            held_out.len(),
+            100.0 * new,
+            100.0 * old,
+            100.0 * limit
+        );
+        passes &= old <= limit;
+    }
+    passes
+}
+
+fn report_overlap(rows: &[Row], chip: Chip) {
+    let overlap = |row: &Row| {
+        let problem = Problem::new(Pattern::AllGather, &operands(row)[..4]);
+        chip(row.ranks).estimate(&[problem]).overlap()
+    };
+    let overlaps: Vec<_> = rows.iter().map(overlap).collect();
+    println!(
+        "  modelled overlap of our plans: median {:.2}, and 0.95 or more on {} of {} rows",
+        median(overlaps.iter().copied()),
+        overlaps.iter().filter(|&&overlap| overlap >= 0.95).count(),
+        rows.len()
+    );
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let path = std::env::args().nth(1).ok_or("give the path of a CSV file of timings")?;
+    let text = std::fs::read_to_string(&path).map_err(|error| format!("{path}: {error}"))?;
+    let mut verdicts = Vec::new();
+    for (name, chip) in CHIPS {
+        let rows = read(&text, name)?;
+        println!("{name}: {} rows", rows.len());
+        if rows.len() >= 2 {
+            verdicts.push(calibrate(&rows, chip));
+            report_overlap(&rows, chip);
+        }
+    }
+    match verdicts[..] {
+        [] => Err("neither a2 nor a3 has two rows".into()),
+        _ if verdicts.contains(&false) => Err("the built-in constants miss a limit".into()),
+        _ => Ok(()),
+    }
+}
+
+#[test]
+fn the_fit_recovers_a_machine_from_its_own_timings() {
+    let chip = CHIPS[0].1;
+    let truth = Machine { flops_per_s: 9e12, link_bytes_per_s: 11e9, ..Machine::A2 };
+    let text = "target,ranks,m,k,n,matmul_us,allgather_us\na2,8,128,4096,4096,1,1\n\
+                a3,8,1,1,1,1,1\na2,8,512,8192,2048,1,1\na2,4,256,512,2048,1,1\na2,8,16,64,64,1,1";
+    let mut rows = read(text, "a2").unwrap();
+    for row in &mut rows {
+        row.measured_s = [0, 1].map(|half| Sample::new(row, half, chip).ratio(&truth) * 1e-6);
+    }
+    let mut fitted = Machine::A2;
+    for (half, (.., constants)) in HALVES.into_iter().enumerate() {
+        let samples: Vec<_> = rows.iter().map(|row| Sample::new(row, half, chip)).collect();
+        fitted = fit(fitted, constants, &samples);
+    }
+    assert!((fitted.flops_per_s / truth.flops_per_s - 1.0).abs() < 0.1, "{fitted:?}");
+    assert!((fitted.link_bytes_per_s / truth.link_bytes_per_s - 1.0).abs() < 0.1, "{fitted:?}");
+    assert!(!calibrate(&rows, chip), "the built-in A2 is another machine");
+}

@@ -1,0 +1,74 @@
+//! Describes a call from its real plans, with no ranks and no device.
+
+mod question;
+mod sections;
+
+use question::Question;
+use serde_json::json;
+
+use crate::model::{Interval, simulate};
+use crate::verify::verify;
+use crate::{Operand, Problem, Profile};
+
+/// The most steps that are planned for all ranks together, by a rough count. Each takes 0.5 KB.
+const MAX_STEPS: f64 = 1e6;
+
+/// Takes the flags of `shmem-ops explain` as a JSON object, and returns what it prints as another.
+/// The error names the flag that is wrong.
+pub fn answer(question: &str) -> Result<String, String> {
+    let question: Question = serde_json::from_str(question).map_err(|error| error.to_string())?;
+    let (target, rank) = (question.target()?, question.rank);
+    let asked =
+        (0..question.ranks).map(|rank| question.ask(rank)).collect::<Result<Vec<_>, _>>()?;
+    let problems: Vec<_> = asked.iter().map(|asked| asked.call.problem()).collect();
+    if !target.profile.shared_memory
+        && let Some(obstacle) = problems[0].npu_obstacle()
+    {
+        return Err(format!("this call has no plan on an NPU, and would run serially: {obstacle}"));
+    }
+    if rough_steps(&problems[0], &target.profile) > MAX_STEPS {
+        let remedy = "give smaller sizes, fewer ranks or a larger --workspace-mb";
+        return Err(format!("the plans would be too large to hold at once: {remedy}"));
+    }
+
+    let estimate = target.estimate(&problems);
+    let (plans, profile) = target.plans(&problems);
+    let mut timeline = Vec::new();
+    let own =
+        &mut |interval: Interval| timeline.extend((interval.rank == rank).then_some(interval));
+    simulate(&plans, &profile, &target.machine, own);
+
+    let steps: usize = plans.iter().flat_map(|plan| &plan.lanes).map(|lane| lane.steps.len()).sum();
+    let (plan, asked) = (&plans[rank], &asked[rank]);
+    let mut answer = json!({
+        "interface": {
+            "operator": question.operator,
+            "inputs": asked.inputs,
+            "results": asked.results,
+        },
+        "topology": sections::topology(&question.target, &profile, &target.machine),
+        "memory": sections::memory(&plans, rank, &profile),
+        "schedule": sections::schedule(plan, rank, &profile, &timeline),
+        "performance": sections::performance(estimate, &target.machine),
+    });
+    let verdict = question.verify.then(|| verify(&[plans], &profile));
+    answer["correctness"] = json!({
+        "verdict": verdict.as_ref().map_or("skipped", |v| if v.is_ok() { "passed" } else { "failed" }),
+        "flaw": verdict.and_then(Result::err).map(|flaw| flaw.to_string()),
+        "steps": steps,
+    });
+    Ok(answer.to_string())
+}
+
+/// About how many steps all ranks' plans have, without making them.
+fn rough_steps(problem: &Problem, profile: &Profile) -> f64 {
+    let ranks = profile.ranks as f64;
+    let message_bytes = (profile.bank_bytes as f64 / (6.0 * ranks)).min(profile.chunk_bytes as f64);
+    let tile_elems = (profile.max_tile[0] * profile.max_tile[1]) as f64;
+    let steps = |operand| {
+        let matrix = problem.operands[operand as usize].filter(|_| operand != Operand::B)?;
+        let elems = matrix.rows as f64 * matrix.cols as f64;
+        Some(elems / tile_elems + elems * matrix.elem.size_bytes() as f64 / message_bytes)
+    };
+    4.0 * ranks * Operand::ALL.into_iter().filter_map(steps).fold(0.0, f64::max)
+}

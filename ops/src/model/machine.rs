@@ -1,0 +1,139 @@
+//! A target's rates and latencies, and what one step costs on it.
+
+use serde::Serialize;
+use shmem_cpu::Elem;
+
+use crate::plan::Step;
+use crate::{Operand, Plan};
+
+/// Which transfers compete for a link.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wiring {
+    /// Each pair of ranks has a link.
+    Pairs,
+    /// Each rank has a port to a switch.
+    Ports,
+    /// Each host has a link, and a thread that feeds it. Ranks on one host share memory.
+    Hosts,
+}
+
+/// All that the model knows about the hardware, besides the profile's counts of cores.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Machine {
+    /// What a call costs before its first step.
+    pub launch_s: f64,
+    /// One core's arithmetic rate.
+    pub flops_per_s: f64,
+    /// How many times that rate it reaches with int8.
+    pub int8_gain: f64,
+    /// What a tile costs besides, to fill the core's pipes and drain them.
+    pub tile_s: f64,
+    /// The rate at which one core loads its factors, wherever they are.
+    pub load_bytes_per_s: f64,
+    /// One cube core's share of the memory's rate, for results and for what no core has read yet.
+    pub memory_bytes_per_s: f64,
+    /// The rate at which one core reads what it copies or sums.
+    pub copy_bytes_per_s: f64,
+    /// A link's rate in one direction.
+    pub link_bytes_per_s: f64,
+    /// How long a signal takes over a link.
+    pub signal_s: f64,
+    /// How long it takes through memory.
+    pub flag_s: f64,
+    /// Which transfers share a link.
+    pub wiring: Wiring,
+    /// How many threads take turns at a rank's lanes, unless each lane has a core.
+    pub threads: Option<usize>,
+}
+
+impl Machine {
+    /// An Atlas A2 card. `examples/calibrate.rs` fits it: see docs/cost-model.md.
+    pub const A2: Self = Self {
+        launch_s: 17.4e-6,
+        flops_per_s: 12.87e12,
+        int8_gain: 2.0,
+        tile_s: 0.534e-6,
+        // Assumed: just enough for a whole tile at the vendor's peak rate.
+        load_bytes_per_s: 173e9,
+        memory_bytes_per_s: 77.6e9,
+        // Assumed: what the vendor's kernel needs of a vector core at the shortest K.
+        copy_bytes_per_s: 45e9,
+        link_bytes_per_s: 11.9e9,
+        signal_s: 1.04e-6,
+        // Assumed.
+        flag_s: 0.5e-6,
+        wiring: Wiring::Pairs,
+        threads: None,
+    };
+
+    /// An Atlas A3 die, fitted in the same way.
+    pub const A3: Self = Self {
+        launch_s: 15.3e-6,
+        flops_per_s: 12.62e12,
+        tile_s: 0.429e-6,
+        memory_bytes_per_s: 57.4e9,
+        link_bytes_per_s: 99.0e9,
+        signal_s: 14.8e-6,
+        wiring: Wiring::Ports,
+        ..Self::A2
+    };
+
+    /// A rank with one thread of a typical server, on 10 Gbit/s Ethernet. All of it is assumed.
+    pub const CPU: Self = Self {
+        launch_s: 10e-6,
+        flops_per_s: 100e9,
+        int8_gain: 2.0,
+        tile_s: 1e-6,
+        load_bytes_per_s: 12e9,
+        memory_bytes_per_s: 12e9,
+        copy_bytes_per_s: 6e9,
+        link_bytes_per_s: 1.25e9,
+        signal_s: 50e-6,
+        flag_s: 0.1e-6,
+        wiring: Wiring::Hosts,
+        threads: Some(1),
+    };
+}
+
+/// Prices the steps of one plan.
+pub struct Prices<'a> {
+    machine: &'a Machine,
+    plan: &'a Plan,
+    /// The share of the plan's loads of `B` that come from memory. The rest find it cached.
+    first_loads: f64,
+}
+
+impl<'a> Prices<'a> {
+    pub fn new(machine: &'a Machine, plan: &'a Plan) -> Self {
+        let steps = plan.lanes.iter().flat_map(|lane| &lane.steps);
+        let loaded_bytes: usize = steps
+            .map(|step| if let Step::Matmul { b, .. } = step { b.size_bytes() } else { 0 })
+            .sum();
+        let weight_bytes = plan.operands[Operand::B as usize].map_or(0, |b| b.size_bytes());
+        let first_loads = (weight_bytes as f64 / loaded_bytes.max(1) as f64).min(1.0);
+        Self { machine, plan, first_loads }
+    }
+
+    /// How long a step takes if no link holds it up.
+    pub fn step_s(&self, step: &Step) -> f64 {
+        let machine = self.machine;
+        let Step::Matmul { a, b, dst, .. } = *step else {
+            let read_bytes: usize = step.reads(&self.plan.parts).map(|src| src.size_bytes()).sum();
+            return read_bytes as f64 / machine.copy_bytes_per_s;
+        };
+        let [a_bytes, b_bytes, dst_bytes] = [a, b, dst].map(|region| region.size_bytes() as f64);
+        let gain = if a.elem == Elem::I8 { machine.int8_gain } else { 1.0 };
+        let flops = 2.0 * dst.block.elems() as f64 * a.width() as f64;
+        let all_cols = self.plan.operands[Operand::B as usize].map_or(b.width(), |all| all.cols);
+        // Stages are reused too soon to leave the cache.
+        let result_bytes = if dst.in_heap().is_some() { 0.0 } else { dst_bytes };
+        let memory_bytes = a_bytes * b.width() as f64 / all_cols as f64
+            + b_bytes * self.first_loads
+            + result_bytes;
+        // The three proceed side by side.
+        let arithmetic_s = flops / (machine.flops_per_s * gain);
+        let loads_s = (a_bytes + b_bytes) / machine.load_bytes_per_s;
+        machine.tile_s + arithmetic_s.max(loads_s).max(memory_bytes / machine.memory_bytes_per_s)
+    }
+}

@@ -1,0 +1,132 @@
+//! Chooses a problem's chunk sizes and split of cores, by simulating a few of each.
+
+use std::num::NonZeroUsize;
+
+use lru::LruCache;
+
+use super::{Machine, Target, Wiring, simulate};
+use crate::{Matrix, Operand, Pattern, Problem, Profile, planners};
+
+/// The search ends once it has planned this many steps, which bounds its time.
+const BUDGET_STEPS: usize = 150_000;
+/// A smaller problem fits one message to each peer, so there is little to choose.
+const LEAST_BYTES: usize = 256 << 10;
+/// More rows than make a matrix this large only repeat the same rounds.
+const SAMPLE_ELEMS: usize = 32 << 20;
+/// The model cannot tell smaller differences, so they do not justify leaving the usual sizes.
+const LEAST_GAIN: f64 = 0.001;
+
+/// The ways to vary a profile, each with its alternatives. They are tried one after the other.
+const CHOICES: [fn(&Profile) -> Vec<Profile>; 5] = [tiles, orders, chunks, depths, splits];
+
+/// Chooses profiles for a target, and remembers its latest choices.
+pub struct Tuner {
+    target: Target,
+    choices: LruCache<Problem, Profile>,
+}
+
+impl Tuner {
+    /// One that has chosen nothing yet.
+    pub fn new(target: Target) -> Self {
+        Self { target, choices: LruCache::new(NonZeroUsize::new(256).expect("it is not 0")) }
+    }
+
+    /// The profile to plan `problem` with. It depends on nothing else, so ranks agree on it.
+    pub fn profile_for(&mut self, problem: &Problem) -> &Profile {
+        let Target { profile, machine } = &self.target;
+        // Only NPUs within one server have been calibrated.
+        let is_known = machine.wiring != Wiring::Hosts && !profile.hosts.are_several();
+        match sample(problem, profile.ranks).filter(|_| is_known) {
+            Some(sample) => {
+                self.choices.get_or_insert_ref(&sample, || best(&sample, profile, machine))
+            }
+            None => profile,
+        }
+    }
+}
+
+/// The problem that is tuned in this one's place, if it is worth tuning. Its rows are rounded to a
+/// power of two, so that a program whose batches vary has few of them.
+fn sample(problem: &Problem, ranks: usize) -> Option<Problem> {
+    let data = [Operand::A, Operand::Out, Operand::Exchanged];
+    let data = data.iter().filter_map(|&operand| problem.operands[operand as usize]);
+    // A routing is new with every call, and differs between ranks.
+    if problem.routing.is_some() || data.clone().map(Matrix::size_bytes).max()? < LEAST_BYTES {
+        return None;
+    }
+    let blocks = if problem.pattern == Pattern::AllToAll { ranks } else { 1 };
+    let rows = data.clone().map(|x| x.rows).min().filter(|&rows| rows > 0)? / blocks;
+    let row_elems = data.map(|x| x.rows / rows * x.cols).max()?;
+    let sample_rows = rows.min(SAMPLE_ELEMS / row_elems).next_power_of_two();
+
+    let mut sample = problem.clone();
+    for (operand, matrix) in Operand::ALL.into_iter().zip(&mut sample.operands) {
+        if !matches!(operand, Operand::B | Operand::ColScales) {
+            matrix.iter_mut().for_each(|x| x.rows = x.rows / rows * sample_rows);
+        }
+    }
+    // Ranks need not agree on whether these have a bias.
+    if matches!(problem.pattern, Pattern::AllToAllMatmul | Pattern::MatmulAllToAll) {
+        sample.operands[Operand::Bias as usize] = None;
+    }
+    Some(sample)
+}
+
+/// The fastest profile found. Only rank 0's plan is simulated, so all ranks find the same one.
+fn best(problem: &Problem, usual: &Profile, machine: &Machine) -> Profile {
+    let attempt = |profile: &Profile| {
+        let plan = planners::plan(problem, profile, 0);
+        let steps: usize = plan.lanes.iter().map(|lane| lane.steps.len()).sum();
+        (simulate(&[plan], profile, machine, &mut |_| {}), steps)
+    };
+    let (mut best, (mut best_s, mut spent_steps)) = (usual.clone(), attempt(usual));
+    for choice in CHOICES {
+        for profile in choice(&best) {
+            if spent_steps > BUDGET_STEPS {
+                return best;
+            }
+            let (time_s, steps) = attempt(&profile);
+            spent_steps += steps;
+            if time_s < best_s * (1.0 - LEAST_GAIN) {
+                (best, best_s) = (profile, time_s);
+            }
+        }
+    }
+    best
+}
+
+fn chunks(profile: &Profile) -> Vec<Profile> {
+    let scaled = |eighths: usize| Profile {
+        chunk_bytes: profile.chunk_bytes * eighths / 8,
+        product_bytes: profile.product_bytes * eighths / 8,
+        chunk_rows: (profile.chunk_rows * eighths / 8).max(profile.granule),
+        ..profile.clone()
+    };
+    [4, 2, 1].map(scaled).into()
+}
+
+/// Whole tiles load less for each product, and narrow ones occupy more cores.
+fn tiles(profile: &Profile) -> Vec<Profile> {
+    vec![Profile { min_tile: profile.max_tile, ..profile.clone() }]
+}
+
+fn orders(profile: &Profile) -> Vec<Profile> {
+    vec![Profile { sends_ahead: true, ..profile.clone() }]
+}
+
+/// The same number of sending lanes for each peer.
+fn splits(profile: &Profile) -> Vec<Profile> {
+    let (workers, peers) = (profile.send_lanes + profile.receive_lanes, profile.ranks - 1);
+    let split =
+        |send_lanes| Profile { send_lanes, receive_lanes: workers - send_lanes, ..profile.clone() };
+    let counts = [1, 2, 4].map(|each| each * peers).into_iter();
+    counts
+        .filter(|&count| (1..workers).contains(&count) && count != profile.send_lanes)
+        .map(split)
+        .collect()
+}
+
+fn depths(profile: &Profile) -> Vec<Profile> {
+    let has_room = profile.bank_bytes / profile.ranks >= LEAST_BYTES;
+    has_room.then(|| Profile { depth: 2 * profile.depth, ..profile.clone() }).into_iter().collect()
+}
