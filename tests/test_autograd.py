@@ -142,6 +142,19 @@ def test_gradients_in_other_types():
     ranks.run(2, body)
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_a_float8_gradient_is_summed_in_fp32_and_rounded_once(dtype):
+    def body(rank):
+        x = torch.ones(1).to(dtype).requires_grad_()
+        # In float8, 16 + 1 is 16.
+        grad = torch.tensor([16.0 if rank == 0 else 1.0] * 5) * 2.0 ** -torch.arange(5)
+        shmem_ops.all_gather(x).backward(grad.to(dtype))
+        assert (x.grad.dtype, x.grad.item()) == (dtype, 20 / 2**rank)
+        ranks.assert_all_fused()
+
+    ranks.run(5, body)
+
+
 def test_many_forward_passes_before_their_backward_passes():
     def body(_rank):
         forms = list(every_form()) * 2

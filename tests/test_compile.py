@@ -103,6 +103,26 @@ def test_calls_are_neither_dropped_nor_reordered_where_ranks_use_them_differentl
     ranks.run(2, body, deadline_s=300)
 
 
+def test_kv_shuffle_keeps_its_turn_whether_or_not_a_rank_uses_its_caches():
+    def body(rank):
+        def program(x, y, table, blocks):
+            k, v = y @ y, y @ x
+            first = ops.all_reduce(x)
+            ops.kv_shuffle(k, v, table, blocks, blocks)
+            second = ops.all_reduce(first)
+            return (second, first, k) if rank else (first,)
+
+        x, y = torch.ones(2, 2), torch.full((2, 2), 2.0 - rank)
+        table, blocks = torch.tensor([[1, 0], [0, 1]]), torch.tensor([1])
+        with torch.inference_mode():
+            results = torch.compile(program, fullgraph=True)(x, y, table, blocks)
+        expected = [[4, 4], [2, 2], [2, 8]] if rank else [[2, 2]]
+        assert [result[:, 0].tolist() for result in results] == expected
+        assert ranks.calls("fused") == 3
+
+    ranks.run(2, body, deadline_s=300)
+
+
 def test_a_bad_compiled_call_raises_on_every_rank():
     def body(rank):
         compiled = torch.compile(shmem_ops.matmul_allreduce, backend="aot_eager", fullgraph=True)

@@ -62,6 +62,17 @@ def test_gradients(path):
     on_ranks(3, body, path)
 
 
+@on_both_paths
+def test_an_infinite_gradient_of_the_arrivals_stays_in_its_place(path):
+    def body(rank):
+        a, counts = torch.ones(4, 3, requires_grad=True), [1] * 4
+        _, arrivals = shmem_ops.alltoallv_grouped_matmul(a, torch.ones(2, 3, 5), counts, counts)
+        arrivals.backward(torch.tensor([torch.inf, 1, rank]).expand(4, 3))
+        assert a.grad.tolist() == [[torch.inf, 1, source] for source in (0, 0, 1, 1)]
+
+    on_ranks(2, body, path)
+
+
 def shuffle_arguments(rank):
     caches = [torch.full((3, 2), float(rank)) for _ in range(2)]
     return *caches, torch.tensor([[1, 0], [0, 1]]), torch.tensor([0]), torch.tensor([2])

@@ -107,11 +107,24 @@ def test_rows_longer_than_a_stage():
     on_ranks(2, check_long_rows, env={"WORKSPACE_MB": 1})
 
 
+@on_both_paths
+def test_ranks_may_give_their_scales_in_different_forms(path):
+    def body(rank):
+        a, b = torch.ones(2, 3, dtype=torch.int8), torch.ones(3, 2, dtype=torch.int8)
+        a_scale, b_scale = (torch.tensor(x) for x in [(2.0, [1.0, 2.0]), ([1.0, 4.0], 1.0)][rank])
+        scales = {"a_scale": a_scale, "b_scale": b_scale}
+        gathered, _ = shmem_ops.allgather_matmul(a, b, **scales)
+        assert gathered[:, 1].tolist() == [x * (2 - rank) for x in (6, 6, 3, 12)]
+        assert shmem_ops.matmul_allreduce(a, b, **scales).tolist() == [[9, 15], [18, 24]]
+
+    on_ranks(2, body, path)
+
+
 REFUSALS = [
     ({"a_scale": torch.ones(3)}, r"a_scale has shape \[3\], but must be \[4\]"),
     ({"b_scale": torch.ones(6, 1)}, r"b_scale has shape \[6, 1\], but must be \[6\]"),
     ({"b_scale": torch.ones(6).half()}, "b_scale has dtype float16, but must be float32"),
-    ({"a_scale": None}, r"ranks disagree.*a_scale=float32\[4\]"),
+    ({"a_scale": None}, r"ranks disagree.*a_scale=given"),
     ({"b": torch.ones(8, 6)}, "b has dtype float32, but must be int8"),
     ({"bias": int8(6)}, "bias has dtype int8, but must be bfloat16"),
     ({"out_dtype": torch.int32}, "out_dtype is int32"),

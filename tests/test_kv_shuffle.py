@@ -41,6 +41,20 @@ def test_blocks_land_where_they_are_named(path):
     on_ranks(5, check_blocks, path, env={"WORKSPACE_MB": 1})
 
 
+def test_runs_of_adjacent_blocks_may_differ_between_the_partners():
+    def body(rank):
+        src, dst = torch.tensor([[5, 4, 3, 0, 1, 1, 2, 6], [2, 1, 0, 3, 4, 6, 7, 8]])
+        # A message holds less than three blocks.
+        start = torch.arange(9 * 6000.0).view(9, -1)
+        caches, expected = [start + rank, start + rank], start + rank
+        if rank == 1:
+            expected[dst] = start[src]
+        shmem_ops.kv_shuffle(*caches, torch.tensor([[1, 0], [0, 1]]), src, dst)
+        assert_same(caches, [expected] * 2, rank)
+
+    on_ranks(2, body, env={"WORKSPACE_MB": 1})
+
+
 # The rank that errs, what it passes, and what all ranks' errors must say.
 MISTAKES = [
     (0, {"src_blocks": [0, 4]}, r"src_blocks\[1\] is 4, but must be one of this rank's 4 blocks"),
@@ -61,6 +75,8 @@ MISTAKES = [
     (1, {"k_cache": torch.ones(8).expand(4, 8)}, "must not share memory"),
     (1, {"k_cache": torch.ones(11).unfold(0, 8, 1)}, "must not share memory"),
     (0, {"k_cache": torch.zeros(4, 8, requires_grad=True)}, "a cache requires a gradient"),
+    (1, {"v_cache": torch.ones(4, 8).cfloat().conj()}, r"v_cache is a conjugate .*resolve_conj"),
+    (0, {"k_cache": torch.ones(4, 8).cfloat().conj().imag}, r"k_cache is a negative .*resolve_neg"),
 ]
 
 

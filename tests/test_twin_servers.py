@@ -54,7 +54,9 @@ def test_every_operator(servers, blocks):
 
 
 def test_more_a2s_than_one_server_links():
-    on_twin.check_all(9, [Case("matmul_allreduce", (9, 40), 24, **BF16)], blocks=2, **on_servers("aaaaabbbb"))
+    on_twin.check_all(
+        9, [Case("matmul_allreduce", (9, 40), 24, **BF16)], blocks=2, **on_servers("aaaaabbbb")
+    )
 
 
 def test_an_acknowledgement_that_rests_through_an_epoch_wrap_around_is_not_believed():

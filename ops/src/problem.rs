@@ -105,8 +105,8 @@ pub enum Pattern {
     Shuffle,
 }
 
-/// Which rows one rank exchanges with each rank, itself included. The two ends of a pair list
-/// spans of the same lengths.
+/// Which rows one rank exchanges with each rank, itself included. The two ends of a pair list as
+/// many rows, and where they are one rank, spans of the same lengths.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Routing {
     /// For each rank, the rows that go to it.

@@ -141,6 +141,21 @@ fn npu_plans_pass() {
 }
 
 #[test]
+fn adjacent_blocks_take_few_steps_in_whatever_order_they_are_listed() {
+    let blocks = Indices::new(&[4096], (0..4096).map(|index| index * 77 % 4096).collect());
+    let shuffle = Shuffle {
+        k_cache: tensor(&[4096, 16]),
+        v_cache: tensor(&[4096, 16]),
+        shuffle_table: Indices::new(&[2, 2], vec![1, 0, 0, 1]),
+        src_blocks: blocks.clone(),
+        dst_blocks: blocks,
+    };
+    for plan in plans(&Profile::cpu(2, 32 << 20, 1, 0), |_| Request::KvShuffle(shuffle.clone())) {
+        assert!(plan.lanes.iter().map(|lane| lane.steps.len()).sum::<usize>() < 16);
+    }
+}
+
+#[test]
 fn a_matmul_that_does_not_wait_for_its_arrivals_is_rejected() {
     let profile = Profile::cpu(2, 1 << 19, 1, 0);
     let calls = every_operator(&profile, [4, 4, 4], 2, || 3);

@@ -194,8 +194,9 @@ impl fmt::Display for Matmul {
         if let Some(bias) = &self.bias {
             write!(f, "bias={bias}, ")?;
         }
+        // A scale is spread over its rows or columns, so each rank may give it in any form.
         for (name, scale) in [("a_scale", &self.a_scale), ("b_scale", &self.b_scale)] {
-            scale.iter().try_for_each(|scale| write!(f, "{name}={scale}, "))?;
+            scale.iter().try_for_each(|_| write!(f, "{name}=given, "))?;
         }
         write!(f, "comm_turn={}, out_dtype={}", self.comm_turn, self.out_dtype())
     }

@@ -85,10 +85,13 @@ pub fn kv_shuffle(context: &Context, shuffle: &Shuffle) -> Result<Call, Refusal>
     let mut by_peer = vec![[Pledge::default(); 2]; context.ranks];
     let [partner, role] = table[context.rank];
     if let Ok(partner) = usize::try_from(partner) {
+        // Both partners take the blocks in the order in which they land, so that neighbours merge.
+        let mut order: Vec<_> = (0..dst_blocks.values.len()).collect();
+        order.sort_by_key(|&index| dst_blocks.values[index]);
         if role == SEND {
-            routing.sends[partner] = rows("src_blocks", src_blocks, blocks)?;
+            routing.sends[partner] = runs("src_blocks", src_blocks, &order, blocks)?;
         } else {
-            routing.receives[partner] = rows("dst_blocks", dst_blocks, blocks)?;
+            routing.receives[partner] = runs("dst_blocks", dst_blocks, &order, blocks)?;
             check_distinct(dst_blocks)?;
         }
         by_peer[partner][role as usize] =
@@ -159,15 +162,21 @@ fn check_table(table: &Indices, ranks: usize) -> Result<&[[i64; 2]], Refusal> {
     Ok(rows)
 }
 
-fn rows(name: &str, list: &Indices, blocks: usize) -> Result<Vec<Span>, Refusal> {
-    let row = |(index, &block): (usize, &i64)| {
+/// The runs of adjacent blocks that `list` names, when it is read in `order`.
+fn runs(name: &str, list: &Indices, order: &[usize], blocks: usize) -> Result<Vec<Span>, Refusal> {
+    let mut runs = Vec::<Span>::new();
+    for &index in order {
+        let block = list.values[index];
         require!(
             (0..blocks as i64).contains(&block),
             "{name}[{index}] is {block}, but must be one of this rank's {blocks} blocks"
         );
-        Ok(Span { start: block as usize, len: 1 })
-    };
-    list.values.iter().enumerate().map(row).collect()
+        match runs.last_mut() {
+            Some(run) if run.end() == block as usize => run.len += 1,
+            _ => runs.push(Span { start: block as usize, len: 1 }),
+        }
+    }
+    Ok(runs)
 }
 
 fn check_distinct(list: &Indices) -> Result<(), Refusal> {

@@ -15,6 +15,7 @@ from shmem_ops import (  # noqa: F401  # They register their rules.
     _gradients,
     _native,
     _shapes,
+    _shuffle_rules,
     _unfused,
     symm,
 )

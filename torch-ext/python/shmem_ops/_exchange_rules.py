@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmem_ops import _local, _native
+from shmem_ops import _local
 from shmem_ops._exchanges import (
     all_to_all,
     alltoall_matmul,
@@ -14,7 +14,7 @@ from shmem_ops._exchanges import (
     matmul_alltoall,
 )
 from shmem_ops._groups import resolve
-from shmem_ops._rules import Call, Named, autocast, gradient, library, shapes
+from shmem_ops._rules import Call, Named, autocast, gradient, shapes
 
 for _operator in (
     alltoall_matmul,
@@ -52,27 +52,9 @@ def _grouped_matmul_alltoallv_shape(call: Call) -> Any:
     return call.a.new_empty([sum(call.recv_counts), call.b.shape[-1]])
 
 
-@shapes("kv_shuffle")
-def _no_results(_call: Call) -> None:
-    return None
-
-
 def _with_arrivals(call: Call, rows: list[int], depth: int) -> tuple[Tensor, Tensor]:
     kept = [*rows, depth] if call.exchange_output else [0]
     return call.a.new_empty([*rows, call.b.shape[-1]]), call.a.new_empty(kept)
-
-
-def _kv_shuffle_in_place(k_cache: Tensor, v_cache: Tensor, *others: Any) -> None:
-    """Tells autograd that the caches change, so that it never uses what they held before."""
-    if torch.is_grad_enabled() and (k_cache.requires_grad or v_cache.requires_grad):
-        reason = "a cache requires a gradient, but a shuffle has none: pass cache.detach()"
-        raise RuntimeError(_native.refuse("kv_shuffle", others[3] if others[3:] else "", reason))
-    torch.autograd.graph.increment_version([k_cache, v_cache])
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        torch.ops.shmem.kv_shuffle.default(k_cache, v_cache, *others)
-
-
-library.impl("kv_shuffle", _kv_shuffle_in_place, "ADInplaceOrView")
 
 
 def _keep_factors(call: Call, _out: Tensor, arrivals: Tensor | None = None) -> dict[str, Any]:
@@ -122,9 +104,7 @@ def _to_experts(call: Call, grad: Tensor | None, grad_arrivals: Tensor | None) -
     found, there = {}, (call.send_counts, call.recv_counts, call.group)
     back = (call.recv_counts, call.send_counts, call.group)
     if grad_arrivals is not None and call.exchange_output and "a" in call.needs:
-        # The only way back leads through the experts, so these change nothing.
-        eye = torch.eye(call.b.shape[1], dtype=call.dtype, device=call.b.device)
-        found["a"] = grouped_matmul_alltoallv(grad_arrivals, eye.expand(len(call.b), -1, -1), *back)
+        found["a"] = _sent_home(call, grad_arrivals)
     if grad is None:
         return found
     if "a" in call.needs:
@@ -152,6 +132,19 @@ def _from_experts(call: Call, grad: Tensor) -> Named:
 
 def _add(found: dict[str, Tensor], name: str, term: Tensor) -> None:
     found[name] = found[name] + term if name in found else term
+
+
+def _sent_home(call: Call, arrivals: Tensor) -> Tensor:
+    """Undoes the exchange of `alltoallv_grouped_matmul`."""
+    experts, ranks = len(call.b), resolve(call.group).size
+    runs = arrivals.split([n for first in range(experts) for n in call.recv_counts[first::experts]])
+    by_rank = torch.cat([run for first in range(ranks) for run in runs[first::ranks]])
+    sent, received = (
+        [sum(counts[rank * experts : (rank + 1) * experts]) for rank in range(ranks)]
+        for counts in (call.recv_counts, call.send_counts)
+    )
+    # One expert without columns leaves only the exchange, in rank order.
+    return alltoallv_grouped_matmul(by_rank, call.b[:1, :, :0], sent, received, call.group)[1]
 
 
 def _side_by_side(call: Call, x: Tensor) -> Tensor:

@@ -110,6 +110,9 @@ def _all_gather(call: Call, grad: Tensor) -> Named:
     dim = call.gather_dim % grad.dim()
     if grad.dtype in _local.FLOATS:
         return {"x": reduce_scatter(grad, call.group, scatter_dim=dim)}
+    if grad.dtype.itemsize == 1:
+        # Not even torch can sum float8.
+        return {"x": reduce_scatter(grad.float(), call.group, scatter_dim=dim).to(grad.dtype)}
     # We can move float64 and complex numbers, but not sum them.
     group = resolve(call.group)
     total = all_gather(grad.unsqueeze(0), call.group).sum(0)

@@ -44,7 +44,7 @@ def shapes(operator: str) -> Callable[[Rule], Rule]:
             return rule(call)
 
         torch.library.register_fake(f"shmem::{operator}", fake, lib=library)
-        # torch cannot do that for one that writes to its arguments, but keeps it for their sake.
+        # torch cannot do that for one that writes to its arguments: see `_shuffle_rules`.
         writes = getattr(torch.ops.shmem, operator).default._schema.is_mutable
         if "group" in _defaults(operator) and not writes:
             keep_in_order(operator)
