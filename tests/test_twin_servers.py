@@ -94,7 +94,7 @@ def test_a_link_that_fails_in_a_call_gives_an_error():
         with pytest.raises(RuntimeError, match=r"timed out .* rank 1 to raise signal 0"):
             call("matmul_allreduce")
 
-    on_twin.run(2, body, **on_servers("ab", TIMEOUT_S=3))
+    on_twin.run(2, body, **on_servers("ab", TIMEOUT_S=5))
 
 
 def test_one_group_at_a_time_has_the_roce_engine():

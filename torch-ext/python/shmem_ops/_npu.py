@@ -61,7 +61,7 @@ def upload(data: bytes, device: str) -> Tensor:
 class Trial:
     """The tensors of a known-answer run, and the answers that the process group gives.
 
-    The calls are ragged, and cover both types and both layouts of the weight. Their sums are
+    The calls are ragged, and cover the three types and both layouts of the weight. Their sums are
     of small integers, and so are exact in any order.
     """
 
@@ -71,20 +71,20 @@ class Trial:
         self._calls = {
             "allgather_matmul": self._arguments(19, torch.bfloat16),
             "matmul_reduce_scatter": self._arguments(19 * group.size, torch.float16),
-            "matmul_allreduce": self._arguments(19, torch.float16),
+            "matmul_allreduce": self._arguments(19, torch.int8),
         }
         self._answers = [
             (operator, answer.cpu().float())
             for operator, arguments in self._calls.items()
-            for answer in _serial.answers(group, operator, arguments)
+            for answer in _serial.answers(group, operator, arguments | _options(arguments))
         ]
         self._results: list[Tensor] = []
 
     def operands(self, operator: str) -> list[tuple[int, str, torch.Size, tuple[int, ...]]]:
-        tensors = (self._calls[operator][name] for name in ("a", "b", "bias"))
+        """``a``, ``b`` and ``bias``, then any scales."""
         return [
             (x.data_ptr(), str(x.dtype).removeprefix("torch."), x.shape, x.stride())
-            for x in tensors
+            for x in self._calls[operator].values()
         ]
 
     def allocate(self, shape: list[int], dtype: str) -> int:
@@ -104,9 +104,18 @@ class Trial:
         return f"the NPU kernel failed its known-answer run: {flaw or 'another rank says how'}"
 
     def _arguments(self, rows: int, dtype: torch.dtype) -> dict[str, Tensor]:
-        def integers(*shape: int) -> Tensor:
+        def integers(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
             values = torch.randint(-1, 2, shape, generator=self._generator, device="cpu")
             return values.to(dtype).to(self._device)
 
         b = integers(40, _TRIAL_K).t() if dtype == torch.bfloat16 else integers(_TRIAL_K, 40)
-        return {"a": integers(rows, _TRIAL_K), "b": b, "bias": integers(40)}
+        factors = {"a": integers(rows, _TRIAL_K), "b": b}
+        if dtype != torch.int8:
+            return factors | {"bias": integers(40)}
+        sides = {"bias": 40, "a_scale": rows, "b_scale": 40}
+        return factors | {name: 2 + integers(n, dtype=torch.float32) for name, n in sides.items()}
+
+
+def _options(arguments: dict[str, Tensor]) -> dict[str, torch.dtype]:
+    """Scaled sums are too large to be exact in 16 bits."""
+    return {"out_dtype": torch.float32} if "a_scale" in arguments else {}

@@ -64,16 +64,18 @@ impl Trial {
     fn matmul(&self, operator: &str, device: Device) -> Result<Matmul, String> {
         let tensor = |(address, dtype, shape, strides_elems): Description| Tensor {
             data: address as *mut u8,
-            dtype: tensors::named(&dtype).expect("it is a 16-bit float"),
+            dtype: tensors::named(&dtype).expect("the kernel multiplies it"),
             device,
             shape: shape.into(),
             strides_elems: strides_elems.into(),
         };
-        let operands: [Description; 3] =
+        let operands: Vec<Description> =
             ask(|py| self.0.call_method1(py, "operands", (operator,))?.extract(py))?;
-        let [a, b, bias] = operands.map(tensor);
-        let (bias, a_scale, b_scale) = (Some(bias), None, None);
-        Ok(Matmul { a, b, bias, a_scale, b_scale, comm_turn: 0, out_dtype: None })
+        let mut tensors = operands.into_iter().map(tensor);
+        let [a, b, bias, a_scale, b_scale] = std::array::from_fn(|_| tensors.next());
+        let (a, b) = a.zip(b).expect("every call has two factors");
+        let out_dtype = a_scale.as_ref().map(|scale| scale.dtype);
+        Ok(Matmul { a, b, bias, a_scale, b_scale, comm_turn: 0, out_dtype })
     }
 }
 
