@@ -2,6 +2,7 @@
 //! `cargo run --release --example calibrate -- TIMINGS.csv`. docs/cost-model.md has the format.
 
 use std::error::Error;
+use std::time::Instant;
 
 use shmem_cpu::Elem;
 use shmem_ops::model::{Machine, Target, simulate};
@@ -23,7 +24,8 @@ const CHIPS: [(&str, Chip); 2] = [
     ("a3", |ranks| Target::a3(ranks, BANK_BYTES, 24)),
 ];
 
-type Constant = (&'static str, fn(&mut Machine) -> &mut f64);
+/// A constant's name, the guess that its fit starts from, and its place.
+type Constant = (&'static str, f64, fn(&mut Machine) -> &mut f64);
 
 /// For each half of a row: its name, the most that its median error may be, and what it decides.
 const HALVES: [(&str, f64, &[Constant]); 2] = [
@@ -31,18 +33,17 @@ const HALVES: [(&str, f64, &[Constant]); 2] = [
         "matmul",
         0.10,
         &[
-            ("flops_per_s", |machine| &mut machine.flops_per_s),
-            ("tile_s", |machine| &mut machine.tile_s),
-            ("memory_bytes_per_s", |machine| &mut machine.memory_bytes_per_s),
-            ("launch_s", |machine| &mut machine.launch_s),
+            ("flops_per_s", 15e12, |machine| &mut machine.flops_per_s),
+            ("tile_s", 1e-6, |machine| &mut machine.tile_s),
+            ("launch_s", 10e-6, |machine| &mut machine.launch_s),
         ],
     ),
     (
         "all-gather",
         0.25,
         &[
-            ("link_bytes_per_s", |machine| &mut machine.link_bytes_per_s),
-            ("signal_s", |machine| &mut machine.signal_s),
+            ("link_bytes_per_s", 28e9, |machine| &mut machine.link_bytes_per_s),
+            ("signal_s", 5e-6, |machine| &mut machine.signal_s),
         ],
     ),
 ];
@@ -84,11 +85,12 @@ fn operands(&Row { ranks, shape: [m, k, n], .. }: &Row) -> [Option<Matrix>; 5] {
 /// Scales the constants up and down by ever smaller factors, for the least sum of |log ratio|.
 fn fit(mut machine: Machine, constants: &[Constant], samples: &[Sample]) -> Machine {
     let loss = |machine: &Machine| samples.iter().map(|s| s.ratio(machine).ln().abs()).sum::<f64>();
+    constants.iter().for_each(|&(_, guess, constant)| *constant(&mut machine) = guess);
     let mut least = loss(&machine);
     for factor in [1.3, 1.1, 1.03, 1.01] {
         let mut has_moved = true;
         while std::mem::take(&mut has_moved) {
-            for ((_, constant), by) in
+            for ((.., constant), by) in
                 constants.iter().flat_map(|c| [(c, factor), (c, 1.0 / factor)])
             {
                 let mut trial = machine;
@@ -143,7 +145,7 @@ fn calibrate(rows: &[Row], chip: Chip) -> bool {
             rows.iter().skip(first).step_by(2).map(|row| Sample::new(row, half, chip)).collect()
         };
         fitted = fit(fitted, constants, &samples(0));
-        for (name, constant) in constants {
+        for (name, _, constant) in constants {
             println!("  {name}: {:.3e}", constant(&mut fitted));
         }
         let held_out = samples(1);
@@ -161,11 +163,9 @@ fn calibrate(rows: &[Row], chip: Chip) -> bool {
     passes
 }
 
-fn report_overlap(rows: &[Row], chip: Chip) {
-    let overlap = |row: &Row| {
-        let problem = Problem::new(Pattern::AllGather, &operands(row)[..4]);
-        chip(row.ranks).estimate(&[problem]).overlap()
-    };
+fn report_plans(rows: &[Row], chip: Chip) {
+    let fused = |row: &Row| Problem::new(Pattern::AllGather, &operands(row)[..4]);
+    let overlap = |row: &Row| chip(row.ranks).estimate(&[fused(row)]).overlap();
     let overlaps: Vec<_> = rows.iter().map(overlap).collect();
     println!(
         "  modelled overlap of our plans: median {:.2}, and 0.95 or more on {} of {} rows",
@@ -173,6 +173,15 @@ fn report_overlap(rows: &[Row], chip: Chip) {
         overlaps.iter().filter(|&&overlap| overlap >= 0.95).count(),
         rows.len()
     );
+    let tuning_ms = |row: &Row| {
+        let start = Instant::now();
+        chip(row.ranks).profile_for(&fused(row));
+        start.elapsed().as_secs_f64() * 1e3
+    };
+    let times_ms: Vec<_> = rows.iter().map(tuning_ms).collect();
+    let longest_ms = times_ms.iter().copied().fold(0.0, f64::max);
+    let median_ms = median(times_ms.into_iter());
+    println!("  tuning takes this CPU {median_ms:.0} ms, and at most {longest_ms:.0} ms");
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -184,7 +193,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("{name}: {} rows", rows.len());
         if rows.len() >= 2 {
             verdicts.push(calibrate(&rows, chip));
-            report_overlap(&rows, chip);
+            report_plans(&rows, chip);
         }
     }
     match verdicts[..] {

@@ -166,10 +166,10 @@ impl Profile {
     }
 
     /// Atlas A3 dies. They have A2's cores, but one port to a switch, which any one peer can fill.
-    /// So every sending lane is of use, however many peers there are.
+    /// There can be more peers than half of the workers, and each still gets a lane of its own.
     pub fn a3(ranks: usize, bank_bytes: usize, blocks: usize) -> Self {
         let a2 = Self::a2(ranks, bank_bytes, blocks);
-        let send_lanes = (blocks / 2).max((ranks - 1).min(blocks * 2 / 3));
+        let send_lanes = a2.send_lanes.max((ranks - 1).min(blocks * 2 / 3));
         Self { send_lanes, receive_lanes: blocks - send_lanes, chunk_bytes: 1 << 20, ..a2 }
     }
 

@@ -34,8 +34,8 @@ pub fn lanes(program: Vec<(usize, Step)>, blocks: usize, flag_limit: usize) -> V
         if let Step::Wait(event) | Step::Signal(event) = &mut step {
             *event = relayed(*event);
         }
-        if let Step::Signal(event @ Event { flag: Flag::Lane(_), .. }) = step {
-            signalled_at.insert(event, position);
+        if let Step::Signal(event) = step {
+            signalled_at.insert(for_any_peer(event), position);
         }
         match jobs.get_mut(lane) {
             Some(jobs) => extend(jobs, position, step),
@@ -45,6 +45,15 @@ pub fn lanes(program: Vec<(usize, Step)>, blocks: usize, flag_limit: usize) -> V
     let workers = jobs.iter().zip(work).map(|(jobs, work)| worker(jobs, work, flag_limit));
     let relays = jobs.iter().map(|jobs| relay(jobs, &signalled_at, flag_limit));
     jobs.iter().map(|jobs| cube(jobs)).chain(workers).chain(relays).collect()
+}
+
+/// A cube lane waits for a peer only in plans that are alike on all ranks. So the peer's signal
+/// depends on nothing that comes after this rank's own signal of that round.
+fn for_any_peer(event: Event) -> Event {
+    match event.flag {
+        Flag::Peer { signal, .. } => Event { flag: Flag::Peer { rank: 0, signal }, ..event },
+        _ => event,
+    }
 }
 
 /// Adds a step to the last job if it fits there, or else to a new one.
@@ -87,8 +96,9 @@ fn relay(jobs: &[Job], signalled_at: &HashMap<Event, usize>, flag_limit: usize) 
     for (index, job) in jobs.iter().enumerate() {
         // The cube core should not idle while we pass a signal on, so the next job starts first,
         // unless that signal may be what it is waiting for.
-        let is_earlier =
-            |event: &Event| signalled_at.get(event).is_some_and(|&at| at < job.position);
+        let is_earlier = |event: &Event| {
+            signalled_at.get(&for_any_peer(*event)).is_some_and(|&at| at < job.position)
+        };
         let runs_on = |next: &Job| flag_limit > 1 && next.waits.iter().all(is_earlier);
         let due = index + 1 + usize::from(jobs.get(index + 1).is_some_and(runs_on));
         while started < due {

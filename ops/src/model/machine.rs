@@ -50,17 +50,18 @@ pub struct Machine {
 impl Machine {
     /// An Atlas A2 card. `examples/calibrate.rs` fits it: see docs/cost-model.md.
     pub const A2: Self = Self {
-        launch_s: 17.4e-6,
-        flops_per_s: 12.87e12,
+        launch_s: 19.41e-6,
+        flops_per_s: 12.60e12,
         int8_gain: 2.0,
-        tile_s: 0.534e-6,
+        tile_s: 0.2935e-6,
         // Assumed: just enough for a whole tile at the vendor's peak rate.
         load_bytes_per_s: 173e9,
-        memory_bytes_per_s: 77.6e9,
+        // The vendor's figure.
+        memory_bytes_per_s: 1.2e12 / 20.0,
         // Assumed: what the vendor's kernel needs of a vector core at the shortest K.
         copy_bytes_per_s: 45e9,
-        link_bytes_per_s: 11.9e9,
-        signal_s: 1.04e-6,
+        link_bytes_per_s: 11.93e9,
+        signal_s: 1.036e-6,
         // Assumed.
         flag_s: 0.5e-6,
         wiring: Wiring::Pairs,
@@ -69,12 +70,12 @@ impl Machine {
 
     /// An Atlas A3 die, fitted in the same way.
     pub const A3: Self = Self {
-        launch_s: 15.3e-6,
-        flops_per_s: 12.62e12,
-        tile_s: 0.429e-6,
-        memory_bytes_per_s: 57.4e9,
-        link_bytes_per_s: 99.0e9,
-        signal_s: 14.8e-6,
+        launch_s: 14.30e-6,
+        flops_per_s: 12.40e12,
+        tile_s: 0.3186e-6,
+        memory_bytes_per_s: 1.6e12 / 24.0,
+        link_bytes_per_s: 90.61e9,
+        signal_s: 8.053e-6,
         wiring: Wiring::Ports,
         ..Self::A2
     };

@@ -17,7 +17,8 @@ const SAMPLE_ELEMS: usize = 32 << 20;
 const LEAST_GAIN: f64 = 0.001;
 
 /// The ways to vary a profile, each with its alternatives. They are tried one after the other.
-const CHOICES: [fn(&Profile) -> Vec<Profile>; 5] = [tiles, orders, chunks, depths, splits];
+const CHOICES: [fn(&Problem, &Profile) -> Vec<Profile>; 5] =
+    [tiles, orders, chunks, depths, splits];
 
 /// Chooses profiles for a target, and remembers its latest choices.
 pub struct Tuner {
@@ -81,7 +82,7 @@ fn best(problem: &Problem, usual: &Profile, machine: &Machine) -> Profile {
     };
     let (mut best, (mut best_s, mut spent_steps)) = (usual.clone(), attempt(usual));
     for choice in CHOICES {
-        for profile in choice(&best) {
+        for profile in choice(problem, &best) {
             if spent_steps > BUDGET_STEPS {
                 return best;
             }
@@ -95,27 +96,29 @@ fn best(problem: &Problem, usual: &Profile, machine: &Machine) -> Profile {
     best
 }
 
-fn chunks(profile: &Profile) -> Vec<Profile> {
+fn chunks(_: &Problem, profile: &Profile) -> Vec<Profile> {
     let scaled = |eighths: usize| Profile {
         chunk_bytes: profile.chunk_bytes * eighths / 8,
         product_bytes: profile.product_bytes * eighths / 8,
         chunk_rows: (profile.chunk_rows * eighths / 8).max(profile.granule),
         ..profile.clone()
     };
-    [4, 2, 1].map(scaled).into()
+    [2, 1].map(scaled).into()
 }
 
 /// Whole tiles load less for each product, and narrow ones occupy more cores.
-fn tiles(profile: &Profile) -> Vec<Profile> {
-    vec![Profile { min_tile: profile.max_tile, ..profile.clone() }]
+fn tiles(problem: &Problem, profile: &Profile) -> Vec<Profile> {
+    let whole = Profile { min_tile: profile.max_tile, ..profile.clone() };
+    Vec::from_iter(problem.operands[Operand::B as usize].map(|_| whole))
 }
 
-fn orders(profile: &Profile) -> Vec<Profile> {
-    vec![Profile { sends_ahead: true, ..profile.clone() }]
+fn orders(problem: &Problem, profile: &Profile) -> Vec<Profile> {
+    let matters = matches!(problem.pattern, Pattern::AllGather | Pattern::AllReduce { .. });
+    Vec::from_iter(matters.then(|| Profile { sends_ahead: true, ..profile.clone() }))
 }
 
 /// The same number of sending lanes for each peer.
-fn splits(profile: &Profile) -> Vec<Profile> {
+fn splits(_: &Problem, profile: &Profile) -> Vec<Profile> {
     let (workers, peers) = (profile.send_lanes + profile.receive_lanes, profile.ranks - 1);
     let split =
         |send_lanes| Profile { send_lanes, receive_lanes: workers - send_lanes, ..profile.clone() };
@@ -126,7 +129,7 @@ fn splits(profile: &Profile) -> Vec<Profile> {
         .collect()
 }
 
-fn depths(profile: &Profile) -> Vec<Profile> {
+fn depths(_: &Problem, profile: &Profile) -> Vec<Profile> {
     let has_room = profile.bank_bytes / profile.ranks >= LEAST_BYTES;
     has_room.then(|| Profile { depth: 2 * profile.depth, ..profile.clone() }).into_iter().collect()
 }
