@@ -80,6 +80,11 @@ def test_empty_sizes(command, tmp_path, operator):
         assert "The verifier passed" in text
 
 
+def test_a_verifier_that_would_not_fit_in_memory_is_skipped():
+    found = explain("all_reduce", m=64, k=1024, ranks=64, hosts=64, threads=8)["correctness"]
+    assert (found["verdict"], "GiB" in found["reason"]) == ("skipped", True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -97,6 +102,7 @@ def test_empty_sizes(command, tmp_path, operator):
         ("all_reduce --dtype=int8", "x has dtype int8, but must be float16"),
         ("matmul_allreduce --dtype=f32 --target=a3", "would run serially"),
         ("matmul_allreduce --m=1000000000", "too large"),
+        ("matmul_allreduce --k=8 --n=8 --ranks=64 --comm-turn=256", "too large"),
         ("all_gather --m=2 --svg=/dev/null/lanes.svg", "/dev/null/lanes.svg"),
     ],
 )

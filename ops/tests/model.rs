@@ -73,12 +73,16 @@ fn one_thread_runs_the_lanes_in_turn_and_two_side_by_side() {
 #[test]
 fn the_network_sends_while_the_only_thread_multiplies() {
     let profile = Profile::cpu(2, BANK_BYTES, 1, 0).across(Hosts::new([0, 1]), 1e6);
-    let (one_message, own_rows_s) = (case(0, 64, 64, Some(64)), 2.0 * 64_f64.powi(3) / 1e6);
+    let own_rows_s = 2.0 * 64_f64.powi(3) / 1e6;
     let profile = Profile { batch_rows: 1, ..profile };
     for transfer_s in [0.5 * own_rows_s, 3.0 * own_rows_s] {
         let link_bytes_per_s = 4.0 * 64.0 * 64.0 / transfer_s;
         let machine = Machine { flops_per_s: 1e6, link_bytes_per_s, ..ideal(Machine::CPU) };
-        assert_takes(one_message, &profile, machine, own_rows_s.max(transfer_s) + own_rows_s);
+        // The peer's rows are multiplied after their transfer, or before it.
+        for pattern in [0, 1] {
+            let expected_s = own_rows_s.max(transfer_s) + own_rows_s;
+            assert_takes(case(pattern, 64, 64, Some(64)), &profile, machine, expected_s);
+        }
     }
 }
 

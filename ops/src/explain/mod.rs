@@ -7,7 +7,6 @@ use question::Question;
 use serde_json::json;
 
 use crate::model::{Interval, simulate};
-use crate::verify::verify;
 use crate::{Operand, Problem, Profile};
 
 /// The most steps that are planned for all ranks together, by a rough count. Each takes 0.5 KB.
@@ -38,9 +37,8 @@ pub fn answer(question: &str) -> Result<String, String> {
         &mut |interval: Interval| timeline.extend((interval.rank == rank).then_some(interval));
     simulate(&plans, &profile, &target.machine, own);
 
-    let steps: usize = plans.iter().flat_map(|plan| &plan.lanes).map(|lane| lane.steps.len()).sum();
-    let (plan, asked) = (&plans[rank], &asked[rank]);
-    let mut answer = json!({
+    let asked = &asked[rank];
+    let answer = json!({
         "interface": {
             "operator": question.operator,
             "inputs": asked.inputs,
@@ -48,14 +46,9 @@ pub fn answer(question: &str) -> Result<String, String> {
         },
         "topology": sections::topology(&question.target, &profile, &target.machine),
         "memory": sections::memory(&plans, rank, &profile),
-        "schedule": sections::schedule(plan, rank, &profile, &timeline),
+        "schedule": sections::schedule(&plans[rank], rank, &profile, &timeline),
+        "correctness": sections::correctness(plans, &profile, question.verify),
         "performance": sections::performance(estimate, &target.machine),
-    });
-    let verdict = question.verify.then(|| verify(&[plans], &profile));
-    answer["correctness"] = json!({
-        "verdict": verdict.as_ref().map_or("skipped", |v| if v.is_ok() { "passed" } else { "failed" }),
-        "flaw": verdict.and_then(Result::err).map(|flaw| flaw.to_string()),
-        "steps": steps,
     });
     Ok(answer.to_string())
 }
@@ -70,5 +63,10 @@ fn rough_steps(problem: &Problem, profile: &Profile) -> f64 {
         let elems = matrix.rows as f64 * matrix.cols as f64;
         Some(elems / tile_elems + elems * matrix.elem.size_bytes() as f64 / message_bytes)
     };
-    4.0 * ranks * Operand::ALL.into_iter().filter_map(steps).fold(0.0, f64::max)
+    let by_size = Operand::ALL.into_iter().filter_map(steps).fold(0.0, f64::max);
+    // A shuffle's blocks are adjacent here, and so travel together.
+    let by_expert = problem.routing.iter().filter(|routing| !routing.experts.is_empty());
+    let spans = by_expert.flat_map(|routing| routing.sends.iter().flatten());
+    let pieces = problem.turns * profile.ranks + spans.filter(|span| span.len > 0).count();
+    4.0 * ranks * by_size.max(pieces as f64)
 }

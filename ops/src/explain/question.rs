@@ -8,7 +8,7 @@ use crate::semantics::{Allocator, Call, Experts, Indices, Matmul, Refusal, Reque
 use crate::tensor::{DType, Device, Tensor};
 use crate::{Hosts, Profile};
 
-/// A shuffle has a step for each block, so more would make the plans too large.
+/// Each rank's request lists a shuffle's blocks one by one.
 const MAX_BLOCKS: usize = 1 << 16;
 
 /// The flags of `shmem-ops explain`, which docs/tools.md describes.

@@ -7,7 +7,11 @@ use shmem_symm::BANKS;
 
 use crate::model::{Estimate, Interval, Machine};
 use crate::plan::{Lane, Step};
+use crate::verify::verify;
 use crate::{Plan, Profile};
+
+/// The most memory that the verifier may take for its clocks.
+const MAX_CLOCKS_BYTES: usize = 2 << 30;
 
 pub fn topology(target: &str, profile: &Profile, machine: &Machine) -> Value {
     let firsts = (0..profile.ranks).filter(|&rank| profile.hosts.first(rank) == rank);
@@ -118,6 +122,24 @@ pub fn schedule(plan: &Plan, rank: usize, profile: &Profile, timeline: &[Interva
         "lanes": plan.lanes.iter().enumerate().map(lane).collect::<Vec<_>>(),
         "timeline": timeline.iter().map(interval).collect::<Vec<_>>(),
     })
+}
+
+pub fn correctness(plans: Vec<Plan>, profile: &Profile, is_wanted: bool) -> Value {
+    let lanes = plans.iter().flat_map(|plan| &plan.lanes);
+    let steps = lanes.clone().flat_map(|lane| &lane.steps);
+    // Each signal keeps a clock, with an entry for each lane, and for its puts to each host.
+    let signals = steps.clone().filter(|step| matches!(step, Step::Signal(_))).count();
+    let hosts = if profile.hosts.are_several() { profile.ranks } else { 0 };
+    let (clocks_bytes, steps) = (signals * lanes.count() * (1 + hosts) * 4, steps.count());
+    let (verdict, reason) = match is_wanted {
+        false => ("skipped", Some("it was not asked for".into())),
+        true if clocks_bytes > MAX_CLOCKS_BYTES => {
+            ("skipped", Some(format!("it would need {} GiB or more", clocks_bytes >> 30)))
+        }
+        true => verify(&[plans], profile)
+            .map_or_else(|flaw| ("failed", Some(flaw.to_string())), |()| ("passed", None)),
+    };
+    json!({"verdict": verdict, "reason": reason, "steps": steps})
 }
 
 pub fn performance(estimate: Estimate, machine: &Machine) -> Value {

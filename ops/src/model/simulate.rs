@@ -122,9 +122,7 @@ impl<'a> Run<'a> {
             self.now_s = f64::from_bits(time);
             let rank = match happening {
                 Happening::Signal { rank, counter, count } => {
-                    let counter = &mut self.ranks[rank].counters[counter];
-                    counter.count = counter.count.max(count);
-                    std::mem::take(&mut counter.waiters).into_iter().for_each(|id| self.wake(id));
+                    self.raise(rank, counter, count);
                     rank
                 }
                 Happening::PutEnds { link, version } if version != self.links[link].version => {
@@ -226,6 +224,10 @@ impl<'a> Run<'a> {
         let (from, ranks, hosts) = (id / self.lanes, self.profile.ranks, &self.profile.hosts);
         let near_s = self.now_s + self.machine.flag_s;
         let (rank, counter, at_s) = match flag {
+            // The thread that raises it sees it, when it next looks for a lane.
+            Flag::Lane(lane) if self.machine.threads.is_some() => {
+                return self.raise(from, lane, count);
+            }
             Flag::Lane(lane) => (from, lane, near_s),
             Flag::Partners => (from, self.lanes + id % self.lanes, near_s),
             Flag::Peer { rank: to, signal } => {
@@ -241,6 +243,12 @@ impl<'a> Run<'a> {
             }
         };
         self.schedule(at_s, Happening::Signal { rank, counter, count });
+    }
+
+    fn raise(&mut self, rank: usize, counter: usize, count: u32) {
+        let counter = &mut self.ranks[rank].counters[counter];
+        counter.count = counter.count.max(count);
+        std::mem::take(&mut counter.waiters).into_iter().for_each(|id| self.wake(id));
     }
 
     fn inbox(&self, writer: usize, signal: usize) -> usize {

@@ -34,7 +34,7 @@ def draw(explanation: Section) -> str:
         parts += _row("unfused", steps, y, 20, end_us)
         y += 32
     for name, steps in rows.items():
-        y += 6 * (name.endswith(" 0") and y > _TOP_PX + 32)
+        y += 6 * (name.endswith((" 0", "network")) and y > _TOP_PX + 32)
         parts += _row(name, steps, y, row_px, end_us)
         y += row_px
     x = _x(times["fused_us"], end_us)

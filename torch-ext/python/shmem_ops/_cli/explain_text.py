@@ -111,8 +111,8 @@ def _schedule(section: Section) -> Iterator[str]:
 def _correctness(section: Section) -> Iterable[str]:
     verdicts = {
         "passed": f"The verifier passed all ranks' {count(section['steps'], 'step')}: {_PROOF}.",
-        "failed": f"The verifier FAILED the plans: {section['flaw']}. Please report this.",
-        "skipped": "The verifier was not run.",
+        "failed": f"The verifier FAILED the plans: {section['reason']}. Please report this.",
+        "skipped": f"The verifier was not run, as {section['reason']}.",
     }
     return textwrap.wrap(verdicts[section["verdict"]], _WIDTH)
 
