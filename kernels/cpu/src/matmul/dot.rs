@@ -8,7 +8,7 @@ use super::quads::Quads;
 use super::{Tile, even_step, quads};
 use crate::Mat;
 use crate::mat::pieces;
-use crate::scratch::Scratch;
+use crate::scratch::{Scratch, WORD_BYTES};
 use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, prefetch_to_l1};
 
 const BLOCK_COLS: usize = 256 * quads::TILE_COLS;
@@ -23,7 +23,9 @@ pub(super) fn suits<P: Product>(tile: &Tile<'_>) -> bool {
     let (m, k, _) = tile.shape();
     // Outer products round the rows up to whole vectors, which matters less the more there are.
     let pads_less = m.next_multiple_of(P::LANES / QUAD_LANES) < m.next_multiple_of(P::LANES);
-    let is_few = m <= quads::tile_rows::<P>() || (m <= 3 * quads::tile_rows::<P>() && pads_less);
+    // They also fetch `b` in bursts.
+    let gains = pads_less || P::fetches_slowly();
+    let is_few = m <= quads::tile_rows::<P>() || (m <= 3 * quads::tile_rows::<P>() && gains);
     // Each result ends in a sum over lanes, which a short K does not repay.
     tile.b.rows().is_contiguous() && is_few && k >= 4 * m * P::WORD_ELEMS
 }
@@ -31,7 +33,13 @@ pub(super) fn suits<P: Product>(tile: &Tile<'_>) -> bool {
 pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<'_>) {
     assert!(tile.b.rows().is_contiguous());
     let (m, k, n) = tile.shape();
-    let streams = m <= P::TILE_VECTORS && k >= 2 * CHAINS * P::VECTOR_ELEMS;
+    let stream_rows = match quads::reads_side_by_side::<P>(k) {
+        false => P::TILE_VECTORS,
+        true if P::ELEM_BYTES == WORD_BYTES => 0,
+        // Quads would spend longer on widening `b` than on reading it.
+        true => 2,
+    };
+    let streams = m <= stream_rows && k >= 2 * CHAINS * P::VECTOR_ELEMS;
     // A stream reloads all of `a` for each row of `b`, so `a` must stay in the level 1 cache.
     let shares = if streams { m } else { m.div_ceil(quads::tile_rows::<P>()) };
     let depth_elems =
@@ -72,7 +80,7 @@ pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<
 }
 
 /// Adds the dot product of row `j` of `b` and row `i` of `a` to `out[j * LANES + i]`.
-/// It reads one row of `b` at a time, because a single stream is what memory serves fastest.
+/// It reads one row of `b` at a time, as a single stream.
 ///
 /// # Safety
 /// `a` is `ROWS` rows from [`pack_rows`]. `b` has contiguous rows of `P::ELEM`, of the same depth.

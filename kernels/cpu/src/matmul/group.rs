@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::pack::Panels;
 use super::product::{Product, Vector};
-use crate::mat::pieces;
 use crate::prefetch::Ahead;
 use crate::simd::Simd;
 use crate::{Mat, MatMut};
@@ -15,6 +14,8 @@ pub(super) const TILE_ROWS: usize = 6;
 const TALL_TILE_ROWS: usize = 2 * TILE_ROWS;
 /// The words along K between two pauses to prefetch.
 pub(super) const STEP_WORDS: usize = 32;
+/// The words in one turn of the inner loop, whose counting takes slots from the multiplies.
+const UNROLL_WORDS: usize = 4;
 
 /// How often [`Group::multiply`] pauses to prefetch.
 pub(super) fn prefetch_steps<P: Product>(rows: usize, b: Panels<'_>) -> usize {
@@ -119,28 +120,51 @@ unsafe fn register_tile<P: Product, const ROWS: usize, const WIDTH: usize>(
     b: Panels<'_>,
     ahead: &mut Ahead<'_>,
 ) -> [[Vector<P>; WIDTH]; ROWS] {
-    let simd = product.simd();
-    let mut sums = [[simd.splat(0.0); WIDTH]; ROWS];
-    for words in pieces(0..b.depth_words, STEP_WORDS) {
-        ahead.step();
-        for word in words {
-            let mut b_words = [simd.splat(0.0); WIDTH];
-            for (p, v) in b_words.iter_mut().enumerate() {
-                // SAFETY: each panel has a vector for every word.
-                *v = unsafe {
-                    simd.read(b.words.as_ptr().add(p * b.stride_words + word * P::LANES))
-                };
-            }
-            for (row, a_row) in sums.iter_mut().zip(a_rows) {
-                // SAFETY: the caller vouches for the word.
-                let a_word = simd.splat(unsafe { a_row.add(word).read_unaligned() });
-                for (sum, b_word) in row.iter_mut().zip(b_words) {
-                    *sum = product.mul_add(b_word, a_word, *sum);
+    let mut sums = [[product.simd().splat(0.0); WIDTH]; ROWS];
+    let whole_words = b.depth_words / STEP_WORDS * STEP_WORDS;
+    // SAFETY: each word is below the depth.
+    unsafe {
+        for start in (0..whole_words).step_by(STEP_WORDS) {
+            ahead.step();
+            for word in (0..STEP_WORDS / UNROLL_WORDS).map(|turn| start + turn * UNROLL_WORDS) {
+                for next in 0..UNROLL_WORDS {
+                    add_word(product, a_rows, b, word + next, &mut sums);
                 }
+            }
+        }
+        if whole_words < b.depth_words {
+            ahead.step();
+            for word in whole_words..b.depth_words {
+                add_word(product, a_rows, b, word, &mut sums);
             }
         }
     }
     sums
+}
+
+/// # Safety
+/// `b` has `WIDTH` panels. They and each of `a_rows` have that word.
+#[inline(always)]
+unsafe fn add_word<P: Product, const ROWS: usize, const WIDTH: usize>(
+    product: P,
+    a_rows: [*const f32; ROWS],
+    b: Panels<'_>,
+    word: usize,
+    sums: &mut [[Vector<P>; WIDTH]; ROWS],
+) {
+    let simd = product.simd();
+    let mut b_words = [simd.splat(0.0); WIDTH];
+    for (p, v) in b_words.iter_mut().enumerate() {
+        // SAFETY: each panel has a vector for every word.
+        *v = unsafe { simd.read(b.words.as_ptr().add(p * b.stride_words + word * P::LANES)) };
+    }
+    for (row, a_row) in sums.iter_mut().zip(a_rows) {
+        // SAFETY: the caller vouches for the word.
+        let a_word = simd.splat(unsafe { a_row.add(word).read_unaligned() });
+        for (sum, b_word) in row.iter_mut().zip(b_words) {
+            *sum = product.mul_add(b_word, a_word, *sum);
+        }
+    }
 }
 
 /// Rounds a register tile into `c` at row `i` and column `j`, as far as `c` reaches.

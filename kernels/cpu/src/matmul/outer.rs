@@ -39,10 +39,12 @@ impl Blocks {
         let budget_words =
             (l2_bytes() / 2 / WORD_BYTES).clamp(tile_cols * BLOCK_WORDS, PANELS_WORDS * 13 / 16);
         // A column-major `a` is transposed once for each block, so shallow, wide blocks suit it.
-        // Few columns leave room for deep ones, which read `a` in longer runs.
+        // They suit a core that fetches slowly too. Few columns leave room for deep ones, which
+        // read `a` in longer runs.
         let max_words = match tile.a.is_column_major() {
             true => BLOCK_WORDS / 2,
             false if n.next_multiple_of(tile_cols) * DEEP_WORDS <= budget_words => DEEP_WORDS,
+            false if P::fetches_slowly() => BLOCK_WORDS / 2,
             false => BLOCK_WORDS,
         };
         let depth_elems = even_step(k, max_words * P::WORD_ELEMS, LINE_WORDS * P::WORD_ELEMS);
@@ -144,15 +146,18 @@ fn multiply_block<P: Product>(
             }
 
             let next_a = tile.a.block(rows.end..m.min(rows.end + GROUP_ROWS), depth.clone());
-            let next_sums = (keeps_sums && rows.end < m).then(|| {
+            let next_sums = (keeps_sums && rows.end < m && !P::fetches_slowly()).then(|| {
                 let rows = Axis::strided(next_a.rows().len(), stride_words);
                 Mat::new(&sums[GROUP_ROWS * stride_words..], rows, Axis::strided(n, 1))
             });
+            // A core that fetches slowly would stall on asking for what the tiles read in place.
+            let next_a =
+                Some(next_a).filter(|&a| !(P::fetches_slowly() && is_rows_of_words::<P>(a)));
             // Short products leave no time to hide the fetching of `c` in.
             let c = (last && b.depth_words >= 4 * STEP_WORDS).then_some(group.c.as_mat());
             let ahead = scratch.prefetcher.plan(
                 product.simd(),
-                [Some(next_a), c, next_sums],
+                [next_a, c, next_sums],
                 prefetch_steps::<P>(rows.len(), b),
             );
 

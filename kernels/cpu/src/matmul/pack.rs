@@ -95,25 +95,44 @@ unsafe fn pack<P: Product, const PANELS: bool>(product: P, src: Mat<'_>, dst: La
     let mut square = [simd.splat(0.0); MAX_LANES];
 
     let across = src.cols().stride_elems().filter(|_| src.is_column_major() && depth > 0);
+    // The words that fill vectors which can be loaded without a second look at the layout.
+    let plain_words =
+        if src.cols().is_contiguous() { depth / P::VECTOR_ELEMS * P::LANES } else { 0 };
+    let offset_bytes = |word: usize| word * P::WORD_ELEMS * P::ELEM_BYTES;
     // SAFETY: every load starts in a row of `src` (at or past its end only across K), and every
     // store stays inside the squares that cover it.
     unsafe {
         match (across, PANELS) {
             (None, false) => {
                 for i in 0..rows {
-                    for word in (0..words).step_by(P::LANES) {
+                    let row = if plain_words > 0 { src.at(i, 0) } else { src.as_ptr() };
+                    for word in (0..plain_words / P::LANES).map(|vector| vector * P::LANES) {
+                        let v = product.load_along(row.add(offset_bytes(word)), P::VECTOR_ELEMS);
+                        simd.write(dst.at::<P>(i, word), v);
+                    }
+                    for word in (plain_words..words).step_by(P::LANES) {
                         simd.write(dst.at::<P>(i, word), load_along(product, src, i, word));
                     }
                 }
             }
             (None, true) => {
                 for i in (0..rows).step_by(P::LANES) {
+                    // These rows, and those of the next panel.
+                    let mut starts = [src.as_ptr(); 2 * MAX_LANES];
+                    for (n, start) in starts[..2 * P::LANES].iter_mut().enumerate() {
+                        *start = src.at((i + n).min(rows - 1), 0);
+                    }
                     for word in (0..words).step_by(P::LANES) {
-                        for (n, v) in square[..P::LANES].iter_mut().enumerate() {
-                            prefetch(
-                                src.at((i + n + P::LANES).min(rows - 1), word * P::WORD_ELEMS),
-                            );
-                            *v = load_along(product, src, (i + n).min(rows - 1), word);
+                        if word < plain_words {
+                            for (n, v) in square[..P::LANES].iter_mut().enumerate() {
+                                prefetch(starts[P::LANES + n].add(offset_bytes(word)));
+                                let start = starts[n].add(offset_bytes(word));
+                                *v = product.load_along(start, P::VECTOR_ELEMS);
+                            }
+                        } else {
+                            for (n, v) in square[..P::LANES].iter_mut().enumerate() {
+                                *v = load_along(product, src, (i + n).min(rows - 1), word);
+                            }
                         }
                         simd.transpose(&mut square);
                         for (n, &v) in square[..P::LANES].iter().enumerate() {

@@ -7,7 +7,7 @@ use std::hint::black_box;
 use std::marker::PhantomData;
 use std::time::Instant;
 
-use crate::simd::{QUAD_LANES, Simd};
+use crate::simd::{QUAD_LANES, Simd, is_intel};
 use crate::{Elem, Scalar};
 
 pub(crate) type Vector<P> = <<P as Product>::Simd as Simd>::Vector;
@@ -27,6 +27,13 @@ pub(crate) trait Product: Copy {
 
     /// The vectors on one side of a register tile whose other side is six.
     const TILE_VECTORS: usize = Self::Simd::REGISTERS / 8;
+
+    /// Whether to take the sizes that suit Intel's cores, which fetch slowly from beyond their
+    /// level 2 cache. They were measured with words of f32 only.
+    #[inline(always)]
+    fn fetches_slowly() -> bool {
+        Self::WORD_ELEMS == 1 && is_intel()
+    }
 
     fn simd(self) -> Self::Simd;
 
@@ -111,7 +118,11 @@ impl<S: Simd, T: Scalar> Product for Widened<S, T> {
     #[inline(always)]
     unsafe fn load_quad(self, src: *const u8) -> S::Vector {
         // SAFETY: the caller vouches for the elements.
-        self.0.widen(T::ELEM, unsafe { self.0.load_repeated(src, QUAD_LANES * Self::ELEM_BYTES) })
+        let quads = unsafe { self.0.load_repeated(src, QUAD_LANES * Self::ELEM_BYTES) };
+        match T::ELEM {
+            Elem::BF16 => self.0.widen_bf16_quad(quads),
+            elem => self.0.widen(elem, quads),
+        }
     }
 
     #[inline(always)]

@@ -21,6 +21,14 @@ pub(super) const fn tile_rows<P: Product>() -> usize {
     P::TILE_VECTORS * P::LANES / QUAD_LANES
 }
 
+/// Whether rows of this depth arrive sooner side by side than as one stream. A core that fetches
+/// slowly runs a prefetcher for each page.
+#[inline(always)]
+pub(super) fn reads_side_by_side<P: Product>(depth_elems: usize) -> bool {
+    const PAGE_BYTES: usize = 4096;
+    P::fetches_slowly() && depth_elems * P::ELEM_BYTES >= PAGE_BYTES
+}
+
 /// Rows of words, interleaved quad by quad in tiles.
 #[derive(Copy, Clone)]
 pub(super) struct Quads<'a> {
@@ -128,7 +136,7 @@ impl<P: Product> RegisterTile<'_, P> {
         // The next tile is fetched in the order of its addresses if it is one run, else row by row.
         let mut ahead = b.at((j + TILE_COLS).min(n - 1), 0);
         let (row_step_bytes, line_step_bytes) = match b.rows().stride_elems().unwrap_or(0) {
-            stride_elems if stride_elems == depth => {
+            stride_elems if stride_elems == depth && !reads_side_by_side::<P>(depth) => {
                 (CACHE_LINE_BYTES, TILE_COLS * CACHE_LINE_BYTES)
             }
             stride_elems => (stride_elems.wrapping_mul(P::ELEM_BYTES), CACHE_LINE_BYTES),

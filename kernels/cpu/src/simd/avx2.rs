@@ -63,6 +63,10 @@ impl Simd for Avx2 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits))
         }
 
+        fn widen_bf16_quad(v: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_unpacklo_epi16(_mm256_setzero_si256(), _mm256_castps_si256(v)))
+        }
+
         fn narrow_f16(v: __m256) -> __m256 {
             let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v);
             _mm256_castsi256_ps(_mm256_zextsi128_si256(halves))

@@ -73,6 +73,10 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(bits))
         }
 
+        fn widen_bf16_quad(v: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_unpacklo_epi16(_mm512_setzero_si512(), _mm512_castps_si512(v)))
+        }
+
         fn narrow_f16(v: __m512) -> __m512 {
             let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v);
             _mm512_castsi512_ps(_mm512_zextsi256_si512(halves))

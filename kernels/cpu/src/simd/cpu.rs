@@ -55,6 +55,18 @@ pub(crate) fn l2_bytes() -> usize {
     *L2_BYTES
 }
 
+/// Whether Intel made the CPU.
+pub(crate) fn is_intel() -> bool {
+    static IS_INTEL: LazyLock<bool> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        if cpuid(0, 0).ebx.to_le_bytes() == *b"Genu" {
+            return true;
+        }
+        false
+    });
+    *IS_INTEL
+}
+
 /// The types that the CPU has matrix instructions for.
 pub(crate) fn matrix_unit_elems() -> Vec<Elem> {
     let units: [(Elem, bool); _] = [

@@ -12,7 +12,9 @@ mod cpu;
 mod neon;
 mod portable;
 
-pub(crate) use cpu::{CACHE_LINE_BYTES, l2_bytes, matrix_unit_elems, prefetch, prefetch_to_l1};
+pub(crate) use cpu::{
+    CACHE_LINE_BYTES, is_intel, l2_bytes, matrix_unit_elems, prefetch, prefetch_to_l1,
+};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
@@ -60,6 +62,11 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn widen_f16(self, v: Self::Vector) -> Self::Vector;
     /// Converts the bf16 values in the vector's lower half to f32, keeping every bit.
     fn widen_bf16(self, v: Self::Vector) -> Self::Vector;
+    /// The same for a vector that repeats one quad of them, where that takes fewer instructions.
+    #[inline(always)]
+    fn widen_bf16_quad(self, v: Self::Vector) -> Self::Vector {
+        self.widen_bf16(v)
+    }
     /// Rounds to nearest even, into the lower half.
     fn narrow_f16(self, v: Self::Vector) -> Self::Vector;
     /// Rounds to nearest even, into the lower half. A NaN survives only if it fits in bf16.
