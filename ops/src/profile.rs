@@ -85,7 +85,8 @@ impl Profile {
             depth: 2,
             sends_ahead: false,
             stage_align_bytes: 128,
-            chunk_bytes: 256 << 10,
+            // A huge page, so that a rank can run on while its peer waits for a fresh one.
+            chunk_bytes: 2 << 20,
             product_bytes: 4 << 20,
             chunk_rows: 512,
             least_turns: 1,
