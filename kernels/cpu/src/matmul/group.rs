@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::pack::Panels;
 use super::product::{Product, Vector};
 use crate::prefetch::Ahead;
-use crate::simd::Simd;
+use crate::scratch::WORD_BYTES;
+use crate::simd::{Simd, prefetch};
 use crate::{Mat, MatMut};
 
 /// The rows of a register tile.
@@ -70,8 +71,10 @@ impl<P: Product> Group<'_, P> {
             move || {
                 let Self { product, a, b, stride_words, first, direct, mut ahead, .. } = *self;
                 let simd = product.simd();
-                let a_rows =
+                let a_rows: [*const f32; ROWS] =
                     std::array::from_fn(|r| a.at((i + r).min(a.rows().len() - 1), 0).cast());
+                let strip_bytes =
+                    a.rows().stride_elems().unwrap_or(0).wrapping_mul(ROWS * a.elem().size_bytes());
                 for panel in panels.step_by(WIDTH) {
                     let b = Panels {
                         words: &b.words[panel * b.stride_words..][..WIDTH * b.stride_words],
@@ -79,9 +82,13 @@ impl<P: Product> Group<'_, P> {
                     };
                     let out = &mut self.sums[i * stride_words + panel * P::LANES..];
                     let out = out[..(ROWS - 1) * stride_words + WIDTH * P::LANES].as_mut_ptr();
+                    // The strip's tiles share out the rows of the next.
+                    let next_row = a_rows[panel / WIDTH % ROWS].wrapping_byte_add(strip_bytes);
+                    let near = Near { sums: out, stride_words, next_row };
                     // SAFETY: `a` is as deep as `b`, which was sliced to `WIDTH` panels.
-                    let mut sums =
-                        unsafe { register_tile::<P, ROWS, WIDTH>(product, a_rows, b, &mut ahead) };
+                    let mut sums = unsafe {
+                        register_tile::<P, ROWS, WIDTH>(product, a_rows, b, near, &mut ahead)
+                    };
                     // SAFETY: `out` was sliced to cover the tile.
                     let place =
                         |r: usize, p: usize| unsafe { out.add(r * stride_words + p * P::LANES) };
@@ -111,6 +118,31 @@ impl<P: Product> Group<'_, P> {
     }
 }
 
+/// What a register tile asks for as it goes. A line at a time, that stalls no core.
+#[derive(Copy, Clone)]
+struct Near {
+    /// The tile's earlier sums, which it adds at its end.
+    sums: *const f32,
+    stride_words: usize,
+    /// A row of `a` in the next strip.
+    next_row: *const f32,
+}
+
+impl Near {
+    /// Each step, from word `start` on, covers one row of the sums.
+    #[inline(always)]
+    fn fetch<P: Product, const WIDTH: usize>(self, start: usize, word: usize) {
+        // Pairs of bf16 were tuned without it.
+        if P::WORD_ELEMS == 1 {
+            let row = self.sums.wrapping_add(start / STEP_WORDS * self.stride_words).cast::<u8>();
+            prefetch(
+                row.wrapping_add((word - start) * (WIDTH * P::LANES * WORD_BYTES / STEP_WORDS)),
+            );
+            prefetch(self.next_row.wrapping_add(word).cast());
+        }
+    }
+}
+
 /// # Safety
 /// `b` has `WIDTH` panels, and each of `a_rows` has as many words as they do.
 #[inline(always)]
@@ -118,6 +150,7 @@ unsafe fn register_tile<P: Product, const ROWS: usize, const WIDTH: usize>(
     product: P,
     a_rows: [*const f32; ROWS],
     b: Panels<'_>,
+    near: Near,
     ahead: &mut Ahead<'_>,
 ) -> [[Vector<P>; WIDTH]; ROWS] {
     let mut sums = [[product.simd().splat(0.0); WIDTH]; ROWS];
@@ -127,6 +160,7 @@ unsafe fn register_tile<P: Product, const ROWS: usize, const WIDTH: usize>(
         for start in (0..whole_words).step_by(STEP_WORDS) {
             ahead.step();
             for word in (0..STEP_WORDS / UNROLL_WORDS).map(|turn| start + turn * UNROLL_WORDS) {
+                near.fetch::<P, WIDTH>(start, word);
                 for next in 0..UNROLL_WORDS {
                     add_word(product, a_rows, b, word + next, &mut sums);
                 }
