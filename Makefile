@@ -13,6 +13,9 @@ export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 export VIRTUAL_ENV := $(VENV)
 export PYO3_PYTHON := $(BIN)/python
 export LIBCLANG_PATH ?= $(VENV)/lib/libclang.so
+# The tests' UCX, which builds use from then on. Until then they use the system's, if it has one.
+export UCX_HOME_PATH ?= $(wildcard $(VENDOR)/libucx)
+twin lint test-python soak: export UCX_HOME_PATH = $(VENDOR)/libucx
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo bench soak test build twin lint format
@@ -25,12 +28,15 @@ bench: build
 	$(BIN)/shmem-ops bench
 
 # A million calls and hundreds of kills, so it is not part of `make test`.
-soak: build $(VENV)/.test-tools
+soak: twin $(VENV)/.test-tools
 	$(BIN)/python tests/soak.py
 
-test: lint test-rust test-neon test-tch test-python
+# Two jobs, as installing and linking each leave a core idle. Tests with deadlines then run alone.
+test:
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-rust twin lint test-tch test-neon
+	$(MAKE) --no-print-directory test-python
 
-build: $(VENV)/.build-tools
+build: $(VENV)/.build-tools $(VENV)/lib/libclang.so
 	$(BIN)/maturin develop --release --quiet $(FEATURES)
 
 # The package, and the host model of the NPU that SHMEM_OPS_BACKEND=twin runs on.
@@ -42,10 +48,10 @@ twin: $(VENV)/.build-tools $(VENV)/lib/libclang.so $(VENDOR)/.headers
 	$(BIN)/cmake --build $(VENV)/twin --parallel 2 --target install -- --quiet
 	$(BIN)/maturin develop --release --quiet --features ascend
 
-wheel: $(VENV)/.build-tools
+wheel: $(VENV)/.build-tools $(VENV)/lib/libclang.so
 	$(BIN)/maturin build --release --out dist
 
-lint: $(VENV)/.test-tools $(VENV)/lib/libclang.so
+lint: $(VENV)/.test-tools $(VENV)/lib/libclang.so $(VENDOR)/.headers
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --features shmem-torch/ascend --quiet -- -D warnings
 	$(BIN)/ruff check
@@ -58,6 +64,9 @@ format: $(VENV)/.test-tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+# These also show that everything builds where there is no UCX.
+test-rust test-tch example-rust: export UCX_HOME_PATH = /nonexistent
 
 test-rust:
 	cargo test --workspace --exclude shmem-torch --exclude shmem-ascend --quiet
@@ -79,7 +88,9 @@ test-tch: example-rust
 	$(WITH_LIBTORCH) cargo clippy $(TCH) --features tch/doc-only --all-targets -- -D warnings
 
 test-python: twin $(VENV)/.test-tools
-	$(BIN)/pytest
+	tests/install-system-packages.sh
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not timely"
+	$(BIN)/pytest -m timely
 
 # Downloads two more releases of torch, so it is not part of `make test`.
 test-install: wheel
@@ -101,4 +112,6 @@ $(VENV)/lib/libclang.so: $(VENV)/.twin-tools
 	ln -sf $(VENV)/lib/python*/site-packages/clang/native/libclang.so $@
 	touch $@
 
-$(VENV)/.test-tools: $(VENV)/.build-tools
+# One pip at a time.
+$(VENV)/.twin-tools: $(VENV)/.build-tools
+$(VENV)/.test-tools: $(VENV)/.twin-tools

@@ -1,7 +1,12 @@
+import signal
+
 import pytest
 import torch
 
-pytest.register_assert_rewrite("faults", "on_twin", "ranks", "reference", "soak")
+pytest.register_assert_rewrite("faults", "lab", "on_twin", "ranks", "reference", "soak")
+
+# A run that was started in the background ignores Ctrl-C, and its ranks would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Ranks are forks of this process, and a fork of a started thread pool hangs.
 torch.set_num_threads(1)

@@ -26,12 +26,24 @@ import shmem_ops
 _PR_SET_PDEATHSIG = 1
 
 
-def run(world, body, *, env=None, threads=1, deadline_s=120, timeout_s=60, init=True, doomed=()):
+def run(
+    world,
+    body,
+    *,
+    env=None,
+    threads=1,
+    deadline_s=120,
+    timeout_s=60,
+    init=True,
+    doomed=(),
+    enter=None,
+):
     """Calls `body(rank)` on `world` ranks, and returns what each returned.
 
     `env` holds settings without their `SHMEM_OPS_` prefix, or is a function from a rank to those.
     With `init=False` the body gets no process group, and can make one with `init_group`.
     The ranks in `doomed` must end by SIGKILL, and give `None`.
+    `enter(rank)` comes first, to move the process to another host.
     """
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
@@ -42,7 +54,7 @@ def run(world, body, *, env=None, threads=1, deadline_s=120, timeout_s=60, init=
             variables = {f"TEST_{name}": value for name, value in settings.items()}
             variables |= {f"SHMEM_OPS_{name}": value for name, value in own.items()}
             reader, writer = context.Pipe(duplex=False)
-            arguments = (body, rank, variables, threads, timeout_s if init else None, writer)
+            arguments = (body, enter, rank, variables, threads, timeout_s if init else None, writer)
             process = context.Process(target=_rank_main, args=arguments)
             process.start()
             writer.close()
@@ -101,7 +113,7 @@ def assert_all_fused():
     assert calls("serial") == 0
 
 
-def _rank_main(body, rank, variables, threads, timeout_s, writer):
+def _rank_main(body, enter, rank, variables, threads, timeout_s, writer):
     # No rank outlives a test run that is itself killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for name in [name for name in os.environ if name.startswith("SHMEM_OPS_")]:
@@ -114,6 +126,8 @@ def _rank_main(body, rank, variables, threads, timeout_s, writer):
     torch.set_num_threads(threads)
     warnings.filterwarnings("error", "shmem-ops")
     try:
+        if enter:
+            enter(rank)
         if timeout_s is not None:
             init_group(timeout_s=timeout_s)
         writer.send((True, body(rank)))

@@ -8,16 +8,19 @@ import ctypes
 import gc
 import os
 import random
+import threading
 import time
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
+import lab
 import ranks
 import shmem_ops
 from faults import Moment, descriptors, holdings, status_bytes
 from reference import DENSE, PLAIN
+from shmem_ops import symm
 
 WORLD = 3
 # What the allocators and the plan cache may still settle by, after the warm-up.
@@ -168,11 +171,56 @@ def group_cycles(count, seed, deadline_s):
     return max(ranks.run(WORLD, body, env=ENV, deadline_s=deadline_s))
 
 
+def resets(hosts, count, seed, deadline_s):
+    """Resets connections at `count` random moments of calls and atomics. Returns how many calls."""
+
+    def body(rank):
+        shared, world = random.Random(seed), hosts.world
+        cases = [Exact.draw(shared, dist.group.WORLD) for _ in range(100)]
+        large, total = torch.arange(200_000.0), symm.empty(1, torch.int64).zero_()
+        parcel, seen = symm.empty((world, 50_000), torch.float32), torch.empty(50_000)
+        symm.barrier()
+
+        def saboteur():
+            own = random.Random(f"{seed} {rank}")
+            some, every = (lambda: own.random() < 0.2), (lambda: True)
+            for _ in range(rank, count, world):
+                # Without a step in between, the link might never be back.
+                stepped.clear()
+                stepped.wait()
+                time.sleep(own.uniform(0, 0.05 * world))
+                while not lab.reset_connections(own.choice([some, every])):
+                    time.sleep(0.01)
+
+        stepped = threading.Event()
+        thread, step = threading.Thread(target=saboteur, daemon=True), 0
+        thread.start()
+        while shmem_ops.all_reduce(torch.tensor([float(thread.is_alive())])):
+            step += 1
+            stepped.set()
+            shared.choice(cases).check(step)
+            assert torch.equal(shmem_ops.all_reduce(large + step), world * (large + step))
+            assert torch.equal(shmem_ops.all_gather(large + step), (large + step).repeat(world))
+            for pe in list(range(world)) * 5:
+                symm.atomic(total, "add", 1, pe)
+            symm.put(parcel[rank], large[:50_000] + step, (rank - 1) % world)
+            symm.get(seen, parcel[rank], (rank - 1) % world)
+            assert torch.equal(seen, large[:50_000] + step)
+        symm.barrier()
+        assert total == 5 * world * step
+        ranks.assert_all_fused()
+        return ranks.calls("fused")
+
+    env = ENV | {"RETRIES": 3, "RETRY_INTERVAL_S": 0.05}
+    return max(ranks.run(hosts.world, body, env=env, enter=hosts.enter, deadline_s=deadline_s))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--cycles", type=int, default=200)
+    parser.add_argument("--resets", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--deadline-s", type=float, default=1800, help="for the calls or cycles")
     options = parser.parse_args()
@@ -186,6 +234,10 @@ def main():
     if options.cycles:
         growth_bytes = group_cycles(options.cycles, options.seed, options.deadline_s)
         print(f"{options.cycles} groups: memory grew by {growth_bytes >> 10} KiB at most")
+    if options.resets:
+        with (lab.Namespaces if lab.Namespaces.are_possible() else lab.Loopback)(2, 1) as hosts:
+            calls = resets(hosts, options.resets, options.seed, options.deadline_s)
+        print(f"{options.resets} resets between hosts: {calls} calls, all exact")
 
 
 if __name__ == "__main__":

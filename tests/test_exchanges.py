@@ -27,8 +27,11 @@ def on_ranks(world, body, path="fused", env=None, **settings):
         with ranks.expect_path(path):
             body(rank)
 
-    env = {**(env or {}), "BACKEND": "serial" if path == "serial" else "auto"}
-    ranks.run(world, seeded, env=env, **settings)
+    def own_env(rank):
+        own = (env(rank) if callable(env) else env) or {}
+        return {**own, "BACKEND": "serial" if path == "serial" else "auto"}
+
+    ranks.run(world, seeded, env=own_env, **settings)
 
 
 def check_each(calls, layout=contiguous):

@@ -108,19 +108,12 @@ def test_a_store_that_outlives_its_groups():
     ranks.run(2, body)
 
 
-@pytest.mark.parametrize(
-    ("env", "reason"),
-    [
-        (lambda rank: {"HOST": f"host-{rank}"}, "different hosts"),
-        (lambda rank: {"BACKEND": ["auto", "serial"][rank]}, "SHMEM_OPS_BACKEND is serial"),
-    ],
-)
-def test_a_group_that_cannot_fuse_runs_serially_and_says_why(env, reason):
+def test_a_group_that_cannot_fuse_runs_serially_and_says_why():
     def body(_rank):
-        with ranks.expect_path("serial", reason):
+        with ranks.expect_path("serial", "SHMEM_OPS_BACKEND is serial on rank 1"):
             for case in every_operator(2, 3, 8, 4):
                 case.check()
         assert all(shmem_ops.stats()[op] == {"fused": 0, "serial": 1} for op in DENSE + PLAIN)
         assert heaps_mapped() == 0
 
-    ranks.run(2, body, env=env)
+    ranks.run(2, body, env=lambda rank: {"BACKEND": ["auto", "serial"][rank]})

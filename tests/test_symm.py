@@ -12,7 +12,14 @@ import torch.distributed as dist
 
 import ranks
 import shmem_ops
+from lab import Loopback
 from shmem_ops import symm
+
+anywhere = pytest.mark.parametrize("hosts", [Loopback(3), Loopback(2, 1)], ids=["near", "far"])
+
+
+def mappings():
+    return Path("/proc/self/maps").read_text().count("memfd:shmem-ops")
 
 
 def zeros(shape, dtype=torch.int64, group=None):
@@ -21,8 +28,10 @@ def zeros(shape, dtype=torch.int64, group=None):
     return x
 
 
-@pytest.mark.parametrize("world", [1, 3])
-def test_put_and_get_touch_only_the_view(world):
+@pytest.mark.parametrize("sizes", [(1,), (3,), (2, 1)], ids=str)
+def test_put_and_get_touch_only_the_view(sizes):
+    world = sum(sizes)
+
     def body(rank):
         right, left = (rank + 1) % world, (rank - 1) % world
         for dtype in (torch.bfloat16, torch.int8, torch.complex64):
@@ -46,11 +55,12 @@ def test_put_and_get_touch_only_the_view(world):
             (0, 2),
         ]
 
-    ranks.run(world, body)
+    ranks.run(world, body, enter=Loopback(*sizes).enter)
 
 
+@anywhere
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_a_ring_never_sees_a_signal_before_its_data(dtype):
+def test_a_ring_never_sees_a_signal_before_its_data(dtype, hosts):
     def body(rank):
         inbox, (ready, taken) = zeros(5000), zeros(2, dtype)
         for step in range(1, 200):
@@ -60,11 +70,12 @@ def test_a_ring_never_sees_a_signal_before_its_data(dtype):
             symm.signal(taken, 1, (rank - 1) % 3, op="add")
             symm.wait_until(taken, "ge", step)
 
-    ranks.run(3, body)
+    ranks.run(3, body, enter=hosts.enter)
 
 
+@anywhere
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_atomics(dtype):
+def test_atomics(dtype, hosts):
     def body(rank):
         words, total = zeros(4, dtype), zeros(1)
         tickets = [symm.atomic(words[0], "add", 1, 0) for _ in range(500)]
@@ -79,7 +90,7 @@ def test_atomics(dtype):
         symm.barrier()
         return tickets, swapped, words.tolist(), int(total)
 
-    tickets, swapped, words, totals = zip(*ranks.run(3, body), strict=True)
+    tickets, swapped, words, totals = zip(*ranks.run(3, body, enter=hosts.enter), strict=True)
     assert sorted(ticket for own in tickets for ticket in own) == list(range(1500))
     assert sorted([*swapped, words[0][2]]) == [-3, -2, -1, 0]
     assert (words[0][:2], words[1], totals) == ([1500, 7], [0] * 4, (90, 0, 0))
@@ -114,7 +125,8 @@ def test_a_wait_holds_up_no_other_thread():
     ranks.run(2, body)
 
 
-def test_a_wait_ends_with_its_peer_or_an_interrupt():
+@pytest.mark.parametrize("sizes", [(2,), (1, 1)], ids=str)
+def test_a_wait_ends_with_its_peer_or_an_interrupt(sizes):
     def body(rank):
         word = zeros(1)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -127,7 +139,7 @@ def test_a_wait_ends_with_its_peer_or_an_interrupt():
         with pytest.raises(RuntimeError, match=r"symm\.wait_until: rank 1 died"):
             symm.wait_until(word, "eq", 1)
 
-    ranks.run(2, body, doomed=[1])
+    ranks.run(2, body, doomed=[1], enter=Loopback(*sizes).enter)
 
 
 def test_an_empty_on_which_ranks_disagree_raises_on_all():
@@ -179,9 +191,6 @@ def test_bad_arguments_are_named_and_write_nothing():
 
 
 def test_memory_goes_with_the_last_view_and_outlives_its_group():
-    def mappings():
-        return Path("/proc/self/maps").read_text().count("memfd:shmem-ops")
-
     def body(rank):
         group = dist.new_group([1, 2])
         if rank == 0:
@@ -202,10 +211,20 @@ def test_memory_goes_with_the_last_view_and_outlives_its_group():
     ranks.run(3, body)
 
 
-def test_ranks_on_different_hosts_get_a_clear_error():
-    def body(_rank):
-        with pytest.raises(RuntimeError, match=r"must share memory.*different hosts"):
-            symm.empty(4, torch.int32)
+def test_memory_stays_while_another_host_can_reach_it():
+    def body(rank):
         symm.barrier()
+        before, x = mappings(), zeros(1 << 16)
+        if rank == 0:
+            del x
+        symm.barrier()
+        if rank == 1:
+            symm.put(x, torch.ones_like(x), 0)
+            assert symm.atomic(x[7], "add", 1, 0) == 1
+            del x
+        end_s = time.monotonic() + 20
+        while mappings() > before:
+            assert time.monotonic() < end_s
+            time.sleep(0.01)
 
-    ranks.run(2, body, env=lambda rank: {"HOST": rank})
+    ranks.run(2, body, enter=Loopback(1, 1).enter)

@@ -1,5 +1,6 @@
-"""maturin, plus the Ascend device library where CANN and SHMEM are installed."""
+"""maturin, plus the Ascend device library and bindings to UCX, where their makings are there."""
 
+import contextlib
 import importlib.metadata
 import os
 import shutil
@@ -18,13 +19,17 @@ Settings = dict[str, Any] | None
 
 _DEVICE_DIR = Path(__file__).resolve().parent / "python" / "shmem_ops" / "_device"
 _HAS_CANN = bool(os.environ.get("ASCEND_HOME_PATH") and os.environ.get("SHMEM_HOME_PATH"))
+_UCX_HOMES = [home] if (home := os.environ.get("UCX_HOME_PATH")) else ["/usr/local", "/usr"]
+_NEEDS_BINDGEN = _HAS_CANN or any(Path(x, "include/ucp/api/ucp.h").exists() for x in _UCX_HOMES)
 _CATLASS_WHEEL = "ascend-catlass-dsl"
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     requires: list[str] = maturin.get_requires_for_build_wheel(config_settings)
+    if _NEEDS_BINDGEN:
+        requires += ["libclang"]
     if _HAS_CANN:
-        requires += ["cmake>=3.18", "libclang"]
+        requires += ["cmake>=3.18"]
         if not os.environ.get("CATLASS_HOME_PATH"):
             requires += [f"{_CATLASS_WHEEL}==2.1.*"]
     return requires
@@ -52,17 +57,19 @@ def build_editable(
 
 
 def _prepare(config_settings: Settings) -> Settings:
-    """Sets up the environment for `kernels/ascend/build.rs`, and turns its feature on."""
+    """Sets up the environment for the build scripts, and turns the Ascend feature on."""
     os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
     shutil.rmtree(_DEVICE_DIR, ignore_errors=True)
+    if _NEEDS_BINDGEN and not os.environ.get("LIBCLANG_PATH"):
+        # A build without isolation may not have it, and bindgen then looks for the system's.
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            os.environ["LIBCLANG_PATH"] = str(_installed("libclang", "*/libclang.so").parent)
     if not _HAS_CANN:
         return config_settings
     if not shutil.which("bisheng"):
         raise SystemExit("bisheng is not on PATH: source CANN's set_env.sh first")
     _DEVICE_DIR.mkdir()
     os.environ["SHMEM_OPS_DEVICE_DIR"] = str(_DEVICE_DIR)
-    if not os.environ.get("LIBCLANG_PATH"):
-        os.environ["LIBCLANG_PATH"] = str(_installed("libclang", "*/libclang.so").parent)
     if checkout := os.environ.get("CATLASS_HOME_PATH"):
         licence = Path(checkout, "LICENSE")
     else:

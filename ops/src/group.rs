@@ -40,7 +40,8 @@ impl Group {
         framework: Option<&dyn Engine>,
     ) -> Result<()> {
         let (ranks, bank_bytes) = (self.team.size(), self.team.bank_bytes());
-        let profile = Profile::cpu(ranks, bank_bytes, threads.count(), self.settings.comm_threads);
+        let profile = Profile::cpu(ranks, bank_bytes, threads.count(), self.settings.comm_threads)
+            .across(self.team.hosts(), self.team.link_bytes_per_s());
         let elem = call.views[Operand::B as usize].as_ref().map_or(Elem::F32, |b| b.elem);
         let engine = match (self.settings.isa, framework) {
             (Isa::Engine(engine), _) => engine,

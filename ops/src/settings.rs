@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use shmem_cpu::Engine;
-use shmem_symm::Offer;
+use shmem_symm::{Offer, Retries};
 
 /// What runs the calls.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +41,8 @@ pub struct Settings {
     pub comm_threads: usize,
     /// Ranks with the same value share memory.
     pub host: String,
+    /// How long to persist with a link to another host that has failed.
+    pub retries: Retries,
     /// What runs the calls.
     pub backend: Backend,
     /// The folder for timelines, if any are wanted.
@@ -75,6 +77,13 @@ impl Settings {
         let comm_threads =
             reader.read("COMM_THREADS", "a whole number, 0 or more", |text| text.parse().ok())?;
         let host = reader.read("HOST", "a name", |text| Some(text.to_owned()))?;
+        let count =
+            reader.read("RETRIES", "a whole number, 0 or more", |text| text.parse().ok())?;
+        let interval =
+            reader.read("RETRY_INTERVAL_S", "a number of seconds, 0 or more", |text| {
+                Duration::try_from_secs_f64(text.parse().ok()?).ok()
+            })?;
+        let usual = Retries::default();
         let backend =
             reader.read("BACKEND", "auto, serial or twin", |text| match &*text.to_lowercase() {
                 "auto" => Some(Backend::Auto),
@@ -94,6 +103,10 @@ impl Settings {
             isa: isa.unwrap_or(Isa::Best),
             comm_threads: comm_threads.unwrap_or(0),
             host: host.unwrap_or_else(shmem_symm::detect_host),
+            retries: Retries {
+                count: count.unwrap_or(usual.count),
+                interval: interval.unwrap_or(usual.interval),
+            },
             backend: backend.unwrap_or(Backend::Auto),
             trace,
         })

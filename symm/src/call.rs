@@ -1,11 +1,13 @@
 //! What a rank can do within one call: transfer, signal and wait.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use crate::control::{Greeting, Intent, State};
+use crate::network::{Action, Stream};
 use crate::signal::{Doorbell, Signal, Stamp};
 use crate::{Awaited, Error, Result, Team, wait};
 
@@ -40,28 +42,49 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// Whether `rank` is on this host, and so has an [`Self::address`].
+    pub fn is_near(&self, rank: usize) -> bool {
+        self.team.fabric.to(rank).is_none()
+    }
+
     /// The address of `len_bytes` at `offset_bytes` on `rank`, through which a store is a put and
     /// a load is a get. Valid until the call ends.
     ///
     /// # Panics
-    /// If the range is not within the bank.
+    /// If the range is not within the bank, or the rank is on another host.
     pub fn address(&self, rank: usize, offset_bytes: usize, len_bytes: usize) -> *mut u8 {
-        let fits = offset_bytes.saturating_add(len_bytes) <= self.team.bank_bytes();
-        assert!(fits, "{len_bytes} bytes at {offset_bytes} are outside the bank");
-        self.team.heaps.bank(rank, self.team.epoch).as_ptr().wrapping_add(offset_bytes)
+        assert!(self.is_near(rank), "rank {rank} is on another host");
+        self.team.fabric.heaps.bytes(rank, self.in_bank(offset_bytes, len_bytes)).cast()
     }
 
-    /// Writes `data` to `rank`.
+    /// Writes `data` to `rank`, ahead of later calls to [`Self::signal`].
     ///
     /// # Safety
     /// Signals must order this against every other access to the range (rules 2 and 4).
     pub unsafe fn put(&self, rank: usize, offset_bytes: usize, data: &[u8]) {
+        if let Some(beyond) = self.team.fabric.to(rank) {
+            let start_bytes = self.in_bank(offset_bytes, data.len()).start;
+            return beyond.submit(rank, Stream::Lane(0), start_bytes, Action::Put(data.into()));
+        }
         let target = self.address(rank, offset_bytes, data.len());
         // SAFETY: the range is in bounds, and the caller vouches that it is ours for now.
         unsafe { target.copy_from_nonoverlapping(data.as_ptr(), data.len()) };
     }
 
-    /// Fills `data` from `rank`.
+    /// Starts to copy `source`, of our own bank, to `rank` on another host. It lands ahead of the
+    /// later signals of `lane` to any rank there.
+    ///
+    /// # Safety
+    /// Those signals, or the call's end, must order it against every other access to the target and
+    /// every write to the source (rules 2, 4 and 10).
+    pub unsafe fn send(&self, lane: usize, source: Range<usize>, rank: usize, offset_bytes: usize) {
+        let beyond = self.team.fabric.to(rank).expect("the rank is on another host");
+        let start_bytes = self.in_bank(offset_bytes, source.len()).start;
+        let action = Action::Send(self.in_bank(source.start, source.len()));
+        beyond.submit(rank, Stream::Lane(lane), start_bytes, action);
+    }
+
+    /// Fills `data` from `rank` on this host.
     ///
     /// # Safety
     /// Signals must order this against every write to the range (rules 2 and 4).
@@ -71,12 +94,12 @@ impl<'a> Call<'a> {
         unsafe { source.copy_to_nonoverlapping(data.as_mut_ptr(), data.len()) };
     }
 
-    /// Orders this thread's earlier puts before its later ones.
+    /// Orders this thread's earlier puts on this host before its later ones.
     pub fn fence(&self) {
         fence(Ordering::Release);
     }
 
-    /// Completes this thread's earlier puts.
+    /// Completes this thread's earlier puts on this host.
     pub fn quiet(&self) {
         fence(Ordering::SeqCst);
     }
@@ -84,8 +107,13 @@ impl<'a> Call<'a> {
     /// Raises our signal number `signal` on `rank` to `count`, after this thread's earlier puts.
     /// Counts start at 1 in each call.
     pub fn signal(&self, rank: usize, signal: usize, count: u32) {
-        self.team.inbox(self.team.rank(), rank).signals[signal].set(self.stamp(count));
-        self.team.control(rank).doorbell.ring();
+        self.signal_from(0, rank, signal, count);
+    }
+
+    /// The same for one of several lanes, none of which waits for another's puts to other hosts.
+    pub fn signal_from(&self, lane: usize, rank: usize, signal: usize, count: u32) {
+        let signal = &self.team.fabric.inbox(self.team.rank(), rank).signals[signal];
+        self.team.fabric.publish(rank, Stream::Lane(lane), signal.set(self.stamp(count)));
     }
 
     /// Whether the signal has reached its count.
@@ -125,6 +153,19 @@ impl<'a> Call<'a> {
         self.check_greetings()
     }
 
+    /// Waits until all that was sent to other hosts has landed (rule 10). A peer that has finished
+    /// and gone has had all that it needed.
+    pub(crate) fn settle(&self) -> Result<()> {
+        let fabric = &self.team.fabric;
+        let is_owed = |&rank: &usize| {
+            let is_gone = || fabric.absence(rank).is_some() && self.fate(rank).is_none();
+            fabric.to(rank).is_some_and(|beyond| !beyond.network.is_settled(rank) && !is_gone())
+        };
+        let creditor = || fabric.remote_peers().find(is_owed);
+        let what = || format!("to confirm the transfers of epoch {}", self.team.epoch);
+        self.wait_or_blame(|| creditor().is_none(), || Some((creditor()?, what())))
+    }
+
     /// Fails if there is no point in going on. Cheap enough to call after every piece of work.
     pub fn look_around(&self) -> Result<()> {
         let now_ms = self.start.elapsed().as_millis() as u64;
@@ -162,7 +203,8 @@ impl<'a> Call<'a> {
 
     /// Fails a call that a peer has abandoned already, even if it left us all that we need.
     pub(crate) fn check_abandoned(&self) -> Result<()> {
-        let abandoned = self.team.peers().any(|rank| self.team.control(rank).status.has_given_up());
+        let abandoned =
+            self.team.fabric.peers().any(|rank| self.team.fabric.status(rank).has_given_up());
         if abandoned { self.check_everything() } else { Ok(()) }
     }
 
@@ -171,7 +213,7 @@ impl<'a> Call<'a> {
             return Err(Error::Interrupted);
         }
         // Look for deaths first: a greeting sent just before one is the better explanation.
-        let fate = Error::root_cause(self.team.peers().filter_map(|rank| self.fate(rank)));
+        let fate = Error::root_cause(self.team.fabric.peers().filter_map(|rank| self.fate(rank)));
         self.check_greetings().and(fate.map_or(Ok(()), Err))
     }
 
@@ -179,7 +221,7 @@ impl<'a> Call<'a> {
     pub(crate) fn has_conflict(&self) -> bool {
         let Some(mine) = self.fingerprint else { return false };
         let agreed = self.agreed.load(Ordering::Relaxed);
-        self.team.peers().filter(|rank| agreed >> rank & 1 == 0).any(|rank| {
+        self.team.fabric.peers().filter(|rank| agreed >> rank & 1 == 0).any(|rank| {
             let greeting = self.greeting(rank);
             let Some(intent) = greeting.arrived(self.team.epoch) else { return false };
             let agrees = intent == Intent::Run && greeting.note.equals(mine);
@@ -213,11 +255,11 @@ impl<'a> Call<'a> {
         // Without a fingerprint, this rank is on its way into the next call.
         let needed_epoch = self.team.epoch + u64::from(self.fingerprint.is_none());
         // In this order, so that a rank which finishes and exits is not taken for dead.
-        let alive = self.team.heaps.is_alive(rank);
-        let status = &self.team.control(rank).status;
+        let absence = self.team.fabric.absence(rank);
+        let status = self.team.fabric.status(rank);
         match status.state() {
             _ if status.has_finished(needed_epoch) => None,
-            State::Member => (!alive).then_some(Error::Died { rank }),
+            State::Member => absence,
             State::Left => Some(Error::Left { rank }),
             State::GaveUp(reason) => Some(Error::GaveUp { rank, reason }),
         }
@@ -228,11 +270,14 @@ impl<'a> Call<'a> {
     }
 
     fn doorbell(&self) -> &Doorbell {
-        &self.team.control(self.team.rank()).doorbell
+        &self.team.fabric.heaps.control(self.team.rank()).doorbell
     }
 
     fn latecomer(&self) -> Option<usize> {
-        self.team.peers().find(|&rank| self.greeting(rank).arrived(self.team.epoch).is_none())
+        self.team
+            .fabric
+            .peers()
+            .find(|&rank| self.greeting(rank).arrived(self.team.epoch).is_none())
     }
 
     fn blame_latecomer(&self) -> Option<(usize, String)> {
@@ -243,11 +288,15 @@ impl<'a> Call<'a> {
     }
 
     fn greeting(&self, from: usize) -> &Greeting {
-        self.team.inbox(from, self.team.rank()).greeting(self.team.epoch)
+        self.team.fabric.inbox(from, self.team.rank()).greeting(self.team.epoch)
     }
 
     fn incoming(&self, awaited: Awaited) -> &Signal {
-        &self.team.inbox(awaited.rank, self.team.rank()).signals[awaited.signal]
+        &self.team.fabric.inbox(awaited.rank, self.team.rank()).signals[awaited.signal]
+    }
+
+    fn in_bank(&self, offset_bytes: usize, len_bytes: usize) -> Range<usize> {
+        self.team.fabric.heaps.layout.in_bank(self.team.epoch, offset_bytes, len_bytes)
     }
 
     fn stamp(&self, count: u32) -> Stamp {

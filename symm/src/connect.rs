@@ -1,19 +1,23 @@
-//! The rendezvous. Every rank publishes a card, rank 0 hands out the heap, and every rank
-//! publishes its outcome. All ranks read all of both, so all reach the same verdict.
+//! The rendezvous. Every rank publishes a card, each host's first rank hands out its heaps, and
+//! every rank publishes its outcome. All ranks read all of both, so all reach the same verdict.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::fabric::Fabric;
+use crate::fork::PrivateFd;
 use crate::handoff::Port;
 use crate::heap::{self, Heaps, Layout};
 use crate::memory::{self, Pool};
+use crate::network::Setup;
 use crate::roll::Beacon;
-use crate::{Error, MAX_RANKS, Patience, Result, Roll, Store, Team, store};
+use crate::{Error, Hosts, MAX_RANKS, Patience, Result, Roll, Store, Team, reach, store};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
@@ -45,7 +49,7 @@ pub struct Offer {
 
 /// The verdict of a rendezvous, the same on all ranks.
 pub enum Connection {
-    /// The ranks share a heap.
+    /// The ranks can reach each other's heaps.
     Team(Team),
     /// They cannot, for this reason.
     Apart(String),
@@ -105,11 +109,10 @@ fn reason_to_stay_apart(cards: &[Card]) -> Result<Option<String>> {
     if cards.iter().any(|card| terms(card) != terms(first)) {
         return Err(Error::disagreement(cards.iter().map(terms).enumerate()));
     }
-    Ok(cards.iter().enumerate().find_map(|(rank, Card { offer, .. })| match &offer.declined {
-        Some(reason) => Some(format!("{reason} on rank {rank}")),
-        None if offer.host == first.offer.host => None,
-        None => Some(format!("ranks 0 and {rank} are on different hosts")),
-    }))
+    let declined = |(rank, card): (_, &Card)| {
+        Some(format!("{} on rank {rank}", card.offer.declined.as_ref()?))
+    };
+    Ok(cards.iter().enumerate().find_map(declined))
 }
 
 /// Ranks that talk through a store.
@@ -117,7 +120,7 @@ pub struct Meeting<'a> {
     store: &'a dyn Store,
     roll: &'a Roll,
     rank: usize,
-    size: usize,
+    pub(crate) size: usize,
     patience: Patience,
 }
 
@@ -161,24 +164,38 @@ impl<'a> Meeting<'a> {
             return Ok(Connection::Apart(reason));
         }
         let (_, port) = sockets.expect("every rank had a card");
-        let mut heaps = self.share_heaps(&port, &cards)?;
+        let hosts = Hosts::new(cards.iter().map(|card| (&card.offer.host, &card.beacon.host)));
+        let mut heaps = self.share_heaps(&port, &cards, &hosts)?;
         heaps.housemates = (0..self.size)
             .filter(|&rank| cards[rank].process == cards[self.rank].process)
             .collect();
-        Ok(Connection::Team(Team::new(self.rank, heaps, self.patience)))
+        let (rank, heaps, retries) = (self.rank, Arc::new(heaps), self.patience.retries);
+        let mut fabric = Fabric { rank, heaps: Arc::clone(&heaps), hosts, beyond: None };
+        if hosts.are_several() {
+            let is_one_machine = cards.iter().all(|card| card.beacon.host == cards[0].beacon.host);
+            let (devices, has_rdma) = (reach::devices(is_one_machine), reach::has_rdma());
+            match self.reach(Setup { rank, heaps, hosts, retries, devices, has_rdma })? {
+                Ok(beyond) => fabric.beyond = Some(beyond),
+                Err(reason) => return Ok(Connection::Apart(reason)),
+            }
+        }
+        Ok(Connection::Team(Team::new(fabric, self.patience)))
     }
 
-    fn share_heaps(&self, port: &Port, cards: &[Card]) -> Result<Heaps> {
+    fn share_heaps(&self, port: &Port, cards: &[Card], hosts: &Hosts) -> Result<Heaps> {
         let layout = Layout::new(self.size, cards[0].offer.workspace_bytes);
-        memory::afford(cards.iter().map(|card| &card.pools[..]), layout.heap_bytes, "workspaces")
-            .map_err(|(rank, reason)| Error::Setup {
-            rank,
-            reason: reason + ": lower SHMEM_OPS_WORKSPACE_MB",
-        })?;
-        let heaps = match self.rank {
-            0 => self.deal(layout, port, cards)?,
-            _ => self.accept(layout, port, &cards[0])?,
+        let pools = cards.iter().map(|card| &card.pools[..]);
+        memory::afford(pools, hosts, layout.heap_bytes, "workspaces").map_err(
+            |(rank, reason)| Error::Setup {
+                rank,
+                reason: reason + ": lower SHMEM_OPS_WORKSPACE_MB",
+            },
+        )?;
+        let file = match hosts.first(self.rank) {
+            dealer if dealer == self.rank => self.deal(layout, port, cards, hosts)?,
+            dealer => self.accept(port, dealer, &cards[dealer])?,
         };
+        let heaps = file.and_then(|file| Heaps::open(file, layout, self.rank, hosts));
         let outcome = match &heaps {
             Ok(_) => Ok(()),
             Err(error) => Err(format!("cannot set up its shared memory: {error}")),
@@ -187,30 +204,35 @@ impl<'a> Meeting<'a> {
         Ok(heaps.expect("every rank's outcome was good"))
     }
 
-    /// Rank 0's part. The outer error ends the meeting, and the inner one is this rank's outcome.
-    fn deal(&self, layout: Layout, port: &Port, cards: &[Card]) -> Result<io::Result<Heaps>> {
+    /// A host's first rank's part. The outer error ends the meeting, and the inner is its outcome.
+    fn deal(
+        &self,
+        layout: Layout,
+        port: &Port,
+        cards: &[Card],
+        hosts: &Hosts,
+    ) -> Result<io::Result<PrivateFd>> {
         let file = match heap::create_file(layout.file_bytes) {
             Ok(file) => file,
             Err(error) => return Ok(Err(error)),
         };
-        for (rank, card) in cards.iter().enumerate().skip(1) {
-            let sent =
-                self.poll(|| Ok(port.send(&card.port, file.as_fd()).transpose().ok_or(rank)));
+        for rank in hosts.beside(self.rank, self.size).skip(1) {
+            let sent = self
+                .poll(|| Ok(port.send(&cards[rank].port, file.as_fd()).transpose().ok_or(rank)));
             if let Err(error) = sent? {
                 return Ok(Err(io::Error::other(format!("cannot reach rank {rank}: {error}"))));
             }
         }
-        Ok(Heaps::open(file, layout, self.rank))
+        Ok(Ok(file))
     }
 
     /// The other ranks' part, with errors as in `deal`.
-    fn accept(&self, layout: Layout, port: &Port, leader: &Card) -> Result<io::Result<Heaps>> {
-        let file = self.poll(|| {
-            let failed = matches!(self.read::<()>("outcome", 0)?, Some(Err(_)));
-            let failure = failed.then(|| Err(io::Error::other("rank 0 has none to share")));
-            Ok(port.receive(&leader.port).transpose().or(failure).ok_or(0))
-        })?;
-        Ok(file.and_then(|file| Heaps::open(file, layout, self.rank)))
+    fn accept(&self, port: &Port, dealer: usize, card: &Card) -> Result<io::Result<PrivateFd>> {
+        self.poll(|| {
+            let failed = matches!(self.read::<()>("outcome", dealer)?, Some(Err(_)));
+            let failure = || Err(io::Error::other(format!("rank {dealer} has none to share")));
+            Ok(port.receive(&card.port).transpose().or(failed.then(failure)).ok_or(dealer))
+        })
     }
 
     /// Publishes `mine` and returns everybody's, or the lowest rank's failure.
@@ -240,7 +262,7 @@ impl<'a> Meeting<'a> {
     }
 
     /// Repeats `attempt`, which gives a value or the rank that it is waiting for.
-    fn poll<T>(
+    pub(crate) fn poll<T>(
         &self,
         mut attempt: impl FnMut() -> Result<std::result::Result<T, usize>>,
     ) -> Result<T> {
@@ -271,7 +293,11 @@ impl<'a> Meeting<'a> {
         }
     }
 
-    fn read<T: DeserializeOwned>(&self, phase: &str, rank: usize) -> Result<Option<Entry<T>>> {
+    pub(crate) fn read<T: DeserializeOwned>(
+        &self,
+        phase: &str,
+        rank: usize,
+    ) -> Result<Option<Entry<T>>> {
         let unreadable = |error| Err(format!("its {phase} is from another version ({error})"));
         Ok(store::read(self.store, phase, rank)?.map(|entry| entry.unwrap_or_else(unreadable)))
     }

@@ -2,8 +2,8 @@
 
 use std::ops::Deref;
 
-use crate::signal::{Doorbell, Signal, Stamp};
-use crate::sync::{AtomicU32, AtomicU64, Ordering};
+use crate::signal::{Change, Doorbell, Signal, Stamp};
+use crate::sync::{AtomicU64, Ordering};
 
 /// Calls alternate between this many banks of the workspace (rule 6).
 pub const BANKS: usize = 2;
@@ -47,19 +47,33 @@ pub struct Control {
 pub struct Inbox {
     greetings: [Line<Greeting>; BANKS],
     pub signals: [Line<Signal>; SIGNALS_PER_PEER],
+    /// The writer's own, if it is on another host.
+    pub status: Line<Status>,
 }
 
 impl Inbox {
+    pub const FLAGS: usize = BANKS + SIGNALS_PER_PEER + 2;
+
+    /// The words that publish something, the status last.
+    pub fn flags(&self) -> impl DoubleEndedIterator<Item = &AtomicU64> {
+        let status = [&*self.status.finished_epoch, &self.status.state];
+        self.all_signals().map(Signal::word).chain(status)
+    }
+
     pub fn greeting(&self, epoch: u64) -> &Greeting {
         &self.greetings[bank_of(epoch)]
     }
 
     /// Dates every word to before the first call.
     pub fn initialise(&self) {
-        let greetings = self.greetings.iter().map(|greeting| &greeting.signal);
-        for signal in greetings.chain(self.signals.iter().map(Deref::deref)) {
+        for signal in self.all_signals() {
             signal.set(Stamp { epoch: 0, count: 0 });
         }
+    }
+
+    fn all_signals(&self) -> impl DoubleEndedIterator<Item = &Signal> {
+        let greetings = self.greetings.iter().map(|greeting| &greeting.signal);
+        greetings.chain(self.signals.iter().map(Deref::deref))
     }
 }
 
@@ -81,9 +95,9 @@ pub struct Greeting {
 }
 
 impl Greeting {
-    pub fn send(&self, epoch: u64, intent: Intent, text: &str) {
-        self.note.write(text);
-        self.signal.set(Stamp { epoch, count: intent as u32 });
+    pub fn send(&self, epoch: u64, intent: Intent, text: &str) -> Change<'_> {
+        let text = self.note.write(text);
+        Change { text, ..self.signal.set(Stamp { epoch, count: intent as u32 }) }
     }
 
     pub fn arrived(&self, epoch: u64) -> Option<Intent> {
@@ -99,7 +113,7 @@ impl Greeting {
 pub struct Status {
     /// The last call that the rank owes nothing more to. Apart, so that `state` stays in caches.
     finished_epoch: Line<AtomicU64>,
-    state: AtomicU32,
+    state: AtomicU64,
     reason: Note,
 }
 
@@ -110,24 +124,23 @@ pub enum State {
 }
 
 impl Status {
-    const LEFT: u32 = 1;
-    const GAVE_UP: u32 = 2;
+    const LEFT: u64 = 1;
+    const GAVE_UP: u64 = 2;
 
-    pub fn finish(&self, epoch: u64) {
-        self.finished_epoch.store(epoch, Ordering::Release);
+    pub fn finish(&self, epoch: u64) -> Change<'_> {
+        Change::publish(&[], &self.finished_epoch, epoch)
     }
 
     pub fn has_finished(&self, epoch: u64) -> bool {
         self.finished_epoch.load(Ordering::Acquire) >= epoch
     }
 
-    pub fn leave(&self) {
-        self.state.store(Self::LEFT, Ordering::Release);
+    pub fn leave(&self) -> Change<'_> {
+        Change::publish(&[], &self.state, Self::LEFT)
     }
 
-    pub fn give_up(&self, reason: &str) {
-        self.reason.write(reason);
-        self.state.store(Self::GAVE_UP, Ordering::Release);
+    pub fn give_up(&self, reason: &str) -> Change<'_> {
+        Change::publish(self.reason.write(reason), &self.state, Self::GAVE_UP)
     }
 
     pub fn has_given_up(&self) -> bool {
@@ -145,54 +158,50 @@ impl Status {
 
 /// A short text, published by a release store that follows it. Of a longer one it keeps the
 /// start, and a digest of the rest.
-#[repr(C)]
-pub struct Note {
-    len_bytes: AtomicU64,
-    words: [AtomicU64; NOTE_WORDS],
-}
+#[repr(transparent)]
+pub struct Note([AtomicU64; 1 + NOTE_WORDS]);
 
 impl Note {
     const TEXT_BYTES: usize = (NOTE_WORDS - 1) * 8;
 
-    fn write(&self, text: &str) {
-        self.len_bytes.store(text.len() as u64, Ordering::Relaxed);
-        for (slot, word) in self.words.iter().zip(Self::words_of(text)) {
-            slot.store(word, Ordering::Relaxed);
-        }
+    /// Returns the words that it wrote.
+    fn write(&self, text: &str) -> &[AtomicU64] {
+        let slots = self.0.iter().zip(Self::words_of(text));
+        &self.0[..slots.inspect(|&(slot, word)| slot.store(word, Ordering::Relaxed)).count()]
     }
 
     pub fn equals(&self, text: &str) -> bool {
         let same = |(slot, word): (&AtomicU64, u64)| slot.load(Ordering::Relaxed) == word;
-        self.len_bytes.load(Ordering::Relaxed) == text.len() as u64
-            && self.words.iter().zip(Self::words_of(text)).all(same)
+        self.0.iter().zip(Self::words_of(text)).all(same)
     }
 
     pub fn read(&self) -> String {
-        let words = self.words.iter().map(|slot| slot.load(Ordering::Relaxed));
+        let words = self.0[1..].iter().map(|slot| slot.load(Ordering::Relaxed));
         // The length comes from a peer, so it only ever shortens the read.
-        let len_bytes = self.len_bytes.load(Ordering::Relaxed) as usize;
+        let len_bytes = self.0[0].load(Ordering::Relaxed) as usize;
         let bytes: Vec<_> =
             words.flat_map(u64::to_le_bytes).take(len_bytes.min(Self::TEXT_BYTES)).collect();
         let start = String::from_utf8_lossy(&bytes);
         if len_bytes <= Self::TEXT_BYTES {
             return start.into_owned();
         }
-        format!("{start}... (digest {:x})", self.words[NOTE_WORDS - 1].load(Ordering::Relaxed))
+        format!("{start}... (digest {:x})", self.0[NOTE_WORDS].load(Ordering::Relaxed))
     }
 
+    /// The length, the start and the digest.
     fn words_of(text: &str) -> impl Iterator<Item = u64> {
         let (start, rest) = text.as_bytes().split_at(text.len().min(Self::TEXT_BYTES));
         let word = |chunk: &[u8]| chunk.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte));
         // FNV-1a, which is the same in every build.
         let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         let digest = (!rest.is_empty()).then(|| rest.iter().fold(0xcbf2_9ce4_8422_2325, mix));
-        start.chunks(8).map(word).chain(digest)
+        [text.len() as u64].into_iter().chain(start.chunks(8).map(word)).chain(digest)
     }
 }
 
 #[cfg(test)]
 impl Default for Note {
     fn default() -> Self {
-        Self { len_bytes: AtomicU64::new(0), words: std::array::from_fn(|_| AtomicU64::new(0)) }
+        Self(std::array::from_fn(|_| AtomicU64::new(0)))
     }
 }

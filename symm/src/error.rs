@@ -33,6 +33,14 @@ pub enum Error {
         /// The rank that is gone.
         rank: usize,
     },
+    /// The link to a peer on another host failed, and could not be mended.
+    #[error("rank {rank} died, or the link to it is down ({reason})")]
+    Unreachable {
+        /// The rank that is out of reach.
+        rank: usize,
+        /// The last attempt's error.
+        reason: String,
+    },
     /// A peer that shares no heap with this rank is no longer there.
     #[error("rank {rank} died, or destroyed the group without making this call")]
     Gone {

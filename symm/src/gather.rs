@@ -6,7 +6,7 @@ impl Team {
     /// Makes a call that returns every rank's `mine`, in rank order. The fingerprint must settle
     /// its length, and all of them must fit in a bank.
     pub fn gather(&mut self, fingerprint: &str, mine: &[u8]) -> Result<Vec<u8>> {
-        let (me, peers): (_, Vec<_>) = (self.rank(), self.peers().collect());
+        let (me, peers): (_, Vec<_>) = (self.rank(), self.fabric.peers().collect());
         let mut all = vec![0; self.size() * mine.len()];
         self.call(fingerprint, |call| {
             for &rank in peers.iter().chain([&me]) {

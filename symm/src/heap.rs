@@ -1,13 +1,16 @@
-//! All ranks' heaps, side by side in one anonymous file that vanishes with its last user.
+//! A host's heaps, side by side in one anonymous file that vanishes with its last user.
 
 use std::io;
+use std::mem::offset_of;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::NonNull;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, Mode, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::control::{BANKS, Control, bank_of};
+use crate::Hosts;
+use crate::control::{BANKS, Control, Inbox, bank_of};
 use crate::fork::{self, PrivateFd};
 
 /// The largest page size of the supported hosts.
@@ -34,6 +37,14 @@ impl Layout {
         let heap_bytes = (BANKS * bank_bytes).saturating_add(CONTROL_BYTES);
         Self { ranks, bank_bytes, heap_bytes, file_bytes: heap_bytes.saturating_mul(ranks) }
     }
+
+    /// Where a range of the bank that `epoch` uses lies in a heap.
+    pub fn in_bank(&self, epoch: u64, offset_bytes: usize, len_bytes: usize) -> Range<usize> {
+        let fits = offset_bytes.saturating_add(len_bytes) <= self.bank_bytes;
+        assert!(fits, "{len_bytes} bytes at {offset_bytes} are outside the bank");
+        let start_bytes = CONTROL_BYTES + bank_of(epoch) * self.bank_bytes + offset_bytes;
+        start_bytes..start_bytes + len_bytes
+    }
 }
 
 /// Makes a file, sealed so that nobody can shrink it under a mapping.
@@ -53,10 +64,14 @@ pub fn take_part(file: &PrivateFd, rank: usize, ranks: usize, part_bytes: usize)
     if !sealed || fs::fstat(file)?.st_size as u64 != (ranks * part_bytes) as u64 {
         return Err(io::Error::other("the shared memory does not have the agreed size"));
     }
-    // Running out of memory is an error here, but would be SIGBUS at first touch.
-    for done_bytes in (0..part_bytes).step_by(ALLOCATION_BYTES) {
-        let start_bytes = (rank * part_bytes + done_bytes) as u64;
-        let len_bytes = ALLOCATION_BYTES.min(part_bytes - done_bytes) as u64;
+    allocate(file, rank * part_bytes, part_bytes)
+}
+
+/// Running out of memory is an error here, but would be SIGBUS at first touch.
+fn allocate(file: &PrivateFd, start_bytes: usize, len_bytes: usize) -> io::Result<()> {
+    for done_bytes in (0..len_bytes).step_by(ALLOCATION_BYTES) {
+        let start_bytes = (start_bytes + done_bytes) as u64;
+        let len_bytes = ALLOCATION_BYTES.min(len_bytes - done_bytes) as u64;
         let allocate = || fs::fallocate(file, FallocateFlags::empty(), start_bytes, len_bytes);
         rustix::io::retry_on_intr(allocate)?;
     }
@@ -79,8 +94,12 @@ unsafe impl Sync for Heaps {}
 
 impl Heaps {
     /// Maps the file, and takes possession of `rank`'s heap.
-    pub fn open(file: PrivateFd, layout: Layout, rank: usize) -> io::Result<Self> {
+    pub fn open(file: PrivateFd, layout: Layout, rank: usize, hosts: &Hosts) -> io::Result<Self> {
         take_part(&file, rank, layout.ranks, layout.heap_bytes)?;
+        for remote in (0..layout.ranks).filter(|&other| !hosts.together(rank, other)) {
+            let inbox_bytes = offset_of!(Control, inboxes) + rank * size_of::<Inbox>();
+            allocate(&file, remote * layout.heap_bytes + inbox_bytes, size_of::<Inbox>())?;
+        }
         let (len_bytes, access) = (layout.file_bytes, ProtFlags::READ | ProtFlags::WRITE);
         let (base, hidden) = fork::held_off(|| {
             // SAFETY: a new mapping at an address of the kernel's choice aliases nothing of ours.
@@ -114,10 +133,11 @@ impl Heaps {
         unsafe { self.heap(rank).cast().as_ref() }
     }
 
-    /// The start of the bank that `epoch` uses in `rank`'s heap.
-    pub fn bank(&self, rank: usize, epoch: u64) -> NonNull<u8> {
-        // SAFETY: the banks follow the control words within the heap (rule 1).
-        unsafe { self.heap(rank).add(CONTROL_BYTES + bank_of(epoch) * self.layout.bank_bytes) }
+    /// A range of `rank`'s heap.
+    pub fn bytes(&self, rank: usize, range: Range<usize>) -> *mut [u8] {
+        assert!(range.end <= self.layout.heap_bytes, "{range:?} is outside the heap");
+        let start = self.heap(rank).as_ptr().wrapping_add(range.start);
+        std::ptr::slice_from_raw_parts_mut(start, range.len())
     }
 
     /// Whether `rank`'s process exists. It holds a POSIX lock on byte `rank`, which the kernel
@@ -127,7 +147,7 @@ impl Heaps {
         self.housemates.contains(&rank) || self.lock(libc::F_GETLK, rank).map_or(true, is_held)
     }
 
-    fn heap(&self, rank: usize) -> NonNull<u8> {
+    pub fn heap(&self, rank: usize) -> NonNull<u8> {
         assert!(rank < self.layout.ranks, "rank {rank} is outside the team");
         // SAFETY: the mapping holds `ranks` heaps.
         unsafe { self.base.add(rank * self.layout.heap_bytes) }

@@ -24,18 +24,32 @@
 //!    has connected, and a lock on the heap from then on.
 //! 9. The heap has no name. Its descriptor goes only to the sockets that the ranks published in
 //!    the store, and a forked child keeps neither it, nor those sockets, nor the mapping.
+//!
+//! Between hosts, rule 2's ordering and rule 8's lock give way to these:
+//!
+//! 10. A signal leaves only after the data that it announces is confirmed to have landed, and after
+//!     its own last value is. A rank greets nobody for a call until all of its last has landed.
+//! 11. After a fault, both ends of a link discard all that could still deliver its old traffic.
+//!     Only then is whatever was not confirmed sent again. By rule 10 nobody has read that data,
+//!     and a signal only gets the value that it may already have. A link that cannot be mended
+//!     stands for a death.
+//! 12. An atomic is applied by the rank that owns the word, once for each number that it is sent.
 
-mod atomics;
 mod call;
 mod connect;
 mod control;
 mod error;
+mod fabric;
 mod fork;
 mod gather;
 mod handoff;
 mod heap;
 mod hosts;
+mod mapping;
 mod memory;
+mod network;
+mod one_sided;
+mod reach;
 mod roll;
 mod segment;
 mod signal;
@@ -44,15 +58,17 @@ mod sync;
 mod team;
 mod wait;
 
-pub use atomics::{Update, Word};
 pub use call::Call;
 pub use connect::{Config, Connection, Meeting, Offer, connect, detect_host};
 pub use control::{BANKS, MAX_RANKS, SIGNALS_PER_PEER, bank_of};
 pub use error::{Error, Result};
 pub use fork::Process;
 pub use hosts::Hosts;
+pub use mapping::{Update, Word};
+pub use network::ucx_version;
+pub use one_sided::Receipt;
 pub use roll::Roll;
 pub use segment::Segment;
 pub use store::{MemoryStore, Store};
 pub use team::Team;
-pub use wait::{Awaited, Patience};
+pub use wait::{Awaited, Patience, Retries};

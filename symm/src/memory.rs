@@ -8,6 +8,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Hosts;
+
 /// Memory that several ranks may draw on: the host's, or a cgroup's allowance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pool {
@@ -59,16 +61,18 @@ pub fn pools(root: &Path) -> Vec<Pool> {
 /// rank that draws on a pool that is too small.
 pub fn afford<'a>(
     ranks: impl Iterator<Item = &'a [Pool]>,
+    hosts: &Hosts,
     each_bytes: usize,
     what: &str,
 ) -> Result<(), (usize, String)> {
     let mut users = BTreeMap::<_, Vec<_>>::new();
     for (rank, pools) in ranks.enumerate() {
         for pool in pools {
-            users.entry(pool.cgroup).or_default().push((rank, pool.available_bytes));
+            let users = users.entry((hosts.first(rank), pool.cgroup)).or_default();
+            users.push((rank, pool.available_bytes));
         }
     }
-    users.into_iter().try_for_each(|(cgroup, users)| {
+    users.into_iter().try_for_each(|((_, cgroup), users)| {
         let needed_bytes = (each_bytes as u64).saturating_mul(users.len() as u64);
         let Some(&(rank, available_bytes)) = users.iter().find(|user| user.1 < needed_bytes) else {
             return Ok(());
@@ -149,7 +153,7 @@ mod tests {
     fn a_pool_must_hold_the_heaps_of_the_ranks_that_share_it() {
         let check = |cgroups: [u64; 3]| {
             let pools = cgroups.map(|id| [Pool { cgroup: Some(id), available_bytes: 100 * MIB }]);
-            afford(pools.iter().map(|pools| &pools[..]), 64 << 20, "heaps")
+            afford(pools.iter().map(|pools| &pools[..]), &Hosts::default(), 64 << 20, "heaps")
         };
         assert_eq!(check([7, 8, 9]), Ok(()));
         let (rank, reason) = check([7, 8, 8]).unwrap_err();

@@ -27,7 +27,7 @@ pub struct Roll {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Beacon {
     /// The real host, whatever the settings claim: only there can the port be reached.
-    host: String,
+    pub host: String,
     port: String,
 }
 

@@ -1,44 +1,41 @@
-//! Symmetric memory that users allocate: a part for each rank, in an anonymous file of its own.
+//! Symmetric memory that users allocate: a part for each rank, in an anonymous file on each host.
 //!
-//! Its descriptor travels as the heap's does (rule 9). Each rank unmaps it when it likes, and the
-//! memory goes with the last.
+//! Its descriptor travels as the heap's does (rule 9). Each rank lets go when it likes, and the
+//! memory goes with the last that can reach it.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
-use rustix::mm::{self, MapFlags, ProtFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::fabric::Fabric;
 use crate::fork::PrivateFd;
 use crate::handoff::Port;
-use crate::heap::{self, Heaps, PAGE_BYTES};
+use crate::heap::{self, PAGE_BYTES};
+use crate::mapping::Mapping;
 use crate::memory::{self, Pool};
-use crate::{Error, Patience, Result, Team};
+use crate::network::{Errand, Key};
+use crate::{Error, Hosts, Patience, Result, Team};
 
 /// Room for what a rank tells the others. That of the largest team fits in the smallest bank.
 const ENTRY_BYTES: usize = 4096;
 
-/// One allocation, with every rank's part mapped into this process.
+/// One allocation, with the parts of this host's ranks mapped into this process.
 pub struct Segment {
-    base: NonNull<u8>,
-    /// The size of each part, and the distance between parts.
-    len_bytes: usize,
-    stride_bytes: usize,
+    pub(crate) mapping: Arc<Mapping>,
+    /// The epoch in which it was made.
+    pub(crate) id: u64,
     pub(crate) rank: usize,
-    ranks: usize,
+    hosts: Hosts,
+    /// To every rank's part, once a team on several hosts has shared them.
+    pub(crate) keys: Vec<Arc<Key>>,
     /// The team's, which a segment does not keep alive.
-    pub(crate) heaps: Weak<Heaps>,
+    pub(crate) fabric: Weak<Fabric>,
     pub(crate) patience: Arc<Patience>,
 }
-
-// SAFETY: the mapping belongs to no thread, and is handed out only as atomics or raw pointers.
-unsafe impl Send for Segment {}
-// SAFETY: as above.
-unsafe impl Sync for Segment {}
 
 impl Team {
     /// Allocates `len_bytes` of zeros on every rank, or fails on every rank. The fingerprint must
@@ -49,24 +46,28 @@ impl Team {
         let card = port.as_ref().map(|port| (port.name.clone(), pools));
         let cards: Vec<(String, Vec<Pool>)> = self.share(fingerprint, card)?;
         let port = port.expect("every rank had a card");
-        memory::afford(cards.iter().map(|card| &card.1[..]), stride_bytes, "symmetric tensors")
+        let (hosts, pools) = (self.hosts(), cards.iter().map(|card| &card.1[..]));
+        memory::afford(pools, &hosts, stride_bytes, "symmetric tensors")
             .map_err(|(rank, reason)| Error::Refused { rank, reason })?;
 
+        let dealer = hosts.first(self.rank());
         let deal = || {
             let file = heap::create_file(stride_bytes.saturating_mul(cards.len()))?;
-            for (name, _) in &cards[1..] {
-                port.send(name, file.as_fd())?.ok_or(io::ErrorKind::WouldBlock)?;
+            for rank in hosts.beside(dealer, cards.len()).skip(1) {
+                port.send(&cards[rank].0, file.as_fd())?.ok_or(io::ErrorKind::WouldBlock)?;
             }
             io::Result::Ok(file)
         };
-        let dealt = (self.rank() == 0).then(deal).transpose();
+        let dealt = (self.rank() == dealer).then(deal).transpose();
         self.share(fingerprint, dealt.as_ref().map(drop))?;
 
-        let receive = || port.receive(&cards[0].0)?.ok_or(io::ErrorKind::WouldBlock.into());
+        let receive = || port.receive(&cards[dealer].0)?.ok_or(io::ErrorKind::WouldBlock.into());
         let file = dealt.transpose().unwrap_or_else(receive);
-        let segment = file.and_then(|file| Segment::map(self, &file, len_bytes, stride_bytes));
-        self.share(fingerprint, segment.as_ref().map(drop))?;
-        Ok(segment.expect("every rank's outcome was good"))
+        let made = file.and_then(|file| Segment::map(self, &file, len_bytes, stride_bytes));
+        let keys = self.share(fingerprint, made.as_ref().map(|made| made.1.clone()))?;
+        let (mut segment, _) = made.expect("every rank's outcome was good");
+        segment.keys = keys.into_iter().flatten().map(Arc::new).collect();
+        Ok(segment)
     }
 
     /// Every rank's value, or on all of them the lowest rank's failure.
@@ -87,41 +88,46 @@ impl Team {
 }
 
 impl Segment {
+    /// Also gives the key to this rank's part, if there are other hosts.
     fn map(
         team: &Team,
         file: &PrivateFd,
         len_bytes: usize,
         stride_bytes: usize,
-    ) -> io::Result<Self> {
-        let (rank, ranks) = (team.rank(), team.size());
-        heap::take_part(file, rank, ranks, stride_bytes)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choice aliases nothing of ours.
-        let base = unsafe {
-            mm::mmap(std::ptr::null_mut(), ranks * stride_bytes, access, MapFlags::SHARED, file, 0)
-        }?;
-        let (heaps, patience) = (Arc::downgrade(&team.heaps), Arc::clone(&team.patience));
-        let base = NonNull::new(base.cast()).expect("mapped");
-        Ok(Self { base, len_bytes, stride_bytes, rank, ranks, heaps, patience })
+    ) -> io::Result<(Self, Option<Key>)> {
+        let (rank, id) = (team.rank(), team.epoch);
+        heap::take_part(file, rank, team.size(), stride_bytes)?;
+        let mapping = Arc::new(Mapping::new(file, team.size(), len_bytes, stride_bytes)?);
+        let lent =
+            team.fabric.beyond.as_ref().map(|way| way.network.lend(id, Arc::clone(&mapping)));
+        let key = lent.transpose().map_err(io::Error::other)?;
+        let (fabric, patience) = (Arc::downgrade(&team.fabric), Arc::clone(&team.patience));
+        let (hosts, keys) = (team.hosts(), Vec::new());
+        Ok((Self { mapping, id, rank, hosts, keys, fabric, patience }, key))
     }
 
-    /// The address of `len_bytes` at `offset_bytes` of `rank`'s part, through which a store is a
-    /// put and a load is a get.
+    /// Whether `rank` is on this host.
+    pub fn is_near(&self, rank: usize) -> bool {
+        self.mapping.address(rank, 0, 0).is_ok() && self.hosts.together(self.rank, rank)
+    }
+
+    /// The address of `len_bytes` at `offset_bytes` of the part of `rank` on this host, through
+    /// which a store is a put and a load is a get.
     pub fn address(&self, rank: usize, offset_bytes: usize, len_bytes: usize) -> Result<*mut u8> {
-        if rank >= self.ranks || offset_bytes.saturating_add(len_bytes) > self.len_bytes {
-            return Err(Error::Local(format!(
-                "{len_bytes} bytes at {offset_bytes} on rank {rank} are outside an allocation of \
-                 {} bytes on {} ranks",
-                self.len_bytes, self.ranks
-            )));
-        }
-        Ok(self.base.as_ptr().wrapping_add(rank * self.stride_bytes + offset_bytes))
+        let address = self.mapping.address(rank, offset_bytes, len_bytes)?;
+        let elsewhere = || Error::Local(format!("rank {rank} is on another host"));
+        self.is_near(rank).then_some(address).ok_or_else(elsewhere)
     }
 }
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        // SAFETY: this is our mapping, and its addresses were only good while `self` lived.
-        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.ranks * self.stride_bytes) };
+        let Some(fabric) = self.fabric.upgrade() else { return };
+        let Some(network) = fabric.beyond.as_ref().map(|beyond| &beyond.network) else { return };
+        // If the keys were never shared, the allocation has failed on every rank.
+        network.release(self.id, if self.keys.is_empty() { !0 } else { 1 << self.rank });
+        for rank in fabric.remote_peers() {
+            network.ask(rank, Errand::Release { segment: self.id });
+        }
     }
 }

@@ -24,6 +24,20 @@ impl Stamp {
     }
 }
 
+/// What a writer has just stored, for those who must repeat it on another host.
+pub struct Change<'a> {
+    pub text: &'a [AtomicU64],
+    /// The word that makes the text count.
+    pub flag: &'a AtomicU64,
+}
+
+impl<'a> Change<'a> {
+    pub fn publish(text: &'a [AtomicU64], flag: &'a AtomicU64, value: u64) -> Self {
+        flag.store(value, Ordering::Release);
+        Self { text, flag }
+    }
+}
+
 /// A word that only moves forward, and has one writer (rule 3).
 #[repr(transparent)]
 #[cfg_attr(test, derive(Default))]
@@ -31,8 +45,12 @@ pub struct Signal(AtomicU64);
 
 impl Signal {
     /// Publishes everything that this thread wrote before (rule 2).
-    pub fn set(&self, stamp: Stamp) {
-        self.0.store(stamp.encode(), Ordering::Release);
+    pub fn set(&self, stamp: Stamp) -> Change<'_> {
+        Change::publish(&[], &self.0, stamp.encode())
+    }
+
+    pub fn word(&self) -> &AtomicU64 {
+        &self.0
     }
 
     pub fn reached(&self, stamp: Stamp) -> bool {

@@ -3,15 +3,15 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
-use crate::control::{Control, Inbox, Intent};
-use crate::heap::Heaps;
+use crate::control::{Intent, Status};
+use crate::fabric::Fabric;
+use crate::network::Stream;
 use crate::signal::{RENEWAL_EPOCHS, Stamp};
-use crate::{Call, Error, Patience, Result};
+use crate::{Call, Error, Hosts, Patience, Result};
 
 /// One rank's membership of a team. All ranks make the same calls in the same order.
 pub struct Team {
-    rank: usize,
-    pub(crate) heaps: Arc<Heaps>,
+    pub(crate) fabric: Arc<Fabric>,
     pub(crate) patience: Arc<Patience>,
     /// The number of the latest call, from 1.
     pub(crate) epoch: u64,
@@ -21,24 +21,35 @@ pub struct Team {
 }
 
 impl Team {
-    pub(crate) fn new(rank: usize, heaps: Heaps, patience: Patience) -> Self {
-        let (heaps, patience) = (Arc::new(heaps), Arc::new(patience));
-        Self { rank, heaps, patience, epoch: 0, all_started: true, failure: None }
+    pub(crate) fn new(fabric: Fabric, patience: Patience) -> Self {
+        let (fabric, patience) = (Arc::new(fabric), Arc::new(patience));
+        Self { fabric, patience, epoch: 0, all_started: true, failure: None }
     }
 
     /// This rank.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.fabric.rank
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.heaps.layout.ranks
+        self.fabric.heaps.layout.ranks
+    }
+
+    /// Where they are.
+    pub fn hosts(&self) -> Hosts {
+        self.fabric.hosts
+    }
+
+    /// The rate that the devices of the slowest link between hosts claim. It is the same on every
+    /// rank, and infinite on one host.
+    pub fn link_bytes_per_s(&self) -> f64 {
+        self.fabric.beyond.as_ref().map_or(f64::INFINITY, |beyond| beyond.bytes_per_s)
     }
 
     /// How much of each rank's heap one call may use.
     pub fn bank_bytes(&self) -> usize {
-        self.heaps.layout.bank_bytes
+        self.fabric.heaps.layout.bank_bytes
     }
 
     /// Runs `body` as the team's next call. It succeeds only if every rank gave the same
@@ -55,7 +66,10 @@ impl Team {
         let call = Call::new(self, Some(fingerprint));
         let run = || {
             call.check_abandoned()?;
-            body(&call).and_then(|value| call.agree().map(|()| value))
+            let value = body(&call)?;
+            call.agree()?;
+            self.finish();
+            call.settle().map(|()| value)
         };
         let outcome = catch_unwind(AssertUnwindSafe(run));
         // Every rank finds a conflict for itself, and a rank alone is always in step.
@@ -63,7 +77,8 @@ impl Team {
             |error: &Error| self.size() == 1 || error.is_recoverable() && call.has_conflict();
         match &outcome {
             Ok(Err(error)) if !in_step(error) => self.give_up(error),
-            Ok(_) => self.control(self.rank).status.finish(self.epoch),
+            Ok(Err(_)) => self.finish(),
+            Ok(Ok(_)) => {}
             Err(panic) => self.give_up(&Error::from_panic(&**panic)),
         }
         let result = outcome.unwrap_or_else(|panic| resume_unwind(panic));
@@ -75,7 +90,7 @@ impl Team {
     /// `reason` and the team stays in step. Does not wait for them to arrive.
     pub fn refuse(&mut self, reason: &str) -> Result<()> {
         self.greet(Intent::Refuse, reason)?;
-        self.control(self.rank).status.finish(self.epoch);
+        self.finish();
         Ok(())
     }
 
@@ -86,55 +101,49 @@ impl Team {
 
     /// Makes every later call fail, here and on the other ranks, with `error` as the cause (rule 8).
     pub fn give_up(&mut self, error: &Error) {
-        if self.failure.is_none() && !self.heaps.is_forked() {
-            self.control(self.rank).status.give_up(&error.to_string());
+        if self.failure.is_none() && !self.fabric.heaps.is_forked() {
+            self.fabric.declare(Stream::Urgent, |status| status.give_up(&error.to_string()));
             self.failure = Some(error.clone());
         }
     }
 
     fn greet(&mut self, intent: Intent, text: &str) -> Result<()> {
-        if self.heaps.is_forked() {
+        if self.fabric.heaps.is_forked() {
             return Err(Error::Forked);
         }
         if let Some(failure) = &self.failure {
             return Err(Error::Broken(Box::new(failure.clone())));
         }
         if !self.all_started {
-            // The last call failed early, and rule 6 still holds.
-            Call::new(self, None).agree().inspect_err(|error| self.give_up(error))?;
+            // The last call failed early, and rules 6 and 10 still hold.
+            let call = Call::new(self, None);
+            call.agree().and_then(|()| call.settle()).inspect_err(|error| self.give_up(error))?;
         }
         self.epoch += 1;
         self.all_started = false;
-        for peer in self.peers() {
-            let inbox = self.inbox(self.rank, peer);
+        for peer in self.fabric.peers() {
+            let inbox = self.fabric.inbox(self.rank(), peer);
             if self.epoch.is_multiple_of(RENEWAL_EPOCHS) {
                 let now = Stamp { epoch: self.epoch, count: 0 };
-                inbox.signals.iter().for_each(|signal| signal.set(now));
+                for signal in &inbox.signals {
+                    self.fabric.publish(peer, Stream::Urgent, signal.set(now));
+                }
             }
-            inbox.greeting(self.epoch).send(self.epoch, intent, text);
-            self.control(peer).doorbell.ring();
+            let greeting = inbox.greeting(self.epoch).send(self.epoch, intent, text);
+            self.fabric.publish(peer, Stream::Greeting, greeting);
         }
         Ok(())
     }
 
-    /// The other ranks, starting with the next.
-    pub(crate) fn peers(&self) -> impl Iterator<Item = usize> + use<> {
-        (self.rank + 1..self.size()).chain(0..self.rank)
-    }
-
-    pub(crate) fn control(&self, rank: usize) -> &Control {
-        self.heaps.control(rank)
-    }
-
-    pub(crate) fn inbox(&self, writer: usize, reader: usize) -> &Inbox {
-        &self.control(reader).inboxes[writer]
+    fn finish(&self) {
+        self.fabric.declare(Stream::Last, |status| status.finish(self.epoch));
     }
 }
 
 impl Drop for Team {
     fn drop(&mut self) {
-        if self.failure.is_none() && !self.heaps.is_forked() {
-            self.control(self.rank).status.leave();
+        if self.failure.is_none() && !self.fabric.heaps.is_forked() {
+            self.fabric.declare(Stream::Last, Status::leave);
         }
     }
 }

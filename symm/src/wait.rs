@@ -21,12 +21,29 @@ pub struct Patience {
     pub timeout: Duration,
     /// Polled during long waits and long calls, on the thread that made the call.
     pub interrupted: Box<dyn Fn() -> bool + Send + Sync>,
+    /// How long to persist with a peer on another host whose link has failed.
+    pub retries: Retries,
+}
+
+/// The attempts to reconnect that follow the first, which is made at once.
+#[derive(Clone, Copy, Debug)]
+pub struct Retries {
+    /// How many there are. With none, not even the first is made.
+    pub count: u32,
+    /// The pause before each.
+    pub interval: Duration,
+}
+
+impl Default for Retries {
+    fn default() -> Self {
+        Self { count: 1, interval: Duration::from_secs(1) }
+    }
 }
 
 impl Patience {
     /// Waits that only `timeout` cuts short.
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, interrupted: Box::new(|| false) }
+        Self { timeout, interrupted: Box::new(|| false), retries: Retries::default() }
     }
 }
 

@@ -227,14 +227,21 @@ fn workspaces_must_be_equal_and_affordable() {
 }
 
 #[test]
-fn ranks_on_different_hosts_stay_apart() {
+fn ranks_on_different_hosts_use_ucx_or_else_stay_apart() {
     let adjust =
-        |config: &mut Config| config.offer.as_mut().unwrap().host = config.rank.to_string();
-    for connection in connect(2, adjust) {
-        assert!(
-            matches!(connection, Ok(Connection::Apart(why)) if why.contains("different hosts"))
-        );
-    }
+        |config: &mut Config| config.offer.as_mut().unwrap().host = (config.rank / 2).to_string();
+    each(connect(3, adjust), |connection| match (connection.unwrap(), shmem_symm::ucx_version()) {
+        (Connection::Team(mut team), Ok(_)) => {
+            assert_eq!(team.hosts(), shmem_symm::Hosts::new([0, 0, 1]));
+            // Past the wrap-around, and a renewal.
+            for round in 0..1100_usize {
+                let all = team.gather("gather()", &[(round + team.rank()) as u8]).unwrap();
+                assert_eq!(all, [0, 1, 2].map(|rank| (round + rank) as u8));
+            }
+        }
+        (Connection::Apart(why), Err(reason)) => assert!(why.ends_with(&reason), "{why}"),
+        _ => panic!("the verdict does not match whether there is a UCX"),
+    });
 }
 
 #[test]

@@ -286,6 +286,7 @@ impl Group {
         let patience = Patience {
             timeout: self.python.set_timeout(timeout)?,
             interrupted: Box::new(move || interrupt::poll() || doom.get().is_some()),
+            retries: settings.as_ref().map(|settings| settings.retries).unwrap_or_default(),
         };
         #[cfg(feature = "ascend")]
         if let Some(device) = npu {

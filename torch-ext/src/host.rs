@@ -49,6 +49,10 @@ impl Engine for Torch {
 fn blobs(tile: &mut Tile<'_>) -> Option<([Blob; 4], i32)> {
     let dtype =
         [DType::BF16, DType::F16, DType::F32].into_iter().find(|t| t.elem == tile.a.elem())?;
+    // oneDNN pads an odd depth in a way that turns an infinity in the last column into NaN.
+    if dtype.elem == Elem::BF16 && tile.a.cols().len() % 2 == 1 {
+        return None;
+    }
     let level = |axis: Axis<'_>| match axis {
         Axis::Strided { len: len @ 1.., stride_elems } => Some((len as i64, stride_elems as i64)),
         _ => None,

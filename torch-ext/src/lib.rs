@@ -26,7 +26,7 @@ mod _native {
     use crate::operators::OPERATORS;
     use crate::python::PythonGroup;
     #[pymodule_export]
-    use crate::segments::{Segment, barrier, quiet};
+    use crate::segments::{Receipt, Segment, barrier, quiet};
     #[pymodule_export]
     use crate::tools::explain;
     use crate::{dispatch, groups, interrupt, stopwatch, tensors};

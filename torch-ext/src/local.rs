@@ -39,7 +39,8 @@ pub fn run(call: &Call) -> Result<()> {
 fn connect() -> Result<Group> {
     let settings = Settings::from_env()?;
     let offer = Ok(Offer { workspace_bytes: WORKSPACE_BYTES, declined: None, ..settings.offer() });
-    let patience = Patience { timeout: Duration::MAX, interrupted: Box::new(interrupt::poll) };
+    let patience =
+        Patience { interrupted: Box::new(interrupt::poll), ..Patience::new(Duration::MAX) };
     let config = Config { rank: 0, size: 1, offer, patience };
     match shmem_symm::connect(&MemoryStore::default(), config)? {
         Connection::Team(team) => Ok(Group::new(team, settings)),

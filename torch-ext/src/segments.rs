@@ -2,6 +2,7 @@
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 use shmem_symm::{Update, Word};
 
 use crate::dispatch::{Result, message};
@@ -11,6 +12,17 @@ use crate::interrupt;
 /// A symmetric allocation, which is unmapped with this object.
 #[pyclass(frozen, module = "shmem_ops._native")]
 pub struct Segment(shmem_symm::Segment);
+
+/// A put to another host that may be under way.
+#[pyclass(frozen, module = "shmem_ops._native")]
+pub struct Receipt(shmem_symm::Receipt);
+
+#[pymethods]
+impl Receipt {
+    fn wait(&self, py: Python<'_>, function: &str) -> PyResult<()> {
+        waiting(py, function, || Ok(self.0.wait().map(drop)?))
+    }
+}
 
 #[pymethods]
 impl Segment {
@@ -23,15 +35,37 @@ impl Segment {
                 Link::Npu(_) => unreachable!("this is the link between CPUs"),
                 Link::Apart { python, reason } => {
                     python.agree(Ok(fingerprint))?;
-                    Err(format!("the group must share memory, but does not: {reason}").into())
+                    Err(format!("the ranks cannot reach each other's memory: {reason}").into())
                 }
             })
         })
     }
 
-    /// Where `rank`'s part starts.
-    fn address(&self, rank: usize) -> PyResult<usize> {
-        raising("empty", self.0.address(rank, 0, 0)).map(|address| address as usize)
+    /// Where `rank`'s part starts, if it is on this host.
+    fn address(&self, rank: usize) -> Option<usize> {
+        self.0.address(rank, 0, 0).ok().map(|address| address as usize)
+    }
+
+    /// Starts to write equal runs of `data` on another host.
+    fn put(
+        &self,
+        function: &str,
+        rank: usize,
+        offsets_bytes: Vec<usize>,
+        data: &[u8],
+    ) -> PyResult<Receipt> {
+        raising(function, self.0.put(rank, offsets_bytes, data.into())).map(Receipt)
+    }
+
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        rank: usize,
+        offsets_bytes: Vec<usize>,
+        len_bytes: usize,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        let receipt = raising("get", self.0.get(rank, offsets_bytes, len_bytes))?;
+        waiting(py, "get", || Ok(receipt.wait()?)).map(|bytes| PyBytes::new(py, bytes))
     }
 
     fn wake(&self, function: &str, rank: usize) -> PyResult<()> {
@@ -41,6 +75,7 @@ impl Segment {
     /// `word` is an offset and a size, in bytes.
     fn update(
         &self,
+        py: Python<'_>,
         function: &str,
         rank: usize,
         word: (usize, usize),
@@ -54,7 +89,11 @@ impl Segment {
             ("compare_swap", &[old, new]) => Update::CompareSwap(old, new),
             _ => return raising(function, Err(format!("there is no update {op}{values:?}"))),
         };
-        raising(function, self.0.update(rank, word_at(word), update))
+        let update = || self.0.update(rank, word_at(word), update);
+        match self.0.is_near(rank) {
+            true => raising(function, update()),
+            false => waiting(py, function, || Ok(update()?)),
+        }
     }
 
     /// `accepted` says whether a word that is below, at and above `value` ends the wait.
@@ -84,7 +123,7 @@ pub fn barrier(py: Python<'_>, group: &str) -> PyResult<()> {
     })
 }
 
-/// Completes this thread's earlier puts, which over shared memory also orders them.
+/// Completes this thread's earlier puts on this host, which also orders them.
 #[pyfunction]
 pub fn quiet(py: Python<'_>, function: &str, group: &str) -> PyResult<()> {
     std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);

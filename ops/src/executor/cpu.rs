@@ -13,11 +13,11 @@ use shmem_symm::{Awaited, Call, Error, Result};
 use smallvec::SmallVec;
 
 use super::memory::Memory;
-use crate::Plan;
 use crate::layout::View;
 use crate::plan::{Core, Event, Flag, Step};
 use crate::problem::PerOperand;
 use crate::trace::Steps;
+use crate::{Buffer, Plan, Region};
 
 /// The caller's thread pool.
 pub trait Threads {
@@ -150,8 +150,8 @@ impl Run<'_> {
             multiplied |= multiplies;
             let index = state.next_step.load(Ordering::Relaxed);
             match self.trace {
-                None => self.execute(step),
-                Some(trace) => trace.time(lane, index, || self.execute(step)),
+                None => self.execute(lane, step),
+                Some(trace) => trace.time(lane, index, || self.execute(lane, step)),
             }
             state.next_step.store(index + 1, Ordering::Relaxed);
             if step.writes().is_some() && self.fail_on(self.memory.link.look_around()) {
@@ -163,17 +163,25 @@ impl Run<'_> {
         true
     }
 
-    fn execute(&self, step: &Step) {
+    fn execute(&self, lane: usize, step: &Step) {
         match *step {
             Step::Wait(_) => {}
             Step::Signal(Event { flag: Flag::Peer { rank, signal }, count }) => {
-                self.memory.link.signal(rank, signal, count);
+                self.memory.link.signal_from(lane, rank, signal, count);
             }
             Step::Signal(Event { flag: Flag::Lane(lane), count }) => {
                 self.lanes[lane].count.store(count, Ordering::Release);
                 self.wake_workers();
             }
             Step::Signal(Event { flag: Flag::Partners, .. }) => panic!("a CPU has no such flag"),
+            Step::Copy { src, dst: dst @ Region { buffer: Buffer::Heap(stage), .. } }
+                if !self.memory.link.is_near(stage.rank) =>
+            {
+                let bytes = |end: Region| end.in_heap().expect("both ends are in heaps").1;
+                let (source, target) = (bytes(src), bytes(dst));
+                // SAFETY: the plan's signals order it as the verifier has it (rules 2, 4 and 10).
+                unsafe { self.memory.link.send(lane, source.iter(), stage.rank, target.start) };
+            }
             _ => self.compute(step),
         }
     }

@@ -31,8 +31,8 @@ pub enum Error {
     /// Something went wrong between the ranks.
     #[error(transparent)]
     Team(#[from] shmem_symm::Error),
-    /// The ranks cannot share memory, for this reason.
-    #[error("the ranks must share memory, but do not: {0}")]
+    /// The ranks cannot reach each other's memory, for this reason.
+    #[error("the ranks cannot reach each other's memory: {0}")]
     Apart(String),
 }
 
@@ -48,7 +48,8 @@ impl Group {
         let settings = Settings::from_env();
         let own_timeout = settings.as_ref().ok().and_then(|settings| settings.timeout);
         let offer = settings.as_ref().map(Settings::offer).map_err(Clone::clone);
-        let patience = Patience::new(own_timeout.unwrap_or(timeout));
+        let retries = settings.as_ref().map(|settings| settings.retries).unwrap_or_default();
+        let patience = Patience { retries, ..Patience::new(own_timeout.unwrap_or(timeout)) };
         match shmem_symm::connect(store, Config { rank, size, offer, patience })? {
             Connection::Apart(reason) => Err(Error::Apart(reason)),
             Connection::Team(team) => {

@@ -6,6 +6,7 @@ that group, names the same elements on that rank. Only `empty` and `barrier` are
 
 import ctypes
 import math
+import numbers
 import operator
 import weakref
 from collections.abc import Collection, Sequence
@@ -14,7 +15,7 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
-from shmem_ops import _native
+from shmem_ops import _native, _remote
 from shmem_ops._groups import GroupLike, name_of, resolve
 
 __all__ = [
@@ -36,6 +37,7 @@ _COMPARISONS = {
     cmp: [getattr(operator, cmp)(sign, 0) for sign in (-1, 0, 1)]
     for cmp in ("eq", "ne", "gt", "ge", "lt", "le")
 }
+_QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
 class _Allocation:
@@ -45,13 +47,16 @@ class _Allocation:
         self.segment = _native.Segment(group, fingerprint, len_bytes)
         self.len_bytes, members = len_bytes, resolve(group)
         self.group, self.rank = members.name, members.rank
-        self.parts = [self.part(pe, self.segment).untyped_storage() for pe in range(members.size)]
+        self.parts = [self.part(pe, self.segment) for pe in range(members.size)]
 
-    def part(self, pe: int, owner: object) -> Tensor:
-        """The bytes of ``pe``, as a tensor that keeps ``owner`` alive."""
-        buffer: Any = (ctypes.c_byte * self.len_bytes).from_address(self.segment.address(pe))
+    def part(self, pe: int, owner: object) -> torch.UntypedStorage | None:
+        """The bytes of ``pe`` if it is on this host, as a storage that keeps ``owner`` alive."""
+        address = self.segment.address(pe)
+        if address is None:
+            return None
+        buffer: Any = (ctypes.c_byte * self.len_bytes).from_address(address)
         buffer.owner = owner
-        return torch.frombuffer(buffer, dtype=torch.uint8)
+        return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
 # By the address of this rank's part.
@@ -65,13 +70,16 @@ def empty(shape: int | Sequence[int], dtype: torch.dtype, group: GroupLike = Non
     """
     name = name_of("symm.empty", group)
     try:
+        if dtype in _QUANTISED:
+            raise TypeError
         form = torch.empty(shape, dtype=dtype, device="meta")
     except (RuntimeError, TypeError, ValueError):
-        reason = f"shape and dtype are {shape!r} and {dtype!r}, but must be those of a tensor"
+        reason = f"shape and dtype are {shape!r} and {dtype!r}, but must be those of a plain tensor"
         raise RuntimeError(_native.refuse("symm.empty", name, reason)) from None
     fingerprint = f"symm.empty({list(form.shape)}, {form.dtype})"
     allocation = _Allocation(name, fingerprint, max(1, math.prod(form.shape)) * form.itemsize)
-    storage = allocation.part(allocation.rank, allocation).untyped_storage()
+    storage = allocation.part(allocation.rank, allocation)
+    assert storage is not None
     _allocations[storage.data_ptr()] = allocation
     return _laid_out_like(form, storage)
 
@@ -81,7 +89,7 @@ def put(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
 
     With ``non_blocking=True``, leave ``src`` alone until `quiet`.
     """
-    _put("put", dst, src, pe)
+    _put("put", dst, src, pe, non_blocking)
 
 
 def get(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
@@ -90,8 +98,8 @@ def get(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
     With ``non_blocking=True``, leave ``dst`` alone until `quiet`.
     """
     _check_local("get", "dst", dst, src)
-    remote, _ = _remote("get", "src", src, pe)
-    dst.detach().copy_(remote)
+    theirs, allocation = _view_on("get", "src", src, pe)
+    dst.detach().copy_(_remote.get(allocation.segment, src, pe) if theirs is None else theirs)
 
 
 def put_signal(
@@ -103,7 +111,8 @@ def put_signal(
     _check_rank("put_signal", allocation, pe)
     if _allocation_of("put_signal", "dst", dst).group != allocation.group:
         _refuse("put_signal", "signal", "of another group", "of dst's, so that pe is one process")
-    _put("put_signal", dst, src, pe)
+    # The signal waits for the data.
+    _put("put_signal", dst, src, pe, non_blocking=True)
     allocation.segment.update("put_signal", pe, word, op, [value])
 
 
@@ -140,24 +149,38 @@ def compare_swap(target: Tensor, expected: int, value: int, pe: int) -> int:
 
 def fence(group: GroupLike = None) -> None:
     """Makes this thread's earlier puts to each rank arrive before its later ones."""
-    _native.quiet("fence", name_of("symm.fence", group))
+    _native.quiet("fence", _settle("fence", group))
 
 
 def quiet(group: GroupLike = None) -> None:
     """Returns once this thread's puts and gets are complete."""
-    _native.quiet("quiet", name_of("symm.quiet", group))
+    _native.quiet("quiet", _settle("quiet", group))
 
 
 def barrier(group: GroupLike = None) -> None:
     """Returns once every rank has arrived, with all their earlier puts complete."""
-    _native.barrier(name_of("symm.barrier", group))
+    _native.barrier(_settle("barrier", group))
 
 
-def _put(function: str, dst: Tensor, src: Tensor, pe: int) -> None:
+def _settle(function: str, group: GroupLike) -> str:
+    """Completes this thread's puts to other hosts, and returns the group's name."""
+    name = name_of(f"symm.{function}", group)
+    if not _remote.is_settled():
+        _remote.settle(function, resolve(name).name)
+    return name
+
+
+def _put(function: str, dst: Tensor, src: Tensor, pe: int, non_blocking: bool) -> None:
     _check_local(function, "src", src, dst)
-    remote, allocation = _remote(function, "dst", dst, pe)
-    remote.copy_(src.detach())
-    allocation.segment.wake(function, pe)
+    theirs, allocation = _view_on(function, "dst", dst, pe)
+    if theirs is not None:
+        theirs.copy_(src.detach())
+        allocation.segment.wake(function, pe)
+    elif non_blocking:
+        receipt = _remote.put(function, allocation.segment, dst, src, pe)
+        _remote.defer(function, allocation.group, receipt)
+    else:
+        _remote.put(function, allocation.segment, dst, src, pe).wait(function)
 
 
 def _update(function: str, name: str, x: Tensor, pe: int, op: str, **values: int) -> int:
@@ -166,15 +189,16 @@ def _update(function: str, name: str, x: Tensor, pe: int, op: str, **values: int
     return allocation.segment.update(function, pe, word, op, list(values.values()))
 
 
-def _remote(function: str, name: str, x: Tensor, pe: int) -> tuple[Tensor, _Allocation]:
-    """The elements on ``pe`` that ``x`` names."""
+def _view_on(function: str, name: str, x: Tensor, pe: int) -> tuple[Tensor | None, _Allocation]:
+    """The elements on ``pe`` that ``x`` names, unless they are on another host."""
     allocation = _allocation_of(function, name, x)
     _check_rank(function, allocation, pe)
     allocation.segment.wake(function, allocation.rank)
     # Our own stays in its storage, so that torch notices if it overlaps the other operand.
-    return x.detach() if pe == allocation.rank else _laid_out_like(
-        x, allocation.parts[pe]
-    ), allocation
+    if pe == allocation.rank or x.numel() == 0:
+        return x.detach(), allocation
+    part = allocation.parts[pe]
+    return None if part is None else _laid_out_like(x, part), allocation
 
 
 def _laid_out_like(x: Tensor, storage: torch.UntypedStorage) -> Tensor:
@@ -191,7 +215,7 @@ def _word(
         _refuse(function, name, _form(x), "one element of int32 or int64")
     limit = 1 << (8 * x.itemsize - 1)
     for label, value in values.items():
-        if not isinstance(value, int) or not -limit <= value < limit:
+        if not isinstance(value, numbers.Integral) or not -limit <= int(value) < limit:
             _refuse(function, label, repr(value), f"an integer that fits in {x.dtype}")
     return allocation, (int(x.storage_offset()) * x.itemsize, x.itemsize)
 
@@ -220,12 +244,12 @@ def _check_on_cpu(function: str, name: str, x: object) -> None:
 
 def _check_rank(function: str, allocation: _Allocation, pe: int) -> None:
     ranks = len(allocation.parts)
-    if not isinstance(pe, int) or not 0 <= pe < ranks:
+    if not isinstance(pe, numbers.Integral) or not 0 <= int(pe) < ranks:
         _refuse(function, "pe", repr(pe), f"a rank of the tensor's group, in 0..={ranks - 1}")
 
 
 def _check_choice(function: str, name: str, given: str, choices: Collection[str]) -> None:
-    if given not in choices:
+    if not isinstance(given, str) or given not in choices:
         _refuse(function, name, repr(given), f"one of {', '.join(map(repr, choices))}")
 
 

@@ -1,0 +1,53 @@
+//! Generates bindings to UCX if its headers are there. Without them, teams stay on one host.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+const FUNCTIONS: &str = "ucp_(config_(read|modify|release)|init_version|cleanup|get_version_string\
+    |mem_(map|unmap)|rkey_(pack|buffer_release|destroy)|request_(check_status|free)\
+    |worker_(create|destroy|progress|arm|get_efd|get_address|release_address)\
+    |ep_(create|close_nbx|flush_nbx|rkey_unpack|evaluate_perf)|(put|get|tag_send|tag_msg_recv)_nbx|tag_probe_nb)\
+    |ucs_(status_string|global_opts_set_value)";
+const FLAGS: &str = "ucp_(feature|params_field|worker_params_field|mem_map_params_field\
+    |ep_params_field|ep_close_flags_t|op_attr_t|ep_perf_(param|attr)_field)";
+
+fn main() {
+    println!("cargo::rustc-check-cfg=cfg(ucx)");
+    println!("cargo::rerun-if-env-changed=UCX_HOME_PATH");
+    println!("cargo::rerun-if-env-changed=LIBCLANG_PATH");
+    let home = std::env::var_os("UCX_HOME_PATH").filter(|home| !home.is_empty());
+    let homes = home.map_or(vec!["/usr/local".into(), "/usr".into()], |home| vec![home]);
+    let mut includes = homes.into_iter().map(|home| PathBuf::from(home).join("include"));
+    let Some(include) = includes.find(|include| include.join("ucp/api/ucp.h").exists()) else {
+        return;
+    };
+    println!("cargo::rerun-if-changed={}", include.join("ucp").display());
+    // bindgen panics if there is no libclang.
+    match std::panic::catch_unwind(|| generate(include)) {
+        Ok(()) => println!("cargo::rustc-cfg=ucx"),
+        Err(_) => println!("cargo::warning=building without UCX, as bindgen or libclang failed"),
+    }
+}
+
+fn generate(include: PathBuf) {
+    // A libclang from a Python package comes without stddef.h, so borrow the C compiler's.
+    let compiler = Command::new("cc").arg("-print-file-name=include").output().expect("cc runs");
+    let builtins = String::from_utf8_lossy(&compiler.stdout).trim().to_owned();
+    let out_dir = PathBuf::from(std::env::var_os("OUT_DIR").expect("Cargo sets it"));
+    bindgen::builder()
+        .header_contents("ucx.h", "#include <ucp/api/ucp.h>\n#include <ucs/config/global_opts.h>")
+        .clang_args([format!("-I{}", include.display()), format!("-idirafter{builtins}")])
+        .allowlist_function(FUNCTIONS)
+        .allowlist_type(FLAGS)
+        .prepend_enum_name(false)
+        .generate_comments(false)
+        .layout_tests(false)
+        .derive_default(true)
+        .dynamic_library_name("Functions")
+        .dynamic_link_require_all(true)
+        .wrap_unsafe_ops(true)
+        .generate()
+        .expect("UCX's headers are plain C")
+        .write_to_file(out_dir.join("ucx.rs"))
+        .expect("OUT_DIR is writable");
+}

@@ -1,0 +1,241 @@
+//! One-sided transfers to ranks on other hosts, over UCX.
+//!
+//! A rank's threads only queue transfers. A thread of the network's own starts them, drives the
+//! peers' transfers into this rank's memory, and mends connections.
+
+#![cfg_attr(not(ucx), allow(dead_code, reason = "nothing can start a network"))]
+
+#[cfg(ucx)]
+mod driver;
+#[cfg(ucx)]
+mod errands;
+#[cfg(ucx)]
+mod link;
+#[cfg(ucx)]
+mod mailbox;
+#[cfg(ucx)]
+mod sockets;
+mod transfer;
+#[cfg(ucx)]
+mod ucx;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::thread::JoinHandle;
+
+use rustix::event::{EventfdFlags, eventfd};
+use serde::{Deserialize, Serialize};
+pub use transfer::{Action, Key, Reply, Stream, Transfer};
+
+use crate::fork::PrivateFd;
+use crate::heap::Heaps;
+use crate::mapping::Mapping;
+use crate::{Error, Hosts, Retries, Update, Word};
+
+const STOPPED: &str = "the network's thread has stopped";
+
+/// The version and the file of the UCX that teams on several hosts use, or why there is none.
+pub fn ucx_version() -> Result<String, String> {
+    #[cfg(ucx)]
+    return ucx::version();
+    #[cfg(not(ucx))]
+    Err("shmem-ops was built without UCX's headers".into())
+}
+
+pub struct Setup {
+    pub rank: usize,
+    pub heaps: Arc<Heaps>,
+    pub hosts: Hosts,
+    pub retries: Retries,
+    /// The network devices to use, if not all.
+    pub devices: Option<String>,
+    /// Whether an adapter may write to memory without waking anybody.
+    pub has_rdma: bool,
+}
+
+/// What a rank tells its peers on other hosts.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Contact {
+    lobby: Vec<u8>,
+    pub heap: Arc<Key>,
+    mailbox: Arc<Key>,
+}
+
+/// A link's state. One that is being mended is still up.
+#[derive(Clone, PartialEq)]
+pub enum Health {
+    Connecting,
+    Up { bytes_per_s: f64 },
+    Lost(String),
+}
+
+/// What a peer is asked to do exactly once, after all earlier transfers to it.
+#[derive(Serialize, Deserialize)]
+pub enum Errand {
+    Update { segment: u64, word: Word, update: Update },
+    Release { segment: u64 },
+}
+
+enum Command {
+    Meet(Vec<(usize, Contact)>),
+    Transfer(Transfer),
+    Signal { rank: usize, stream: Stream, index: usize, value: u64 },
+    Errand(usize, Errand, Reply),
+    Lend(u64, Arc<Mapping>, Sender<Result<Key, String>>),
+    Release(u64, u64),
+    Stop,
+}
+
+/// What the thread and its callers both see, by rank.
+struct Shared {
+    commands: Sender<Command>,
+    /// Wakes the thread.
+    bell: PrivateFd,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    health: Vec<Mutex<Health>>,
+    unconfirmed: Vec<AtomicUsize>,
+}
+
+/// A rank's links to other hosts.
+pub struct Network(Arc<Shared>);
+
+impl Network {
+    pub fn start(setup: Setup) -> Result<(Self, Contact), String> {
+        let ((commands, inbox), (answer, answers)) = (mpsc::channel(), mpsc::channel());
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        let ranks = 0..setup.heaps.layout.ranks;
+        let network = Self(Arc::new(Shared {
+            commands,
+            bell: PrivateFd::open(|| Ok(eventfd(0, flags)?)).map_err(|error| error.to_string())?,
+            thread: Mutex::default(),
+            health: ranks.clone().map(|_| Mutex::new(Health::Connecting)).collect(),
+            unconfirmed: ranks.map(|_| AtomicUsize::new(0)).collect(),
+        }));
+        let shared = Arc::clone(&network.0);
+        let serve = move || {
+            let serve = || drive(setup, Arc::clone(&shared), &inbox, &answer);
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(serve));
+            let reason = outcome.err().map(|panic| Error::from_panic(&*panic).to_string());
+            let lost = Health::Lost(reason.unwrap_or(STOPPED.into()));
+            (0..shared.health.len()).for_each(|rank| shared.report(rank, &lost));
+        };
+        let thread = std::thread::Builder::new().name("shmem-ops-net".into()).spawn(serve);
+        *lock(&network.0.thread) = Some(thread.map_err(|error| error.to_string())?);
+        let contact = answers.recv().or(Err(STOPPED))??;
+        stop_at_exit(&network.0);
+        Ok((network, contact))
+    }
+
+    /// Starts to connect to all the peers on other hosts.
+    pub fn meet(&self, contacts: Vec<(usize, Contact)>) {
+        self.0.command(Command::Meet(contacts));
+    }
+
+    pub fn submit(&self, transfer: Transfer) {
+        self.0.unconfirmed[transfer.rank].fetch_add(1, Ordering::Relaxed);
+        self.0.command(Command::Transfer(transfer));
+    }
+
+    /// Sets that one of the flags of our inbox on `rank`, after the stream's puts to its host.
+    pub fn signal(&self, rank: usize, stream: Stream, index: usize, value: u64) {
+        self.0.unconfirmed[rank].fetch_add(1, Ordering::Relaxed);
+        self.0.command(Command::Signal { rank, stream, index, value });
+    }
+
+    pub fn ask(&self, rank: usize, errand: Errand) -> Reply {
+        let reply = Reply::default();
+        self.0.command(Command::Errand(rank, errand, Arc::clone(&reply)));
+        reply
+    }
+
+    /// Opens this rank's part of a segment to its peers, until they and it have released it.
+    pub fn lend(&self, segment: u64, mapping: Arc<Mapping>) -> Result<Key, String> {
+        let (answer, answers) = mpsc::channel();
+        self.0.command(Command::Lend(segment, mapping, answer));
+        answers.recv().or(Err(STOPPED))?
+    }
+
+    /// Says that the ranks with a bit in `ranks` will not touch this rank's part of a segment.
+    pub fn release(&self, segment: u64, ranks: u64) {
+        self.0.command(Command::Release(segment, ranks));
+    }
+
+    pub fn health(&self, rank: usize) -> Health {
+        lock(&self.0.health[rank]).clone()
+    }
+
+    /// Whether every transfer to `rank` has landed.
+    pub fn is_settled(&self, rank: usize) -> bool {
+        self.0.is_settled(rank)
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+impl Shared {
+    fn command(&self, command: Command) {
+        // A forked child has no thread. If the parent's has stopped, every link shows as lost.
+        if self.bell.owner.is_current() && self.commands.send(command).is_ok() {
+            let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+        }
+    }
+
+    fn is_settled(&self, rank: usize) -> bool {
+        self.unconfirmed[rank].load(Ordering::Acquire) == 0
+    }
+
+    fn report(&self, rank: usize, health: &Health) {
+        lock(&self.health[rank]).clone_from(health);
+    }
+
+    fn stop(&self) {
+        if self.bell.owner.is_current() {
+            self.command(Command::Stop);
+            let _ = lock(&self.thread).take().map(JoinHandle::join);
+        }
+    }
+}
+
+#[cfg_attr(not(ucx), expect(unused_variables))]
+fn drive(
+    setup: Setup,
+    shared: Arc<Shared>,
+    commands: &Receiver<Command>,
+    answer: &Sender<Result<Contact, String>>,
+) {
+    #[cfg(not(ucx))]
+    let _ = answer.send(Err(ucx_version().unwrap_err()));
+    #[cfg(ucx)]
+    match driver::Driver::new(setup, shared) {
+        Ok(driver) => {
+            let _ = answer.send(Ok(driver.contact()));
+            driver.run(commands);
+        }
+        Err(reason) => _ = answer.send(Err(reason)),
+    }
+}
+
+/// A thread that is still in UCX when the process exits would race with UCX's own clean-up.
+fn stop_at_exit(shared: &Arc<Shared>) {
+    static RUNNING: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+    static HANDLER: Once = Once::new();
+    extern "C" fn stop_all() {
+        // In a forked child the lock may be held for ever.
+        let Ok(running) = RUNNING.try_lock() else { return };
+        running.iter().filter_map(Weak::upgrade).for_each(|shared| shared.stop());
+    }
+    // SAFETY: the handler lives as long as the library.
+    HANDLER.call_once(|| _ = unsafe { libc::atexit(stop_all) });
+    let mut running = lock(&RUNNING);
+    running.retain(|shared| shared.strong_count() > 0);
+    running.push(Arc::downgrade(shared));
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

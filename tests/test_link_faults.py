@@ -1,0 +1,136 @@
+"""A link between hosts is reset, cut or loses its far end."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import lab
+import shmem_ops
+import soak
+from faults import Moment, assert_broken, good_call, holdings, raises_soon
+from lab import Loopback
+from shmem_ops import symm
+from test_hosts import namespaces, on_hosts
+
+
+def test_resets_at_random_moments():
+    with namespaces(2, 1) as hosts:
+        hosts.shape(100e6)
+        assert soak.resets(hosts, count=25, seed=0, deadline_s=120) > 0
+
+
+def test_with_no_retries_a_reset_fails_every_rank():
+    def body(rank):
+        good_call()
+        dist.barrier()
+        if rank == 2:
+            assert lab.reset_connections() > 0
+        dist.barrier()
+        peer = "[01]" if rank == 2 else "2"
+        with raises_soon(f"rank {peer} died, or the link to it is down.*SHMEM_OPS_RETRIES is 0"):
+            good_call()
+        assert_broken("link to it is down")
+
+    on_hosts(Loopback(2, 1), body, env={"RETRIES": 0})
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_link_that_is_cut_in_a_call(comes_back):
+    hosts, x = namespaces(1, 1), torch.arange(1 << 20)
+
+    def body(rank):
+        good_call()
+        dist.barrier()
+        if rank == 0:
+            hosts.shape(20e6)
+            if os.fork() == 0:
+                time.sleep(0.2)
+                hosts.cut()
+                # Long enough for both ends to give the connection up.
+                time.sleep(5)
+                if comes_back:
+                    hosts.mend()
+                os._exit(0)
+        if comes_back:
+            assert torch.equal(shmem_ops.all_gather(x + rank), torch.cat([x, x + 1]))
+            good_call()
+        else:
+            with raises_soon(f"rank {1 - rank} died, or the link to it is down", within_s=20):
+                shmem_ops.all_gather(x)
+
+    on_hosts(hosts, body, env={"RETRIES": 3 if comes_back else 1, "RETRY_INTERVAL_S": 0.1})
+
+
+@pytest.mark.parametrize("has_child", [False, True])
+def test_a_death_on_another_host_is_named(has_child):
+    death = Moment()
+
+    def body(rank):
+        good_call()
+        if rank == 2:
+            if has_child and os.fork() == 0:
+                time.sleep(2.5)
+                os._exit(0)
+            death.die(after_s=0.05)
+        with death.raises("rank 2 died"):
+            while True:
+                shmem_ops.all_gather(torch.ones(1 << 18))
+        dist.destroy_process_group()
+        assert holdings() == []
+        assert lab.reset_connections() == 0
+
+    on_hosts(Loopback(2, 1), body, doomed=[2])
+
+
+def test_a_stopped_rank_is_waited_for_and_is_no_dead_one():
+    stop = Moment()
+
+    def body(rank):
+        good_call()
+        if rank == 1:
+            stop.send(signal.SIGSTOP)
+        else:
+            stopped = stop.wait()
+            time.sleep(0.1)
+            # Even reconnecting must wait for it.
+            assert lab.reset_connections() > 0
+            signal.signal(signal.SIGALRM, lambda *_: os.kill(stopped, signal.SIGCONT))
+            signal.setitimer(signal.ITIMER_REAL, 2)
+        good_call()
+        assert stop.age_s() > 2
+
+    on_hosts(Loopback(1, 1), body, env={"RETRY_INTERVAL_S": 0.1})
+
+
+def test_a_rank_that_leaves_or_gives_up_tells_the_other_hosts():
+    def body(rank):
+        first, second = dist.new_group(), dist.new_group()
+        words = symm.empty(1, torch.int64, second)
+        good_call(first)
+        if rank == 1:
+            dist.destroy_process_group(first)
+            with pytest.raises(RuntimeError, match="timed out"):
+                good_call(second)
+            return
+        with raises_soon("rank 1 destroyed the group"):
+            good_call(first)
+        with raises_soon("rank 1 gave up: timed out", within_s=5):
+            symm.wait_until(words, "eq", 1)
+
+    on_hosts(Loopback(1, 1), body, env=lambda rank: {"TIMEOUT_S": [60, 2][rank]})
+
+
+def test_bad_retry_settings_are_named():
+    def body(_rank):
+        for name, value in [("RETRIES", "-1"), ("RETRY_INTERVAL_S", "soon")]:
+            os.environ[f"SHMEM_OPS_{name}"] = value
+            with pytest.raises(RuntimeError, match=f'SHMEM_OPS_{name} is "{value}", but must be'):
+                good_call()
+            del os.environ[f"SHMEM_OPS_{name}"]
+        good_call()
+
+    on_hosts(Loopback(1, 1), body)
