@@ -83,7 +83,9 @@ def measure(hosts, operator, multiple, options):
         "serial": partial(getattr(rivals, operator), a, b),
         **{chunks: partial(pipeline, a, b, chunks) for chunks in PIPELINE_CHUNKS},
     }
-    results = [out[0] if isinstance(out, tuple) else out for out in (c() for c in contenders.values())]
+    results = [
+        out[0] if isinstance(out, tuple) else out for out in (c() for c in contenders.values())
+    ]
     for result in results:
         rivals.check(operator, result, results[1])
     times = timing.race(contenders | bare, options.rounds)
@@ -129,7 +131,15 @@ def main():
                 if rank == 0:
                     print(f"{operator:22}{multiple:9}", *(f"{x:11.2f}" for x in row), flush=True)
 
-    columns = ["Gbit/s", "matmul ms", "transfer ms", "fused ms", "overlap", "x serial", "x pipeline"]
+    columns = [
+        "Gbit/s",
+        "matmul ms",
+        "transfer ms",
+        "fused ms",
+        "overlap",
+        "x serial",
+        "x pipeline",
+    ]
     print(f"{'Measured':22}{'multiple':>9}", *(f"{name:>11}" for name in columns), flush=True)
     with hosts:
         ranks.run(2, body, enter=enter, deadline_s=3600)

@@ -12,6 +12,8 @@ import ranks
 import shmem_ops
 from faults import Moment, assert_broken, good_call, holdings, long_call
 
+pytestmark = pytest.mark.timely
+
 HOUR_S = 3600
 
 

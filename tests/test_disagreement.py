@@ -11,6 +11,8 @@ import ranks
 import shmem_ops
 from faults import Moment, good_call, raises_soon
 
+pytestmark = pytest.mark.timely
+
 ones = torch.ones
 A, B = ones(6, 8), ones(8, 4)
 # More dimensions than the text that travels with a greeting has room for.

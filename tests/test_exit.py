@@ -8,6 +8,10 @@ import subprocess
 import sys
 import time
 
+import pytest
+
+pytestmark = pytest.mark.timely
+
 PROGRAM = """
 import os, sys, threading, time, torch, torch.distributed as dist
 rank, store = int(sys.argv[1]), sys.argv[2]

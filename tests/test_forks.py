@@ -18,6 +18,8 @@ import ranks
 import shmem_ops
 from faults import Moment, good_call, holdings, raises_soon
 
+pytestmark = pytest.mark.timely
+
 FORKED = "shmem.matmul_reduce_scatter: the group belongs to the process that this one was forked"
 
 

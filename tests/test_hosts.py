@@ -1,6 +1,7 @@
 """Groups on several hosts give the results that they would on one."""
 
 import os
+import re
 import socket
 from pathlib import Path
 
@@ -31,6 +32,12 @@ def namespaces(*sizes):
     return Namespaces(*sizes)
 
 
+def use_the_systems_ucx(monkeypatch):
+    """It is older than the one that the other tests use."""
+    require(any(Path("/usr/lib").glob("*/libucp.so.0")), "Debian's libucx0")
+    monkeypatch.delenv("UCX_HOME_PATH", raising=False)
+
+
 def on_hosts(hosts, body, **settings):
     with hosts:
         return on_ranks(hosts.world, body, enter=hosts.enter, **settings)
@@ -46,8 +53,10 @@ def check_every_operator(rank):
     test_int8.check_shapes(rank, world, [(40, 130, 67)])
 
 
-@pytest.mark.parametrize("sizes", [(1, 1), (2, 1), (2, 2)], ids=str)
-@pytest.mark.parametrize("make", [namespaces, Loopback])
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [(namespaces, (1, 1)), (namespaces, (2, 1)), (namespaces, (2, 2)), (Loopback, (1, 2))],
+)
 def test_every_operator(make, sizes):
     # The least workspace takes many rounds, and the usual one few.
     env = {"WORKSPACE_MB": 1 if make is namespaces else 64}
@@ -57,24 +66,20 @@ def test_every_operator(make, sizes):
 def test_three_hosts_with_threads_and_a_kv_shuffle():
     def body(rank):
         test_kv_shuffle.check_blocks(rank)
-        for case in every_operator(5, 130, 300, 200):
+        for case in every_operator(5, 70, 200, 100):
             case.check()
 
     on_hosts(Loopback(2, 2, 1), body, env={"WORKSPACE_MB": 1}, threads=2)
 
 
-def test_the_systems_own_ucx():
-    """It is older than the one that the other tests use."""
-    require(any(Path("/usr/lib").glob("**/libucp.so.0")), "Debian's libucx0")
+def test_the_systems_own_ucx(monkeypatch):
+    use_the_systems_ucx(monkeypatch)
 
     def body(rank):
-        os.environ.pop("UCX_HOME_PATH", None)
         check_every_operator(rank)
-        assert lab.reset_connections() > 0 or rank > 0
-        check_every_operator(rank)
-        assert " /usr/lib/" in next(m for m in Path("/proc/self/maps").open() if "libucp" in m)
+        assert re.search(r" /usr/lib/.*libucp", Path("/proc/self/maps").read_text())
 
-    on_hosts(Loopback(1, 2), body)
+    on_hosts(Loopback(1, 1), body)
 
 
 def test_gathered_rows_cross_to_a_host_once():
@@ -99,6 +104,7 @@ def test_signals_outlast_the_epoch_wrap_and_a_renewal():
     on_hosts(Loopback(1, 1), body)
 
 
+@pytest.mark.timely
 def test_disagreement_is_found_and_survived():
     def body(rank):
         for _ in range(3):

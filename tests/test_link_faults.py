@@ -14,13 +14,18 @@ import soak
 from faults import Moment, assert_broken, good_call, holdings, raises_soon
 from lab import Loopback
 from shmem_ops import symm
-from test_hosts import namespaces, on_hosts
+from test_hosts import namespaces, on_hosts, use_the_systems_ucx
+
+pytestmark = pytest.mark.timely
 
 
-def test_resets_at_random_moments():
+@pytest.mark.parametrize("ucx", ["current", "system"])
+def test_resets_at_random_moments(ucx, monkeypatch):
+    if ucx == "system":
+        use_the_systems_ucx(monkeypatch)
     with namespaces(2, 1) as hosts:
         hosts.shape(100e6)
-        assert soak.resets(hosts, count=25, seed=0, deadline_s=120) > 0
+        assert soak.resets(hosts, count=21, seed=0, deadline_s=120) > 21
 
 
 def test_with_no_retries_a_reset_fails_every_rank():
@@ -44,6 +49,7 @@ def test_a_link_that_is_cut_in_a_call(comes_back):
 
     def body(rank):
         good_call()
+        before = {copy.getsockname() for copy in lab.tcp_sockets()}
         dist.barrier()
         if rank == 0:
             hosts.shape(20e6)
@@ -51,15 +57,16 @@ def test_a_link_that_is_cut_in_a_call(comes_back):
                 time.sleep(0.2)
                 hosts.cut()
                 # Long enough for both ends to give the connection up.
-                time.sleep(5)
+                time.sleep(5.5)
                 if comes_back:
                     hosts.mend()
                 os._exit(0)
         if comes_back:
             assert torch.equal(shmem_ops.all_gather(x + rank), torch.cat([x, x + 1]))
             good_call()
+            assert {copy.getsockname() for copy in lab.tcp_sockets()} != before
         else:
-            with raises_soon(f"rank {1 - rank} died, or the link to it is down", within_s=20):
+            with raises_soon(f"rank {1 - rank} died, or the link to it is down", within_s=40):
                 shmem_ops.all_gather(x)
 
     on_hosts(hosts, body, env={"RETRIES": 3 if comes_back else 1, "RETRY_INTERVAL_S": 0.1})

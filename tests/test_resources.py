@@ -11,6 +11,8 @@ import ranks
 import shmem_ops
 from faults import status_bytes
 
+pytestmark = pytest.mark.timely
+
 MIB = 1 << 20
 # Packing buffers, the plan, and the ends of huge pages.
 FIXED_BYTES = 16 * MIB

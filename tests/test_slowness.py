@@ -14,6 +14,8 @@ import ranks
 import shmem_ops
 from faults import INTERRUPT_S, Moment, assert_broken, good_call, long_call, raises_soon
 
+pytestmark = pytest.mark.timely
+
 
 @pytest.mark.parametrize("connected", [False, True])
 def test_a_late_rank_is_waited_for_asleep(connected):

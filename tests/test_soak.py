@@ -10,6 +10,8 @@ import ranks
 import soak
 from reference import DENSE, FLOATS, PLAIN, Case, contiguous, stepped, transposed
 
+pytestmark = pytest.mark.timely
+
 
 def test_mixed_calls():
     # Enough to take both groups past the wrap-around of their tags, and several renewals.

@@ -52,6 +52,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
+    #[cfg_attr(not(ucx), allow(dead_code))]
     pub const FLAGS: usize = BANKS + SIGNALS_PER_PEER + 2;
 
     /// The words that publish something, the status last.

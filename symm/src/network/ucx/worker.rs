@@ -162,8 +162,8 @@ impl Worker {
         let (mut about, params) = (sys::ucp_tag_recv_info_t::default(), Default::default());
         let handle = self.handle;
         // SAFETY: the worker is live.
-        while let Some(message) =
-            NonNull::new(unsafe { ucx().ucp_tag_probe_nb(handle, 0, 0, 1, &mut about) })
+        let probe = |about: &mut _| unsafe { ucx().ucp_tag_probe_nb(handle, 0, 0, 1, about) };
+        while let Some(message) = NonNull::new(probe(&mut about))
             && let Ok((_, requests)) = self.start()
         {
             requests.message = vec![0; about.length.min(MESSAGE_BYTES)];
