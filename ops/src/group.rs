@@ -7,7 +7,7 @@ use crate::cache::PlanCache;
 use crate::executor::cpu::{self, Threads};
 use crate::semantics::Call;
 use crate::trace::{Steps, Trace};
-use crate::{Isa, Operand, Profile, Settings};
+use crate::{Operand, Profile, Settings};
 
 const PLAN_CACHE_BYTES: usize = 16 << 20;
 
@@ -43,12 +43,7 @@ impl Group {
         let profile = Profile::cpu(ranks, bank_bytes, threads.count(), self.settings.comm_threads)
             .across(self.team.hosts(), self.team.link_bytes_per_s());
         let elem = call.views[Operand::B as usize].as_ref().map_or(Elem::F32, |b| b.elem);
-        let engine = match (self.settings.isa, framework) {
-            (Isa::Engine(engine), _) => engine,
-            (Isa::Torch, Some(framework)) => framework,
-            (Isa::Best, Some(framework)) if shmem_cpu::has_foreign_matrix_unit(elem) => framework,
-            _ => shmem_cpu::engines()[0],
-        };
+        let engine = self.settings.isa.engine(elem, framework);
         Trace::begin(&mut self.trace, &call.fingerprint);
         let settled = call.settle(|mine| self.team.gather(&call.fingerprint, mine));
         let mut timed = None;

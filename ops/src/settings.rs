@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use shmem_cpu::Engine;
+use shmem_cpu::{Elem, Engine};
 use shmem_symm::{Offer, Retries};
 
 /// What runs the calls.
@@ -26,6 +26,18 @@ pub enum Isa {
     Engine(&'static dyn Engine),
     /// The framework's matmul.
     Torch,
+}
+
+impl Isa {
+    /// The engine for factors of type `elem`, given the framework's own matmul if there is one.
+    pub fn engine(self, elem: Elem, framework: Option<&dyn Engine>) -> &dyn Engine {
+        match (self, framework) {
+            (Self::Engine(engine), _) => engine,
+            (Self::Torch, Some(framework)) => framework,
+            (Self::Best, Some(framework)) if shmem_cpu::has_foreign_matrix_unit(elem) => framework,
+            _ => shmem_cpu::engines()[0],
+        }
+    }
 }
 
 /// A group's settings.

@@ -28,7 +28,7 @@ mod _native {
     #[pymodule_export]
     use crate::segments::{Receipt, Segment, barrier, quiet};
     #[pymodule_export]
-    use crate::tools::explain;
+    use crate::tools::{explain, findings};
     use crate::{dispatch, groups, interrupt, stopwatch, tensors};
 
     #[pymodule_init]

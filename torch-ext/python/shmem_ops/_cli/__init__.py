@@ -3,7 +3,7 @@
 import argparse
 
 from shmem_ops import __version__
-from shmem_ops._cli import bench, demo, explain, selftest
+from shmem_ops._cli import bench, demo, doctor, explain, selftest
 
 
 def main() -> None:
@@ -12,7 +12,7 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=f"shmem-ops {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, bench, selftest, explain):
+    for module in (demo, bench, selftest, explain, doctor):
         name = module.__name__.rpartition(".")[2]
         summary = (module.__doc__ or "").splitlines()[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
