@@ -31,7 +31,7 @@ def draw(rows: list[Row], backend: str, caption: str) -> str:
     _add(svg, "rect", width="100%", height="100%", fill="white")
     headline = "Time per call, as a multiple of shmem-ops' (shorter is better)"
     _add(svg, "text", headline, x=_MARGIN, y=26, font_size=15, font_weight="bold")
-    _add(svg, "text", caption, x=_MARGIN, y=44, fill="#555")
+    _add(svg, "text", f"{caption}. Each size has a scale of its own.", x=_MARGIN, y=44, fill="#555")
     raced = _raced(rows)
     for index, name in enumerate(raced):
         (legend, colour), x = _CONTENDERS[name], _MARGIN + index * _LEGEND
