@@ -60,7 +60,8 @@ def test_it_says_which_core_serves_which_peer():
 def test_the_flags_for_hosts_set_the_times():
     flags = {"m": 2048, "k": 1024, "n": 1024, "dtype": "f32", "hosts": 2}
     times = explain("matmul_allreduce", **flags, gflops=50, link_gbit_s=1)["performance"]
-    assert times["matmul_us"] == pytest.approx(2 * 2048 * 1024 * 1024 / 50e3, rel=0.02)
+    loads_us = 2 * (2 * 1024 * 1024 * 4) / times["machine"]["load_bytes_per_s"] * 1e6
+    assert times["matmul_us"] == pytest.approx(2 * 2048 * 1024 * 1024 / 50e3 + loads_us, rel=0.01)
     assert times["comm_us"] == pytest.approx(2048 * 1024 * 4 * 8 / 1e3, rel=0.02)
     assert times["matmul_us"] < times["fused_us"] < times["matmul_us"] + times["comm_us"] / 4
 

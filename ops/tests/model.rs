@@ -52,6 +52,15 @@ fn tiles_run_in_waves_of_one_for_each_core() {
 }
 
 #[test]
+fn an_npu_loads_while_it_multiplies_and_a_cpu_does_not() {
+    let (tile, arithmetic_s, loads_s) = (case(2, 128, 1000, Some(128)), 32.768e-3, 1.024e-3);
+    let slow = |machine| Machine { flops_per_s: 1e9, load_bytes_per_s: 1e9, ..ideal(machine) };
+    assert_takes(tile, &Profile::a2(1, BANK_BYTES, 2), slow(Machine::A2), arithmetic_s);
+    let one_core = Profile::cpu(1, BANK_BYTES, 1, 0);
+    assert_takes(tile, &one_core, slow(Machine::CPU), arithmetic_s + loads_s);
+}
+
+#[test]
 fn peers_share_a_port_but_not_their_own_links() {
     let (gather, shard_bytes) = (case(0, 1024, 1024, None), 4.0 * 1024.0 * 1024.0);
     let slow = |machine| Machine { link_bytes_per_s: 1e9, ..ideal(machine) };

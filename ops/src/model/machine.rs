@@ -31,6 +31,8 @@ pub struct Machine {
     pub tile_s: f64,
     /// The rate at which one core loads its factors, wherever they are.
     pub load_bytes_per_s: f64,
+    /// Whether it multiplies meanwhile, as an NPU's pipes do. A CPU stops to pack what it loads.
+    pub loads_are_hidden: bool,
     /// One cube core's share of the memory's rate, for results and for what no core has read yet.
     pub memory_bytes_per_s: f64,
     /// The rate at which one core reads what it copies or sums.
@@ -56,6 +58,7 @@ impl Machine {
         tile_s: 0.2935e-6,
         // Assumed: just enough for a whole tile at the vendor's peak rate.
         load_bytes_per_s: 173e9,
+        loads_are_hidden: true,
         // The vendor's figure.
         memory_bytes_per_s: 1.2e12 / 20.0,
         // Assumed: what the vendor's kernel needs of a vector core at the shortest K.
@@ -80,13 +83,15 @@ impl Machine {
         ..Self::A2
     };
 
-    /// A rank with one thread of a typical server, on 10 Gbit/s Ethernet. All of it is assumed.
+    /// A rank with one thread of a typical server, on 10 Gbit/s Ethernet. Mostly assumed.
     pub const CPU: Self = Self {
         launch_s: 10e-6,
         flops_per_s: 100e9,
         int8_gain: 2.0,
         tile_s: 1e-6,
-        load_bytes_per_s: 12e9,
+        // Measured on an Ice Lake, as what a product in small tiles takes over a whole one.
+        load_bytes_per_s: 7e9,
+        loads_are_hidden: false,
         memory_bytes_per_s: 12e9,
         copy_bytes_per_s: 6e9,
         link_bytes_per_s: 1.25e9,
@@ -132,9 +137,13 @@ impl<'a> Prices<'a> {
         let memory_bytes = a_bytes * b.width() as f64 / all_cols as f64
             + b_bytes * self.first_loads
             + result_bytes;
-        // The three proceed side by side.
         let arithmetic_s = flops / (machine.flops_per_s * gain);
         let loads_s = (a_bytes + b_bytes) / machine.load_bytes_per_s;
-        machine.tile_s + arithmetic_s.max(loads_s).max(memory_bytes / machine.memory_bytes_per_s)
+        let core_s = if machine.loads_are_hidden {
+            arithmetic_s.max(loads_s)
+        } else {
+            arithmetic_s + loads_s
+        };
+        machine.tile_s + core_s.max(memory_bytes / machine.memory_bytes_per_s)
     }
 }
