@@ -1,9 +1,10 @@
 """How much of a transfer between hosts hides behind the matmul. It takes root and iproute2.
 
 Two ranks run in network namespaces of their own, on a link that is shaped so that the transfer
-takes a given multiple of the matmul's time. The matmul is the faster of ours and torch's, and the
-transfer is the payload over the link's rate. Overlap is
-(matmul + transfer - fused) / min(matmul, transfer), from times taken in the same round.
+takes a given multiple of the matmul's time. The transfer is the payload over the link's rate, and
+overlap is (matmul + transfer - fused) / min(matmul, transfer), from times of the same round. The
+matmul, which Gloo's side uses too, is the faster of ours and torch's. "x" is our speed-up over a
+rival, and "model" is the cost model's fused time over the measured one.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import torch.distributed as dist
 import shmem_ops
 from shmem_ops import _local
 from shmem_ops._cli import rivals, timing
+from shmem_ops._cli.explain import explain
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import lab
@@ -27,83 +29,90 @@ from reference import DENSE
 
 # As on most cluster networks. Headers then take 0.7% of the link, and not 4.4%.
 MTU_BYTES = 9000
-PIPELINE_CHUNKS = [4, 8]
+# The pipeline gets the better of these.
+CHUNKS = [4, 8]
 
 
-def pipelined_allgather_matmul(a, b, chunks):
-    parts, rank = a.chunk(chunks), dist.get_rank()
-    gathered, out = a.new_empty(2, *a.shape), a.new_empty(2, len(a), b.shape[1])
-    arrivals, products = gathered[1 - rank].chunk(chunks), out[1 - rank].chunk(chunks)
-    receipts = [dist.irecv(arrival, 1 - rank) for arrival in arrivals]
-    sends = [dist.isend(part, 1 - rank) for part in parts]
-    torch.mm(gathered[rank].copy_(a), b, out=out[rank])
-    for receipt, arrival, product in zip(receipts, arrivals, products, strict=True):
-        receipt.wait()
-        torch.mm(arrival, b, out=product)
-    for send in sends:
-        send.wait()
-    return out.flatten(0, 1)
+def serial(operator, matmul, a, b):
+    if operator == "allgather_matmul":
+        return [matmul(rivals.all_gather(a), b)]
+    product = matmul(a, b)
+    if operator == "matmul_reduce_scatter":
+        return [rivals.reduce_scatter(product)]
+    dist.all_reduce(product)
+    return [product]
 
 
-def pipelined_matmul_reduce_scatter(a, b, chunks):
-    halves, rank = a.chunk(2), dist.get_rank()
-    arrivals = a.new_empty(len(a) // 2, b.shape[1])
-    works = [dist.irecv(arrival, 1 - rank) for arrival in arrivals.chunk(chunks)]
-    works += [dist.isend(part @ b, 1 - rank) for part in halves[1 - rank].chunk(chunks)]
-    own = halves[rank] @ b
+def pipeline(operator, matmul, a, b, chunks):
+    """What a careful user would write for two ranks. It need not even join its pieces."""
+    rank, peer = dist.get_rank(), 1 - dist.get_rank()
+    if operator == "allgather_matmul":
+        arrivals = torch.empty_like(a).chunk(chunks)
+        receipts = [dist.irecv(arrival, peer) for arrival in arrivals]
+        works, own, theirs = [dist.isend(x, peer) for x in a.chunk(chunks)], [matmul(a, b)], []
+        for receipt, arrival in zip(receipts, arrivals, strict=True):
+            receipt.wait()
+            theirs.append(matmul(arrival, b))
+        pieces = own + theirs if rank == 0 else theirs + own
+    elif operator == "matmul_reduce_scatter":
+        halves, arrivals = a.chunk(2), a.new_empty(len(a) // 2, b.shape[1])
+        works = [dist.irecv(arrival, peer) for arrival in arrivals.chunk(chunks)]
+        works += [dist.isend(matmul(part, b), peer) for part in halves[peer].chunk(chunks)]
+        pieces = [matmul(halves[rank], b)]
+    else:
+        pieces, works = [], []
+        for part in a.chunk(chunks):
+            pieces.append(matmul(part, b))
+            works.append(dist.all_reduce(pieces[-1], async_op=True))
     for work in works:
         work.wait()
-    return own.add_(arrivals)
+    return [pieces[0].add_(arrivals)] if operator == "matmul_reduce_scatter" else pieces
 
 
-def pipelined_matmul_allreduce(a, b, chunks):
-    out, works = a.new_empty(len(a), b.shape[1]), []
-    for part, product in zip(a.chunk(chunks), out.chunk(chunks), strict=True):
-        works.append(dist.all_reduce(torch.mm(part, b, out=product), async_op=True))
-    for work in works:
-        work.wait()
-    return out
-
-
-def measure(hosts, operator, multiple, options):
-    (m, k, n), dtype = options.shape, getattr(torch, options.dtype)
-    whole, b = torch.randn(m, k).to(dtype), (torch.randn(n, k) / k**0.5).to(dtype).t()
-    a = whole[: m // 2] if operator == DENSE[0] else whole
-    payload_bytes = dict(zip(DENSE, [m * k // 2, m * n // 2, m * n], strict=True))[operator]
-    payload_bytes *= dtype.itemsize
-    bare = {"ours": partial(_local.matmul, whole, b), "torch": partial(torch.matmul, whole, b)}
-    rate = payload_bytes / multiple / min(map(statistics.median, timing.race(bare, 3).values()))
+def measure(hosts, operator, multiple, matmul, options):
+    (m, k, n), (whole, b) = options.shape, operands(options)
+    a = whole[: m // 2] if operator == "allgather_matmul" else whole
+    payload_elems = dict(zip(DENSE, [m * k // 2, m * n // 2, m * n], strict=True))[operator]
+    bare = {"matmul": partial(matmul, whole, b)}
+    transfer_s = multiple * statistics.median(timing.race(bare, 3)["matmul"])
+    rate = payload_elems * whole.itemsize / transfer_s
     if dist.get_rank() == 0:
         hosts.shape(rate, MTU_BYTES)
     dist.barrier()
 
-    pipeline = globals()[f"pipelined_{operator}"]
-    contenders = {
-        "fused": partial(getattr(shmem_ops, operator), a, b),
-        "serial": partial(getattr(rivals, operator), a, b),
-        **{chunks: partial(pipeline, a, b, chunks) for chunks in PIPELINE_CHUNKS},
-    }
-    results = [
-        out[0] if isinstance(out, tuple) else out for out in (c() for c in contenders.values())
-    ]
-    for result in results:
-        rivals.check(operator, result, results[1])
-    times = timing.race(contenders | bare, options.rounds)
+    fused = partial(getattr(shmem_ops, operator), a, b)
+    gloo = {"serial": partial(serial, operator, matmul, a, b)}
+    gloo |= {chunks: partial(pipeline, operator, matmul, a, b, chunks) for chunks in CHUNKS}
+    result = fused()[0] if operator == "allgather_matmul" else fused()
+    for rival in gloo.values():
+        rivals.check(operator, result, torch.cat(rival()))
+    times = timing.race({"fused": fused, **bare, **gloo}, options.rounds)
     ranks.assert_all_fused()
 
-    def fastest(names):
-        return min((times[name] for name in names), key=statistics.median)
-
-    matmul, fused, transfer_s = fastest(bare), times["fused"], payload_bytes / rate
-    pairs = zip(matmul, fused, strict=True)
-    matmul_s, fused_s = statistics.median(matmul), statistics.median(fused)
+    pairs = zip(times["matmul"], times["fused"], strict=True)
+    matmul_s, fused_s = (statistics.median(times[name]) for name in ("matmul", "fused"))
+    target = {"hosts": 2, "link_gbit_s": rate * 8e-9, "gflops": 2e-9 * m * k * n / matmul_s}
+    model = explain(operator, m=m, k=k, n=n, dtype=options.dtype, no_verify=True, **target)
     return [
         rate * 8e-9,
         *(seconds * 1e3 for seconds in (matmul_s, transfer_s, fused_s)),
         statistics.median((t + transfer_s - f) / min(t, transfer_s) for t, f in pairs),
-        timing.paired_ratio(times["serial"], fused),
-        timing.paired_ratio(fastest(PIPELINE_CHUNKS), fused),
+        timing.paired_ratio(times["serial"], times["fused"]),
+        min(timing.paired_ratio(times[chunks], times["fused"]) for chunks in CHUNKS),
+        model["performance"]["fused_us"] * 1e-6 / fused_s,
     ]
+
+
+def operands(options):
+    (m, k, n), dtype = options.shape, getattr(torch, options.dtype)
+    return torch.randn(m, k).to(dtype), (torch.randn(n, k) / k**0.5).to(dtype).t()
+
+
+def faster_matmul(options):
+    a, b = operands(options)
+    matmuls = {"ours": _local.matmul, "torch": torch.matmul}
+    times = timing.race({name: partial(one, a, b) for name, one in matmuls.items()}, 1)
+    return matmuls[min(matmuls, key=times.get)]
 
 
 def main():
@@ -125,9 +134,10 @@ def main():
 
     @torch.inference_mode()
     def body(rank):
+        matmul = faster_matmul(options)
         for operator in options.op:
             for multiple in options.multiple:
-                row = measure(hosts, operator, multiple, options)
+                row = measure(hosts, operator, multiple, matmul, options)
                 if rank == 0:
                     print(f"{operator:22}{multiple:9}", *(f"{x:11.2f}" for x in row), flush=True)
 
@@ -139,6 +149,7 @@ def main():
         "overlap",
         "x serial",
         "x pipeline",
+        "model",
     ]
     print(f"{'Measured':22}{'multiple':>9}", *(f"{name:>11}" for name in columns), flush=True)
     with hosts:

@@ -54,6 +54,8 @@ class Namespaces(Loopback):
                 _run(f"ip -n {name} address add 192.0.2.{number}/24 dev eth0")
                 _run(f"ip -n {name} link set lo up")
                 _run(f"ip -n {name} link set eth0 up")
+                # Linux's default. BBR, which some kernels have instead, is erratic in short bursts.
+                _run(f"ip -n {name} route replace 192.0.2.0/24 dev eth0 congctl cubic")
             self._cleanup = cleanup.pop_all()
         return self
 

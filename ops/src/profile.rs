@@ -24,7 +24,7 @@ pub struct Profile {
     /// How many messages a sender may be ahead of its reader.
     pub depth: usize,
     /// Whether a round is sent before the one before it is used. An all-gather then also multiplies
-    /// all its own rows first, which hides its first messages, but may leave the links idle.
+    /// its own rows early, which hides its first messages, but may leave the links idle.
     pub sends_ahead: bool,
     /// Stages start at multiples of this.
     pub stage_align_bytes: usize,
@@ -117,6 +117,7 @@ impl Profile {
             hosts,
             // The link must not run dry while this rank's only thread is in a tile.
             depth: 4,
+            sends_ahead: true,
             chunk_bytes: 4 * least_message_bytes,
             least_turns: 16,
             least_message_bytes,

@@ -42,11 +42,13 @@ fn gathered_rows_cross_to_each_host_once() {
 
 #[test]
 fn a_faster_link_gets_larger_messages() {
-    let count = |link_bytes_per_s| {
+    let sizes_mib = |link_bytes_per_s| {
         let profile = cpus(&[0, 1], link_bytes_per_s);
-        crossings_bytes(&GATHER.plans(&profile)[0], profile.hosts).len()
+        let sizes_bytes = crossings_bytes(&GATHER.plans(&profile)[0], profile.hosts);
+        sizes_bytes.into_iter().map(|size_bytes| size_bytes >> 20).collect::<Vec<_>>()
     };
-    assert_eq!([count(1.25e9), count(50e9)], [8, 4]);
+    assert_eq!(sizes_mib(1.25e9), [4, 2, 1, 1]);
+    assert_eq!(sizes_mib(25e9), [4, 2, 2]);
 }
 
 #[test]

@@ -34,35 +34,49 @@ pub fn plan(plan: &mut Builder) {
         false => room_rows,
     };
     let chunk_rows = profile.chunk_rows.max(profile.chunk_bytes / row_bytes).min(most_rows);
-    let cut = Cut::new(
-        a.height(),
-        chunk_rows.min(plan.turn_rows(a)),
-        plan.problem.turns,
-        profile.granule,
-    );
+    let cut = Cut::new(a.height(), chunk_rows, plan.problem.turns, profile.granule);
+    let messages = tapered(plan, cut);
     let message = Matrix { rows: cut.longest(), cols: a.width(), elem: a.elem };
-    let channel = plan.channel(Route::Broadcast, message, cut.count);
+    let channel = plan.channel(Route::Broadcast, message, messages.len());
     let batch_ranks = (profile.batch_rows.min(room_rows) / a.height()).min(plan.ranks());
-    if cut.count == 1 && batch_ranks > 1 {
+    if messages.len() == 1 && batch_ranks > 1 {
         return few_rows(plan, channel, batch_ranks);
     }
 
-    let (mut chunks, is_early) = (cut.pieces().enumerate(), profile.sends_ahead);
-    let mut send_next = |plan: &mut Builder| {
-        chunks.next().inspect(|&(round, rows)| plan.broadcast(channel, round, a.rows(rows)));
+    // A thread that also sends must come up between chunks, or the link would run dry.
+    let is_whole = profile.sends_ahead && !profile.puts_linger;
+    let own = if is_whole { Cut::new(a.height(), a.height(), 1, 1) } else { cut };
+    let (mut own, mut unsent) = (own.pieces(), messages.iter().enumerate());
+    let mut lead = |plan: &mut Builder| {
+        unsent.next().inspect(|&(round, &rows)| plan.broadcast(channel, round, a.rows(rows)));
+        if let Some(rows) = own.next() {
+            multiply(plan, a.rows(rows), rows.shifted(plan.rank * a.height()));
+        }
     };
-    if is_early {
-        send_next(plan);
-        multiply(plan, a, a.block.rows.shifted(plan.rank * a.height()));
+    if profile.sends_ahead {
+        lead(plan);
     }
-    for (round, rows) in cut.pieces().enumerate() {
-        send_next(plan);
+    for (round, &rows) in messages.iter().enumerate() {
+        lead(plan);
         take_in(plan, channel, round, a.rows(rows).block, true, |plan, rank, arrived| {
-            if !(is_early && rank == plan.rank) {
+            if rank != plan.rank {
                 multiply(plan, arrived, rows.shifted(rank * a.height()));
             }
         });
     }
+}
+
+/// The chunks, with the last one halved again and again. Nothing hides the last message's matmul,
+/// so it should be short, but each message costs a pass over the weight.
+fn tapered(plan: &Builder, cut: Cut) -> Vec<Span> {
+    let (mut messages, least_rows): (Vec<_>, _) =
+        (cut.pieces().collect(), plan.turn_rows(plan.operand(Operand::A)));
+    while let Some(last) =
+        messages.pop_if(|last| last.len / 2 >= least_rows && plan.problem.turns == 0)
+    {
+        messages.extend([0, 1].map(|half| last.piece(half, 2, plan.profile.granule)));
+    }
+    messages
 }
 
 /// Shards so short that reading the weight is the cost: several ranks' rows share one pass.
