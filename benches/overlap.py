@@ -81,8 +81,9 @@ def measure(hosts, operator, multiple, matmul, options):
     dist.barrier()
 
     fused = partial(getattr(shmem_ops, operator), a, b)
-    gloo = {"serial": partial(serial, operator, matmul, a, b)}
-    gloo |= {chunks: partial(pipeline, operator, matmul, a, b, chunks) for chunks in CHUNKS}
+    theirs = torch.matmul if options.torch_rivals else matmul
+    gloo = {"serial": partial(serial, operator, theirs, a, b)}
+    gloo |= {chunks: partial(pipeline, operator, theirs, a, b, chunks) for chunks in CHUNKS}
     result = fused()[0] if operator == "allgather_matmul" else fused()
     for rival in gloo.values():
         rivals.check(operator, result, torch.cat(rival()))
@@ -122,6 +123,7 @@ def main():
     parser.add_argument("--shape", nargs=3, type=int, default=[1024, 4096, 4096], help="M K N")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--torch-rivals", action="store_true", help="Gloo gets torch's matmul")
     options = parser.parse_args()
     if not lab.Namespaces.are_possible():
         raise SystemExit("it takes root and iproute2 to make network namespaces")

@@ -17,8 +17,11 @@ fn main() {
     println!("cargo::rerun-if-env-changed=LIBCLANG_PATH");
     let home = std::env::var_os("UCX_HOME_PATH").filter(|home| !home.is_empty());
     let homes = home.map_or(vec!["/usr/local".into(), "/usr".into()], |home| vec![home]);
-    let mut includes = homes.into_iter().map(|home| PathBuf::from(home).join("include"));
-    let Some(include) = includes.find(|include| include.join("ucp/api/ucp.h").exists()) else {
+    let includes = homes.into_iter().map(|home| PathBuf::from(home).join("include"));
+    let Some(include) = includes.clone().find(|path| path.join("ucp/api/ucp.h").exists()) else {
+        for include in includes.filter(|include| include.exists()) {
+            println!("cargo::rerun-if-changed={}", include.display());
+        }
         return;
     };
     println!("cargo::rerun-if-changed={}", include.join("ucp").display());

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -9,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 import lab
+import ranks
 import shmem_ops
 import soak
 from faults import Moment, assert_broken, good_call, holdings, raises_soon
 from lab import Loopback
+from reference import stepped
 from shmem_ops import symm
 from test_hosts import namespaces, on_hosts, use_the_systems_ucx
 
@@ -72,14 +75,16 @@ def test_a_link_that_is_cut_in_a_call(comes_back):
     on_hosts(hosts, body, env={"RETRIES": 3 if comes_back else 1, "RETRY_INTERVAL_S": 0.1})
 
 
-@pytest.mark.parametrize("has_child", [False, True])
-def test_a_death_on_another_host_is_named(has_child):
+@pytest.mark.parametrize("child", [None, "fork", "program"])
+def test_a_death_on_another_host_is_named(child):
     death = Moment()
 
     def body(rank):
         good_call()
         if rank == 2:
-            if has_child and os.fork() == 0:
+            if child == "program":
+                os.posix_spawnp("sleep", ["sleep", "2.5"], os.environ)
+            if child == "fork" and os.fork() == 0:
                 time.sleep(2.5)
                 os._exit(0)
             death.die(after_s=0.05)
@@ -91,6 +96,73 @@ def test_a_death_on_another_host_is_named(has_child):
         assert lab.reset_connections() == 0
 
     on_hosts(Loopback(2, 1), body, doomed=[2])
+
+
+def test_a_rank_that_finishes_may_vanish_at_once():
+    def body(rank):
+        good_call()
+        # A weight with gaps makes rank 1 much slower.
+        b = torch.ones(2048, 1024)
+        y, _ = shmem_ops.allgather_matmul(torch.ones(64, 2048), b if rank == 0 else stepped(b))
+        if rank == 0:
+            Moment().die()
+        assert y.eq(2048).all()
+
+    on_hosts(Loopback(1, 1), body, doomed=[0], env={"RETRIES": 100, "TIMEOUT_S": 5})
+
+
+def test_a_flag_that_is_put_arrives_once():
+    def body(rank):
+        flag = symm.empty((), torch.int64).zero_()
+        symm.barrier()
+        for step in range(1, 200):
+            if rank == 0:
+                symm.put(flag, torch.tensor(step), 1)
+            symm.wait_until(flag, "ne", 0)
+            assert flag == step
+            flag.zero_()
+            if rank == 1:
+                if step % 20 == 0:
+                    lab.reset_connections()
+                symm.put(flag, torch.tensor(step), 0)
+
+    on_hosts(Loopback(1, 1), lambda rank: (good_call(), body(rank)), env={"RETRIES": 5})
+
+
+def test_other_threads_puts_precede_a_barrier_and_starve_no_call():
+    hosts = namespaces(1, 1)
+
+    def body(rank):
+        x, done = symm.empty(1 << 19, torch.float32).zero_(), threading.Event()
+        if rank == 0:
+            hosts.shape(50e6)
+        symm.barrier()
+        thread = threading.Thread(target=symm.put, args=(x, torch.ones(1 << 19), 1 - rank, True))
+        thread.start()
+        thread.join()
+        symm.barrier()
+        assert x.eq(1).all()
+
+        def stream():
+            while not done.is_set():
+                symm.put(x[: 1 << 16], torch.ones(1 << 16), 1 - rank, non_blocking=True)
+
+        threading.Thread(target=stream, daemon=True).start()
+        time.sleep(0.1)
+        good_call()
+        done.set()
+
+    on_hosts(hosts, body, env={"TIMEOUT_S": 5})
+
+
+def test_too_few_ports_are_named():
+    def body(_rank):
+        os.environ["UCX_TCP_PORT_RANGE"] = "2000-2001"
+        with ranks.expect_path("serial", "every port of UCX_TCP_PORT_RANGE, 2000-2001, is in use"):
+            good_call()
+
+    with namespaces(1, 1) as hosts:
+        ranks.run(2, body, enter=hosts.enter)
 
 
 def test_a_stopped_rank_is_waited_for_and_is_no_dead_one():

@@ -7,7 +7,7 @@ use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use crate::control::{Greeting, Intent, State};
-use crate::network::{Action, Stream};
+use crate::network::{Action, Reply, Stream};
 use crate::signal::{Doorbell, Signal, Stamp};
 use crate::{Awaited, Error, Result, Team, wait};
 
@@ -153,15 +153,14 @@ impl<'a> Call<'a> {
         self.check_greetings()
     }
 
-    /// Waits until all that was sent to other hosts has landed (rule 10). A peer that has finished
-    /// and gone has had all that it needed.
-    pub(crate) fn settle(&self) -> Result<()> {
-        let fabric = &self.team.fabric;
-        let is_owed = |&rank: &usize| {
-            let is_gone = || fabric.absence(rank).is_some() && self.fate(rank).is_none();
-            fabric.to(rank).is_some_and(|beyond| !beyond.network.is_settled(rank) && !is_gone())
+    /// Waits for the replies to a declaration that followed all that was sent to other hosts
+    /// (rule 10). A peer that has finished has had it all, and may be gone.
+    pub(crate) fn settle(&self, replies: &[(usize, Reply)]) -> Result<()> {
+        let is_owed = |(rank, reply): &&(usize, Reply)| {
+            reply.get().is_none()
+                && !self.team.fabric.status(*rank).has_finished(self.needed_epoch())
         };
-        let creditor = || fabric.remote_peers().find(is_owed);
+        let creditor = || replies.iter().find(is_owed).map(|owed| owed.0);
         let what = || format!("to confirm the transfers of epoch {}", self.team.epoch);
         self.wait_or_blame(|| creditor().is_none(), || Some((creditor()?, what())))
     }
@@ -252,17 +251,20 @@ impl<'a> Call<'a> {
 
     /// Why `rank` will never do its part, if it will not (rule 8).
     fn fate(&self, rank: usize) -> Option<Error> {
-        // Without a fingerprint, this rank is on its way into the next call.
-        let needed_epoch = self.team.epoch + u64::from(self.fingerprint.is_none());
         // In this order, so that a rank which finishes and exits is not taken for dead.
         let absence = self.team.fabric.absence(rank);
         let status = self.team.fabric.status(rank);
         match status.state() {
-            _ if status.has_finished(needed_epoch) => None,
+            _ if status.has_finished(self.needed_epoch()) => None,
             State::Member => absence,
             State::Left => Some(Error::Left { rank }),
             State::GaveUp(reason) => Some(Error::GaveUp { rank, reason }),
         }
+    }
+
+    /// Without a fingerprint, this rank is on its way into the next call.
+    fn needed_epoch(&self) -> u64 {
+        self.team.epoch + u64::from(self.fingerprint.is_none())
     }
 
     fn is_caller(&self) -> bool {

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 
 use crate::control::{Inbox, Status};
 use crate::heap::Heaps;
-use crate::network::{Action, Health, Key, Network, Stream, Transfer};
+use crate::network::{Action, Health, Key, Network, Reply, Stream, Transfer};
 use crate::signal::Change;
 use crate::{Error, Hosts};
 
@@ -49,9 +49,12 @@ impl Fabric {
         &self.heaps.control(reader).inboxes[writer]
     }
 
-    /// Lets `rank` see a change to our inbox in its heap.
-    pub fn publish(&self, rank: usize, stream: Stream, Change { text, flag }: Change<'_>) {
-        let Some(beyond) = self.to(rank) else { return self.heaps.control(rank).doorbell.ring() };
+    /// Lets `rank` see a change to our inbox in its heap. On another host that takes until the reply.
+    pub fn publish(&self, rank: usize, stream: Stream, change: Change<'_>) -> Option<Reply> {
+        let (Some(beyond), Change { text, flag }) = (self.to(rank), change) else {
+            self.heaps.control(rank).doorbell.ring();
+            return None;
+        };
         if !text.is_empty() {
             let offset_bytes = text.as_ptr() as usize - self.heaps.heap(rank).as_ptr() as usize;
             let bytes = text.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes());
@@ -59,15 +62,18 @@ impl Fabric {
         }
         let index = self.inbox(self.rank, rank).flags().position(|word| std::ptr::eq(word, flag));
         let index = index.expect("the flag is in that inbox");
-        beyond.network.signal(rank, stream, index, flag.load(Ordering::Relaxed));
+        Some(beyond.network.signal(rank, stream, index, flag.load(Ordering::Relaxed)))
     }
 
     /// Changes this rank's status, for its neighbours and for each rank elsewhere.
-    pub fn declare(&self, stream: Stream, change: impl Fn(&Status) -> Change<'_>) {
+    pub fn declare(
+        &self,
+        stream: Stream,
+        change: impl Fn(&Status) -> Change<'_>,
+    ) -> Vec<(usize, Reply)> {
         change(&self.heaps.control(self.rank).status);
-        for rank in self.remote_peers() {
-            self.publish(rank, stream, change(&self.inbox(self.rank, rank).status));
-        }
+        let tell = |rank| self.publish(rank, stream, change(&self.inbox(self.rank, rank).status));
+        self.remote_peers().filter_map(|rank| Some((rank, tell(rank)?))).collect()
     }
 
     pub fn status(&self, rank: usize) -> &Status {

@@ -30,9 +30,9 @@
 //! 10. A signal leaves only after the data that it announces is confirmed to have landed, and after
 //!     its own last value is. A rank greets nobody for a call until all of its last has landed.
 //! 11. After a fault, both ends of a link discard all that could still deliver its old traffic.
-//!     Only then is whatever was not confirmed sent again. By rule 10 nobody has read that data,
-//!     and a signal only gets the value that it may already have. A link that cannot be mended
-//!     stands for a death.
+//!     Only then is whatever was not confirmed sent again. By rule 10 no signal has announced
+//!     that data, and a signal only gets the value that it may already have. A link that cannot be
+//!     mended stands for a death.
 //! 12. An atomic is applied by the rank that owns the word, once for each number that it is sent.
 
 mod call;

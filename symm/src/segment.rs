@@ -64,7 +64,15 @@ impl Team {
         let receive = || port.receive(&cards[dealer].0)?.ok_or(io::ErrorKind::WouldBlock.into());
         let file = dealt.transpose().unwrap_or_else(receive);
         let made = file.and_then(|file| Segment::map(self, &file, len_bytes, stride_bytes));
-        let keys = self.share(fingerprint, made.as_ref().map(|made| made.1.clone()))?;
+        let id = self.epoch;
+        let keys = self.share(fingerprint, made.as_ref().map(|made| made.1.clone()));
+        // Only after an error that every rank has is it sure that none will use our key.
+        if let (Some(beyond), Err(error)) = (&self.fabric.beyond, &keys)
+            && error.is_recoverable()
+        {
+            beyond.network.release(id, !0);
+        }
+        let keys = keys?;
         let (mut segment, _) = made.expect("every rank's outcome was good");
         segment.keys = keys.into_iter().flatten().map(Arc::new).collect();
         Ok(segment)
@@ -124,8 +132,7 @@ impl Drop for Segment {
     fn drop(&mut self) {
         let Some(fabric) = self.fabric.upgrade() else { return };
         let Some(network) = fabric.beyond.as_ref().map(|beyond| &beyond.network) else { return };
-        // If the keys were never shared, the allocation has failed on every rank.
-        network.release(self.id, if self.keys.is_empty() { !0 } else { 1 << self.rank });
+        network.release(self.id, 1 << self.rank);
         for rank in fabric.remote_peers() {
             network.ask(rank, Errand::Release { segment: self.id });
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::control::{Intent, Status};
 use crate::fabric::Fabric;
-use crate::network::Stream;
+use crate::network::{Reply, Stream};
 use crate::signal::{RENEWAL_EPOCHS, Stamp};
 use crate::{Call, Error, Hosts, Patience, Result};
 
@@ -68,8 +68,7 @@ impl Team {
             call.check_abandoned()?;
             let value = body(&call)?;
             call.agree()?;
-            self.finish();
-            call.settle().map(|()| value)
+            call.settle(&self.finish()).map(|()| value)
         };
         let outcome = catch_unwind(AssertUnwindSafe(run));
         // Every rank finds a conflict for itself, and a rank alone is always in step.
@@ -77,7 +76,7 @@ impl Team {
             |error: &Error| self.size() == 1 || error.is_recoverable() && call.has_conflict();
         match &outcome {
             Ok(Err(error)) if !in_step(error) => self.give_up(error),
-            Ok(Err(_)) => self.finish(),
+            Ok(Err(_)) => _ = self.finish(),
             Ok(Ok(_)) => {}
             Err(panic) => self.give_up(&Error::from_panic(&**panic)),
         }
@@ -96,6 +95,8 @@ impl Team {
 
     /// Returns once every rank has arrived, with all their earlier writes visible.
     pub fn barrier(&mut self) -> Result<()> {
+        // Users' puts to other hosts must land before the greeting, as a failed call's must.
+        self.all_started &= self.fabric.beyond.is_none();
         self.call("barrier()", |_| Ok(()))
     }
 
@@ -117,7 +118,9 @@ impl Team {
         if !self.all_started {
             // The last call failed early, and rules 6 and 10 still hold.
             let call = Call::new(self, None);
-            call.agree().and_then(|()| call.settle()).inspect_err(|error| self.give_up(error))?;
+            call.agree()
+                .and_then(|()| call.settle(&self.finish()))
+                .inspect_err(|error| self.give_up(error))?;
         }
         self.epoch += 1;
         self.all_started = false;
@@ -135,8 +138,8 @@ impl Team {
         Ok(())
     }
 
-    fn finish(&self) {
-        self.fabric.declare(Stream::Last, |status| status.finish(self.epoch));
+    fn finish(&self) -> Vec<(usize, Reply)> {
+        self.fabric.declare(Stream::Last, |status| status.finish(self.epoch))
     }
 }
 

@@ -14,7 +14,7 @@ use super::link::{Card, Link};
 use super::mailbox::{self, Mailbox, Post, Slot};
 use super::transfer::Earlier;
 use super::ucx::{Context, Exposure, Flight, Result, Worker};
-use super::{Action, Command, Contact, Health, Setup, Shared, Transfer};
+use super::{Action, Command, Contact, Health, Reply, Setup, Shared, Transfer};
 use crate::control::{Inbox, State};
 
 /// How soon it notices that a retry is due.
@@ -118,10 +118,10 @@ impl Driver {
                 self.links = contacts.into_iter().map(link).collect();
             }
             Command::Transfer(transfer) => self.queue.push(Queued { transfer, flight: None }),
-            Command::Signal { rank, stream, index, value } => {
+            Command::Signal { rank, stream, index, value, reply } => {
                 self.signals_posted += 1;
                 let (slot, text) = (Slot::Flag(index), value.to_ne_bytes().into());
-                self.post(Post { rank, slot, stream, number: self.signals_posted, text });
+                self.post(Post { rank, slot, stream, number: self.signals_posted, text }, reply);
             }
             Command::Errand(rank, errand, reply) => self.errands.add(rank, errand, reply),
             Command::Lend(segment, mapping, answer) => {
@@ -158,7 +158,7 @@ impl Driver {
     fn read_cards(&mut self) {
         for message in self.lobby.take_messages() {
             if let Ok(card) = serde_json::from_slice::<Card>(&message)
-                && card.mailbox == self.exposures[1].key.address
+                && card.lobby == self.lobby.address
                 && let Some(link) = self.links.get_mut(&card.rank)
                 && let Err(reason) = link.receive(&card)
             {
@@ -175,7 +175,9 @@ impl Driver {
         }
         for link in self.links.values_mut() {
             match link.tend() {
-                Ok(true) if self.shared.is_settled(link.rank) => link.succeed(),
+                Ok(true) if self.queue.iter().all(|one| one.transfer.rank != link.rank) => {
+                    link.succeed()
+                }
                 Ok(_) => {}
                 Err(reason) => fail(link, &reason, &self.setup),
             }
@@ -183,16 +185,15 @@ impl Driver {
             posts.extend(self.errands.exchange([me, link.rank], &self.mailbox));
         }
         for post in posts {
-            self.shared.unconfirmed[post.rank].fetch_add(1, Ordering::Relaxed);
-            self.post(post);
+            self.post(post, None);
         }
     }
 
-    fn post(&mut self, Post { rank, slot, stream, number, text }: Post) {
+    fn post(&mut self, Post { rank, slot, stream, number, text }: Post, reply: Option<Reply>) {
         let letter = Action::Signal(mailbox::letter(number, &text));
         let (key, place) = (&self.links[&rank].contact.mailbox, slot.offset_bytes(self.setup.rank));
         self.queue.push(Queued {
-            transfer: Transfer::new(rank, stream, key, place, letter),
+            transfer: Transfer { reply, ..Transfer::new(rank, stream, key, place, letter) },
             flight: None,
         });
         self.last_letter = Instant::now();
@@ -200,7 +201,7 @@ impl Driver {
 
     /// Retires the transfers that have landed, and starts those that may, anew if need be.
     fn advance(&mut self) {
-        let (Self { queue, links, setup, shared, .. }, mut earlier) = (self, Earlier::default());
+        let (Self { queue, links, setup, .. }, mut earlier) = (self, Earlier::default());
         queue.retain_mut(|queued| {
             let link = links.get_mut(&queued.transfer.rank).expect("the peer is on another host");
             let outcome = queued.advance(link, &mut earlier, setup);
@@ -208,7 +209,6 @@ impl Driver {
             if has_landed {
                 link.succeed();
                 queued.answer();
-                shared.unconfirmed[link.rank].fetch_sub(1, Ordering::Release);
             }
             !has_landed
         });

@@ -23,8 +23,8 @@ static TRIAL: [u8; 8] = [0; 8];
 #[derive(Serialize, Deserialize)]
 pub struct Card {
     pub rank: usize,
-    /// The address of the addressee's mailbox, in case another team's lobby now has its port.
-    pub mailbox: u64,
+    /// Whom it is for, in case another team's lobby now has the port.
+    pub lobby: Vec<u8>,
     generation: u64,
     address: Vec<u8>,
 }
@@ -176,8 +176,8 @@ impl Link {
     fn call(&mut self, generation: u64) -> Result<()> {
         (self.state, self.generation) = (State::Down(None), generation);
         let (mut courier, worker) = (Worker::new(&self.context)?, Worker::new(&self.context)?);
-        let (mailbox, address) = (self.contact.mailbox.address, worker.address.clone());
-        let card = serde_json::to_vec(&Card { rank: self.me, mailbox, generation, address });
+        let (lobby, address) = (self.contact.lobby.clone(), worker.address.clone());
+        let card = serde_json::to_vec(&Card { rank: self.me, lobby, generation, address });
         let lobby = courier.connect(&self.contact.lobby)?;
         let delivery = Delivery::Flying(courier.post(lobby, card.expect("it is plain data"))?);
         let session = Session { courier, delivery, worker, endpoints: None, trials: Vec::new() };

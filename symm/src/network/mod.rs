@@ -19,7 +19,6 @@ mod transfer;
 #[cfg(ucx)]
 mod ucx;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::thread::JoinHandle;
@@ -80,21 +79,20 @@ pub enum Errand {
 enum Command {
     Meet(Vec<(usize, Contact)>),
     Transfer(Transfer),
-    Signal { rank: usize, stream: Stream, index: usize, value: u64 },
+    Signal { rank: usize, stream: Stream, index: usize, value: u64, reply: Option<Reply> },
     Errand(usize, Errand, Reply),
     Lend(u64, Arc<Mapping>, Sender<Result<Key, String>>),
     Release(u64, u64),
     Stop,
 }
 
-/// What the thread and its callers both see, by rank.
+/// What the thread and its callers both see.
 struct Shared {
     commands: Sender<Command>,
     /// Wakes the thread.
     bell: PrivateFd,
     thread: Mutex<Option<JoinHandle<()>>>,
     health: Vec<Mutex<Health>>,
-    unconfirmed: Vec<AtomicUsize>,
 }
 
 /// A rank's links to other hosts.
@@ -109,8 +107,7 @@ impl Network {
             commands,
             bell: PrivateFd::open(|| Ok(eventfd(0, flags)?)).map_err(|error| error.to_string())?,
             thread: Mutex::default(),
-            health: ranks.clone().map(|_| Mutex::new(Health::Connecting)).collect(),
-            unconfirmed: ranks.map(|_| AtomicUsize::new(0)).collect(),
+            health: ranks.map(|_| Mutex::new(Health::Connecting)).collect(),
         }));
         let shared = Arc::clone(&network.0);
         let serve = move || {
@@ -133,14 +130,20 @@ impl Network {
     }
 
     pub fn submit(&self, transfer: Transfer) {
-        self.0.unconfirmed[transfer.rank].fetch_add(1, Ordering::Relaxed);
         self.0.command(Command::Transfer(transfer));
     }
 
     /// Sets that one of the flags of our inbox on `rank`, after the stream's puts to its host.
-    pub fn signal(&self, rank: usize, stream: Stream, index: usize, value: u64) {
-        self.0.unconfirmed[rank].fetch_add(1, Ordering::Relaxed);
-        self.0.command(Command::Signal { rank, stream, index, value });
+    pub fn signal(&self, rank: usize, stream: Stream, index: usize, value: u64) -> Reply {
+        let reply = Reply::default();
+        self.0.command(Command::Signal {
+            rank,
+            stream,
+            index,
+            value,
+            reply: Some(Arc::clone(&reply)),
+        });
+        reply
     }
 
     pub fn ask(&self, rank: usize, errand: Errand) -> Reply {
@@ -164,11 +167,6 @@ impl Network {
     pub fn health(&self, rank: usize) -> Health {
         lock(&self.0.health[rank]).clone()
     }
-
-    /// Whether every transfer to `rank` has landed.
-    pub fn is_settled(&self, rank: usize) -> bool {
-        self.0.is_settled(rank)
-    }
 }
 
 impl Drop for Network {
@@ -183,10 +181,6 @@ impl Shared {
         if self.bell.owner.is_current() && self.commands.send(command).is_ok() {
             let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
         }
-    }
-
-    fn is_settled(&self, rank: usize) -> bool {
-        self.unconfirmed[rank].load(Ordering::Acquire) == 0
     }
 
     fn report(&self, rank: usize, health: &Health) {

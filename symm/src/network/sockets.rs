@@ -1,17 +1,36 @@
-//! Closes UCX's TCP sockets in a forked child, where they would keep a dead rank looking alive.
-//!
-//! UCX does not say which they are. We have it give its connections an unusual option, and its
-//! listeners are those on the same ports.
+//! Minds UCX's TCP sockets, which it does not show us.
 
 use std::cell::Cell;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::RawFd;
 use std::sync::Once;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 thread_local! {
     /// What the fork that this thread is making must close.
     static DOOMED: Cell<Vec<RawFd>> = const { Cell::new(Vec::new()) };
 }
 
+/// Fails if UCX is held to a range of ports that are all taken, as it would try them for ever.
+pub fn check_for_a_port() -> Result<(), String> {
+    let Ok(range) = std::env::var("UCX_TCP_PORT_RANGE") else { return Ok(()) };
+    let (first, last) = range.split_once('-').unwrap_or((&range, &range));
+    let (Ok(first), Ok(last)) = (first.parse::<u16>(), last.parse()) else { return Ok(()) };
+    let bind = |port| {
+        let socket =
+            net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        net::bind(socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port))
+    };
+    match (first..=last).all(|port| bind(port) == Err(Errno::ADDRINUSE)) {
+        true => Err(format!("every port of UCX_TCP_PORT_RANGE, {range}, is in use")),
+        false => Ok(()),
+    }
+}
+
+/// Closes them in a forked child, where they would keep a dead rank looking alive. We have UCX give
+/// its connections an unusual option, and its listeners are those on the same ports.
 pub fn keep_from_forks() {
     static HANDLERS: Once = Once::new();
     // SAFETY: the handlers live as long as the library, and may run around any fork.

@@ -176,6 +176,9 @@ def _put(function: str, dst: Tensor, src: Tensor, pe: int, non_blocking: bool) -
     if theirs is not None:
         theirs.copy_(src.detach())
         allocation.segment.wake(function, pe)
+    elif dst.numel() == 1 and dst.dtype in (torch.int32, torch.int64):
+        # A fault can repeat a put, and this one may be a flag that its reader has since cleared.
+        _update(function, "dst", dst, pe, "swap", value=int(src))
     elif non_blocking:
         receipt = _remote.put(function, allocation.segment, dst, src, pe)
         _remote.defer(function, allocation.group, receipt)

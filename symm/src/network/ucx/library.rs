@@ -52,7 +52,7 @@ fn load() -> Result<(Functions, PathBuf), String> {
         swap_handler(signal, Some(handler));
     }
     let (ucx, path) = loaded.map_err(|error| format!("UCX cannot be loaded ({error})"))?;
-    super::replies::intercept(&ucx).map_err(|error| format!("UCX cannot be prepared ({error})"))?;
+    super::hooks::install(&ucx).map_err(|error| format!("UCX cannot be prepared ({error})"))?;
     if std::env::var_os("UCX_LOG_LEVEL").is_none() {
         // It would print every fault that we recover from, and on standard output.
         // SAFETY: both are C strings.

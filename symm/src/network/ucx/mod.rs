@@ -1,7 +1,7 @@
 //! The part of UCX that we use, as types that release what they hold. One thread owns them all.
 
+mod hooks;
 mod library;
-mod replies;
 mod worker;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, missing_docs)]
@@ -65,7 +65,7 @@ impl Context {
     pub fn new(devices: Option<&str>) -> Result<Rc<Self>> {
         static USER: OnceLock<Process> = OnceLock::new();
         version()?;
-        replies::adopt_this_thread();
+        hooks::adopt_this_thread();
         if !USER.get_or_init(Process::current).is_current() {
             return Err("UCX was in use in the process that this one was forked from".into());
         }

@@ -11,6 +11,7 @@ use std::ptr::{NonNull, null_mut};
 use std::rc::Rc;
 
 use super::{Context, Key, Result, check, sys, ucx};
+use crate::network::sockets;
 
 /// The most of a message that is kept.
 const MESSAGE_BYTES: usize = 1 << 20;
@@ -47,6 +48,7 @@ struct Requests {
 
 impl Worker {
     pub fn new(context: &Rc<Context>) -> Result<Self> {
+        sockets::check_for_a_port()?;
         let (params, mut handle) = (sys::ucp_worker_params_t::default(), null_mut());
         // SAFETY: the context is live, and the mask is empty.
         check(unsafe { ucx().ucp_worker_create(context.0, &params, &mut handle) })?;
