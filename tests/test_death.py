@@ -61,7 +61,7 @@ def test_the_survivors_name_it_and_can_start_anew(when, victim, init):
 @pytest.mark.parametrize("topic", ["card", "outcome"])
 @pytest.mark.parametrize("published", [False, True])
 def test_at_each_step_of_connecting(victim, topic, published, monkeypatch):
-    death, publish = Moment(), shmem_ops._groups.Rendezvous.set
+    death, publish = Moment(), shmem_ops._rendezvous.Rendezvous.set
 
     def die_instead(store, key, value):
         if published or not key.startswith(topic):
@@ -71,7 +71,7 @@ def test_at_each_step_of_connecting(victim, topic, published, monkeypatch):
 
     def body(rank):
         if rank == victim:
-            monkeypatch.setattr(shmem_ops._groups.Rendezvous, "set", die_instead)
+            monkeypatch.setattr(shmem_ops._rendezvous.Rendezvous, "set", die_instead)
         with death.raises(f"rank {victim} died"):
             good_call()
         assert_broken(f"rank {victim} died")

@@ -6,7 +6,8 @@
 //! 2. [`planners`] turn the problem into a [`Plan`] for a [`Profile`].
 //! 3. An executor runs the plan, without knowing which operator it came from.
 //!
-//! [`Group`] ties them to a team of ranks, and [`verify`] proves plans correct in tests.
+//! [`Group`] ties them to a team of ranks, and [`verify`] proves plans correct. [`model`] times
+//! plans without running them, [`explain`] describes them, and [`trace`] records real runs.
 
 mod builder;
 mod cache;

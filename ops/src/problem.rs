@@ -139,10 +139,14 @@ impl Problem {
         Self { pattern, operands, turns: 0, routing: None }
     }
 
+    /// That matrix, if the call has it.
+    pub(crate) fn operand(&self, operand: Operand) -> Option<Matrix> {
+        self.operands[operand as usize]
+    }
+
     /// Why the NPU's kernel cannot run it.
     pub(crate) fn npu_obstacle(&self) -> Option<&'static str> {
-        let weight = self.operands[Operand::B as usize];
-        weight
+        self.operand(Operand::B)
             .is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16 | Elem::I8))
             .then_some("the NPU kernel multiplies only float16, bfloat16 and int8")
     }

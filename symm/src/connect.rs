@@ -5,24 +5,18 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::fabric::Fabric;
 use crate::fork::PrivateFd;
 use crate::handoff::Port;
 use crate::heap::{self, Heaps, Layout};
+use crate::meeting::{Entry, Meeting};
 use crate::memory::{self, Pool};
 use crate::network::Setup;
 use crate::roll::Beacon;
-use crate::{Error, Hosts, MAX_RANKS, Patience, Result, Roll, Store, Team, reach, store};
-
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-
-/// How often a waiting rank looks for those that are gone.
-const ROLL_CALL_EVERY: Duration = Duration::from_millis(100);
+use crate::{Error, Hosts, MAX_RANKS, Patience, Result, Roll, Store, Team, reach};
 
 /// A rank's place in a team.
 pub struct Config {
@@ -97,9 +91,6 @@ struct Card {
     offer: Offer,
 }
 
-/// What a rank publishes in each phase: a value, or why it has none.
-type Entry<T> = std::result::Result<T, String>;
-
 fn reason_to_stay_apart(cards: &[Card]) -> Result<Option<String>> {
     let terms = |card: &Card| {
         let workspace_mib = card.offer.workspace_bytes as f64 / f64::from(1 << 20);
@@ -115,31 +106,7 @@ fn reason_to_stay_apart(cards: &[Card]) -> Result<Option<String>> {
     Ok(cards.iter().enumerate().find_map(declined))
 }
 
-/// Ranks that talk through a store.
-pub struct Meeting<'a> {
-    store: &'a dyn Store,
-    roll: &'a Roll,
-    rank: usize,
-    pub(crate) size: usize,
-    patience: Patience,
-}
-
-impl<'a> Meeting<'a> {
-    /// The part that the owner of `roll` has in a meeting.
-    pub fn new(store: &'a dyn Store, roll: &'a Roll, patience: Patience) -> Self {
-        Self { store, roll, rank: roll.rank, size: roll.size, patience }
-    }
-
-    /// Publishes `mine` and returns everybody's, or the lowest rank's failure. Each `phase` is
-    /// used once.
-    pub fn gather<T: Serialize + DeserializeOwned>(
-        &self,
-        phase: &str,
-        mine: Entry<T>,
-    ) -> Result<Vec<T>> {
-        self.exchange(phase, &mine, |_, _| ())
-    }
-
+impl Meeting<'_> {
     fn hold(self, offer: Entry<Offer>) -> Result<Connection> {
         // These need a descriptor for a moment, so they come before what takes one for good.
         let pools = memory::pools(Path::new("/"));
@@ -233,72 +200,5 @@ impl<'a> Meeting<'a> {
             let failure = || Err(io::Error::other(format!("rank {dealer} has none to share")));
             Ok(port.receive(&card.port).transpose().or(failed.then(failure)).ok_or(dealer))
         })
-    }
-
-    /// Publishes `mine` and returns everybody's, or the lowest rank's failure.
-    fn exchange<T: Serialize + DeserializeOwned>(
-        &self,
-        phase: &str,
-        mine: &Entry<T>,
-        on_arrival: impl Fn(usize, &T),
-    ) -> Result<Vec<T>> {
-        store::write(self.store, phase, self.rank, mine)?;
-        let mut entries: Vec<Option<Entry<T>>> = (0..self.size).map(|_| None).collect();
-        while let Some(first_missing) = entries.iter().position(Option::is_none) {
-            let (rank, entry) = self.poll(|| {
-                for rank in (first_missing..self.size).filter(|&rank| entries[rank].is_none()) {
-                    if let Some(entry) = self.read(phase, rank)? {
-                        return Ok(Ok((rank, entry)));
-                    }
-                }
-                Ok(Err(first_missing))
-            })?;
-            entry.iter().for_each(|value| on_arrival(rank, value));
-            entries[rank] = Some(entry);
-        }
-        let checked =
-            |(rank, entry): (_, Entry<T>)| entry.map_err(|reason| Error::Setup { rank, reason });
-        entries.into_iter().flatten().enumerate().map(checked).collect()
-    }
-
-    /// Repeats `attempt`, which gives a value or the rank that it is waiting for.
-    pub(crate) fn poll<T>(
-        &self,
-        mut attempt: impl FnMut() -> Result<std::result::Result<T, usize>>,
-    ) -> Result<T> {
-        let (start, mut next_roll_call) = (Instant::now(), ROLL_CALL_EVERY);
-        loop {
-            // Look before the attempt: a rank that has seen the whole meeting may leave.
-            let mut gone = Vec::new();
-            if start.elapsed() >= next_roll_call {
-                self.roll.read(self.store)?;
-                (gone, next_roll_call) = (self.roll.gone(), start.elapsed() + ROLL_CALL_EVERY);
-            }
-            let awaited = match attempt()? {
-                Ok(value) => return Ok(value),
-                Err(rank) => rank,
-            };
-            if let Some(error) = self.roll.explain(self.store, &gone) {
-                return Err(error);
-            }
-            if (self.patience.interrupted)() {
-                return Err(Error::Interrupted);
-            }
-            let after = self.patience.timeout;
-            if start.elapsed() > after {
-                let what = "to connect in epoch 1, the first call: it has set no signal yet".into();
-                return Err(Error::Timeout { after, rank: awaited, what });
-            }
-            std::thread::sleep((start.elapsed() / 4).min(LONGEST_PAUSE));
-        }
-    }
-
-    pub(crate) fn read<T: DeserializeOwned>(
-        &self,
-        phase: &str,
-        rank: usize,
-    ) -> Result<Option<Entry<T>>> {
-        let unreadable = |error| Err(format!("its {phase} is from another version ({error})"));
-        Ok(store::read(self.store, phase, rank)?.map(|entry| entry.unwrap_or_else(unreadable)))
     }
 }

@@ -56,7 +56,7 @@ fn run(operator: &Operator, mut stack: Pin<&mut ffi::Stack>) -> Result<()> {
 fn run_on_group(operator: &Operator, arguments: &Arguments, results: &mut Results) -> Result<()> {
     let group = groups::find(arguments.str("group"))?;
     let call = (operator.request)(arguments)
-        .and_then(|request| request.check(group.python.rank, group.size, results))
+        .and_then(|request| request.check(group.python.rank, group.python.size, results))
         .inspect_err(|refusal| {
             group.refuse(Some(arguments), &message(operator.name, &refusal.0))
         })?;

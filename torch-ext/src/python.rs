@@ -57,7 +57,7 @@ impl PythonGroup {
         Ok(timeout)
     }
 
-    /// A `shmem_ops._groups.Rendezvous`.
+    /// A `shmem_ops._rendezvous.Rendezvous`.
     pub fn rendezvous(&self) -> Result<Py<PyAny>, Error> {
         attached(|py| self.object.call_method0(py, "rendezvous"))
     }

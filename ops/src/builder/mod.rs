@@ -71,7 +71,7 @@ impl<'a> Builder<'a> {
 
     /// The whole of an operand, if the call has it.
     pub fn optional(&self, operand: Operand) -> Option<Region> {
-        self.problem.operands[operand as usize].map(|matrix| Region {
+        self.problem.operand(operand).map(|matrix| Region {
             buffer: Buffer::Operand(operand),
             elem: matrix.elem,
             block: Block::sized(matrix.rows, matrix.cols),

@@ -59,7 +59,7 @@ fn rough_steps(problem: &Problem, profile: &Profile) -> f64 {
     let message_bytes = (profile.bank_bytes as f64 / (6.0 * ranks)).min(profile.chunk_bytes as f64);
     let tile_elems = (profile.max_tile[0] * profile.max_tile[1]) as f64;
     let steps = |operand| {
-        let matrix = problem.operands[operand as usize].filter(|_| operand != Operand::B)?;
+        let matrix = problem.operand(operand).filter(|_| operand != Operand::B)?;
         let elems = matrix.rows as f64 * matrix.cols as f64;
         Some(elems / tile_elems + elems * matrix.elem.size_bytes() as f64 / message_bytes)
     };

@@ -4,12 +4,10 @@ use crate::{Matrix, Operand, Pattern, Problem, Routing};
 
 /// One rank's products, as a problem for a group of one.
 pub fn matmul(problem: &Problem) -> Option<Problem> {
-    let operand = |operand| problem.operands[operand as usize];
-    let (a, b, out) = (operand(Operand::A)?, operand(Operand::B)?, operand(Operand::Out)?);
+    let (a, b, out) = product(problem)?;
     let (rows, cols) = match problem.pattern {
-        Pattern::AllGather => (out.rows, a.cols),
+        Pattern::AllGather | Pattern::RoutedMatmul => (out.rows, a.cols),
         Pattern::AllToAllMatmul => (out.rows, b.rows),
-        Pattern::RoutedMatmul => (out.rows, a.cols),
         _ => (a.rows, a.cols),
     };
     let (a, out) = (Some(Matrix { rows, cols, ..a }), Some(Matrix { rows, cols: b.cols, ..out }));
@@ -25,12 +23,7 @@ pub fn matmul(problem: &Problem) -> Option<Problem> {
 
 /// The collective that moves the same data.
 pub fn communication(problem: &Problem) -> Problem {
-    let operand = |operand| problem.operands[operand as usize];
-    let (Some(a), Some(_), Some(out)) =
-        (operand(Operand::A), operand(Operand::B), operand(Operand::Out))
-    else {
-        return problem.clone();
-    };
+    let Some((a, _, out)) = product(problem) else { return problem.clone() };
     let moved = |pattern, x, arrivals| Problem::new(pattern, &[x, None, None, None, arrivals]);
     match problem.pattern {
         Pattern::AllGather => {
@@ -43,6 +36,15 @@ pub fn communication(problem: &Problem) -> Problem {
             idle.routing.iter_mut().for_each(|routing| routing.experts.clear());
             idle
         }
-        sum => Problem::new(sum, &[Some(Matrix { rows: a.rows, ..out }), None, None, Some(out)]),
+        Pattern::AllToAll | Pattern::Shuffle => problem.clone(),
+        sum @ (Pattern::ReduceScatter { .. } | Pattern::AllReduce { .. }) => {
+            Problem::new(sum, &[Some(Matrix { rows: a.rows, ..out }), None, None, Some(out)])
+        }
     }
+}
+
+/// The factors and the result, if the call multiplies.
+fn product(problem: &Problem) -> Option<(Matrix, Matrix, Matrix)> {
+    let [a, b, out] = [Operand::A, Operand::B, Operand::Out].map(|role| problem.operand(role));
+    Some((a?, b?, out?))
 }

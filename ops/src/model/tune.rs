@@ -50,7 +50,7 @@ impl Tuner {
 /// power of two, so that a program whose batches vary has few of them.
 fn sample(problem: &Problem, ranks: usize) -> Option<Problem> {
     let data = [Operand::A, Operand::Out, Operand::Exchanged];
-    let data = data.iter().filter_map(|&operand| problem.operands[operand as usize]);
+    let data = data.iter().filter_map(|&operand| problem.operand(operand));
     // A routing is new with every call, and differs between ranks.
     if problem.routing.is_some() || data.clone().map(Matrix::size_bytes).max()? < LEAST_BYTES {
         return None;
@@ -109,7 +109,7 @@ fn chunks(_: &Problem, profile: &Profile) -> Vec<Profile> {
 /// Whole tiles load less for each product, and narrow ones occupy more cores.
 fn tiles(problem: &Problem, profile: &Profile) -> Vec<Profile> {
     let whole = Profile { min_tile: profile.max_tile, ..profile.clone() };
-    Vec::from_iter(problem.operands[Operand::B as usize].map(|_| whole))
+    Vec::from_iter(problem.operand(Operand::B).map(|_| whole))
 }
 
 fn orders(problem: &Problem, profile: &Profile) -> Vec<Profile> {

@@ -6,9 +6,9 @@ import hashlib
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,9 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from shmem_ops import _native
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
+from shmem_ops._rendezvous import Rendezvous
 
 GroupLike: TypeAlias = str | dist.ProcessGroup | DeviceMesh | None
 
@@ -152,7 +150,7 @@ class Group:
                 return timeout
         return dist.constants.default_pg_timeout
 
-    def rendezvous(self) -> "Rendezvous":
+    def rendezvous(self) -> Rendezvous:
         return Rendezvous(self)
 
     def exchange(
@@ -177,58 +175,6 @@ class Group:
             return [(verdict == "True", text.rstrip()) for verdict, _, text in parts]
 
         return dist.all_gather(notes, mine, self.process_group, async_op=True), read
-
-
-class Rendezvous:
-    """An empty corner of a store, which may outlive a group and serve the next of its name.
-
-    Keys that start with ``/`` are the group's, and outlast the meeting. Their values are marked
-    with its life, so that an earlier group's are not taken for them.
-    """
-
-    _COUNTER = "shmem_ops/meetings"
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._store: Store = group.process_group.get_group_store()
-        self._number: int | None = None
-
-    def set(self, key: str, value: bytes) -> None:
-        with self._naming_the_host():
-            key, mark = self._place(key)
-            self._store.set(key, (mark + value).decode())
-
-    def get(self, key: str) -> bytes | None:
-        with self._naming_the_host():
-            key, mark = self._place(key)
-            value = self._store.get(key) if self._store.check([key]) else None
-        return value.removeprefix(mark) if value and value.startswith(mark) else None
-
-    def close(self) -> None:
-        """Moves the next meeting elsewhere, unless another rank has done so already."""
-        # The extension drops this object late, and a store tidies up only when it is dropped.
-        store = vars(self).pop("_store")
-        if self._number is not None:
-            store.compare_set(self._COUNTER, str(self._number), str(self._number + 1))
-
-    def _place(self, key: str) -> tuple[str, bytes]:
-        if key.startswith("/"):
-            if self._group.life is None:
-                self._group.life = self._store.add(f"shmem_ops/lives/{self._group.rank}", 1)
-            return f"shmem_ops{key}", f"{self._group.life} ".encode()
-        if self._number is None:
-            self._number = self._store.add(self._COUNTER, 0)
-        return f"shmem_ops/{self._number}/{key}", b""
-
-    @contextlib.contextmanager
-    def _naming_the_host(self) -> Iterator[None]:
-        try:
-            yield
-        except dist.DistNetworkError as error:
-            launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            host = "the launcher" if launcher else "rank 0 of the default group"
-            cause = str(error).partition("\n")[0]
-            raise RuntimeError(f"{host}, which serves it, has probably died ({cause})") from None
 
 
 def _enrol(process_group: dist.ProcessGroup) -> None:

@@ -1,151 +1,18 @@
-//! What a rank can do within one call: transfer, signal and wait.
+//! A call's watch on its peers: their greetings, their fates and the deadline (rules 5, 7 and 8).
 
 use std::cell::Cell;
-use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::thread::ThreadId;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use super::{Call, LOOK_EVERY_MS};
 use crate::control::{Greeting, Intent, State};
-use crate::network::{Action, Reply, Stream};
-use crate::signal::{Doorbell, Signal, Stamp};
-use crate::{Awaited, Error, Result, Team, wait};
-
-/// How often a rank that never waits looks at its peers. Polling for an interrupt can take as long
-/// as another thread's time slice, so it is rarer than a sleeper's watch.
-const LOOK_EVERY_MS: u64 = 200;
+use crate::network::Reply;
+use crate::{Error, Result, wait};
 
 /// How long a doomed call waits for late ranks, so that its error can say what they passed too.
 const LATE_GREETINGS: Duration = Duration::from_millis(200);
 
-/// A call in progress, which the rank's threads may share. Offsets are into this call's bank.
-pub struct Call<'a> {
-    team: &'a Team,
-    /// What the peers must have said, or `None` if it only matters that they arrive.
-    fingerprint: Option<&'a str>,
-    /// A bit for each peer that is known to have said it.
-    agreed: AtomicU64,
-    caller: ThreadId,
-    start: Instant,
-    next_look_ms: AtomicU64,
-}
-
-impl<'a> Call<'a> {
-    pub(crate) fn new(team: &'a Team, fingerprint: Option<&'a str>) -> Self {
-        Self {
-            team,
-            fingerprint,
-            agreed: AtomicU64::new(0),
-            caller: std::thread::current().id(),
-            start: Instant::now(),
-            next_look_ms: AtomicU64::new(LOOK_EVERY_MS),
-        }
-    }
-
-    /// Whether `rank` is on this host, and so has an [`Self::address`].
-    pub fn is_near(&self, rank: usize) -> bool {
-        self.team.fabric.to(rank).is_none()
-    }
-
-    /// The address of `len_bytes` at `offset_bytes` on `rank`, through which a store is a put and
-    /// a load is a get. Valid until the call ends.
-    ///
-    /// # Panics
-    /// If the range is not within the bank, or the rank is on another host.
-    pub fn address(&self, rank: usize, offset_bytes: usize, len_bytes: usize) -> *mut u8 {
-        assert!(self.is_near(rank), "rank {rank} is on another host");
-        self.team.fabric.heaps.bytes(rank, self.in_bank(offset_bytes, len_bytes)).cast()
-    }
-
-    /// Writes `data` to `rank`, ahead of later calls to [`Self::signal`].
-    ///
-    /// # Safety
-    /// Signals must order this against every other access to the range (rules 2 and 4).
-    pub unsafe fn put(&self, rank: usize, offset_bytes: usize, data: &[u8]) {
-        if let Some(beyond) = self.team.fabric.to(rank) {
-            let start_bytes = self.in_bank(offset_bytes, data.len()).start;
-            return beyond.submit(rank, Stream::Lane(0), start_bytes, Action::Put(data.into()));
-        }
-        let target = self.address(rank, offset_bytes, data.len());
-        // SAFETY: the range is in bounds, and the caller vouches that it is ours for now.
-        unsafe { target.copy_from_nonoverlapping(data.as_ptr(), data.len()) };
-    }
-
-    /// Starts to copy `source`, of our own bank, to `rank` on another host. It lands ahead of the
-    /// later signals of `lane` to any rank there.
-    ///
-    /// # Safety
-    /// Those signals, or the call's end, must order it against every other access to the target and
-    /// every write to the source (rules 2, 4 and 10).
-    pub unsafe fn send(&self, lane: usize, source: Range<usize>, rank: usize, offset_bytes: usize) {
-        let beyond = self.team.fabric.to(rank).expect("the rank is on another host");
-        let start_bytes = self.in_bank(offset_bytes, source.len()).start;
-        let action = Action::Send(self.in_bank(source.start, source.len()));
-        beyond.submit(rank, Stream::Lane(lane), start_bytes, action);
-    }
-
-    /// Fills `data` from `rank` on this host.
-    ///
-    /// # Safety
-    /// Signals must order this against every write to the range (rules 2 and 4).
-    pub unsafe fn get(&self, rank: usize, offset_bytes: usize, data: &mut [u8]) {
-        let source = self.address(rank, offset_bytes, data.len());
-        // SAFETY: the range is in bounds, and the caller vouches that nobody is writing it.
-        unsafe { source.copy_to_nonoverlapping(data.as_mut_ptr(), data.len()) };
-    }
-
-    /// Orders this thread's earlier puts on this host before its later ones.
-    pub fn fence(&self) {
-        fence(Ordering::Release);
-    }
-
-    /// Completes this thread's earlier puts on this host.
-    pub fn quiet(&self) {
-        fence(Ordering::SeqCst);
-    }
-
-    /// Raises our signal number `signal` on `rank` to `count`, after this thread's earlier puts.
-    /// Counts start at 1 in each call.
-    pub fn signal(&self, rank: usize, signal: usize, count: u32) {
-        self.signal_from(0, rank, signal, count);
-    }
-
-    /// The same for one of several lanes, none of which waits for another's puts to other hosts.
-    pub fn signal_from(&self, lane: usize, rank: usize, signal: usize, count: u32) {
-        let signal = &self.team.fabric.inbox(self.team.rank(), rank).signals[signal];
-        self.team.fabric.publish(rank, Stream::Lane(lane), signal.set(self.stamp(count)));
-    }
-
-    /// Whether the signal has reached its count.
-    pub fn test(&self, awaited: Awaited) -> bool {
-        self.incoming(awaited).reached(self.stamp(awaited.count))
-    }
-
-    /// Waits for one signal.
-    pub fn wait(&self, awaited: Awaited) -> Result<()> {
-        self.wait_until(|| self.test(awaited), || Some(awaited))
-    }
-
-    /// Waits for a condition on signals, or on memory whose writers then call [`Self::wake`].
-    /// `blame` names the signal that holds things up. The deadline applies only while it does.
-    pub fn wait_until(
-        &self,
-        ready: impl Fn() -> bool,
-        blame: impl Fn() -> Option<Awaited>,
-    ) -> Result<()> {
-        self.wait_or_blame(ready, || {
-            let awaited = blame()?;
-            let seen = self.incoming(awaited).read(self.team.epoch);
-            let name = format!("signal {}", awaited.signal);
-            Some((awaited.rank, wait::describe(&name, self.stamp(awaited.count), seen)))
-        })
-    }
-
-    /// Wakes this rank's waiting threads.
-    pub fn wake(&self) {
-        self.doorbell().ring();
-    }
-
+impl Call<'_> {
     /// Waits until every rank has started this call, and checks that it is the same call. Every
     /// call ends with this, so only one that writes to its inputs needs it sooner.
     pub fn agree(&self) -> Result<()> {
@@ -175,7 +42,7 @@ impl<'a> Call<'a> {
         self.check_everything()
     }
 
-    fn wait_or_blame(
+    pub(super) fn wait_or_blame(
         &self,
         ready: impl Fn() -> bool,
         blame: impl Fn() -> Option<(usize, String)>,
@@ -271,10 +138,6 @@ impl<'a> Call<'a> {
         std::thread::current().id() == self.caller
     }
 
-    fn doorbell(&self) -> &Doorbell {
-        &self.team.fabric.heaps.control(self.team.rank()).doorbell
-    }
-
     fn latecomer(&self) -> Option<usize> {
         self.team
             .fabric
@@ -291,17 +154,5 @@ impl<'a> Call<'a> {
 
     fn greeting(&self, from: usize) -> &Greeting {
         self.team.fabric.inbox(from, self.team.rank()).greeting(self.team.epoch)
-    }
-
-    fn incoming(&self, awaited: Awaited) -> &Signal {
-        &self.team.fabric.inbox(awaited.rank, self.team.rank()).signals[awaited.signal]
-    }
-
-    fn in_bank(&self, offset_bytes: usize, len_bytes: usize) -> Range<usize> {
-        self.team.fabric.heaps.layout.in_bank(self.team.epoch, offset_bytes, len_bytes)
-    }
-
-    fn stamp(&self, count: u32) -> Stamp {
-        Stamp { epoch: self.team.epoch, count }
     }
 }

@@ -1,0 +1,109 @@
+//! Ranks that have no heap yet publish entries in a store, and wait for each other's.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Patience, Result, Roll, Store, store};
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// How often a waiting rank looks for those that are gone.
+const ROLL_CALL_EVERY: Duration = Duration::from_millis(100);
+
+/// What a rank publishes in each phase: a value, or why it has none.
+pub type Entry<T> = std::result::Result<T, String>;
+
+/// Ranks that talk through a store.
+pub struct Meeting<'a> {
+    store: &'a dyn Store,
+    pub(crate) roll: &'a Roll,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    pub(crate) patience: Patience,
+}
+
+impl<'a> Meeting<'a> {
+    /// The part that the owner of `roll` has in a meeting.
+    pub fn new(store: &'a dyn Store, roll: &'a Roll, patience: Patience) -> Self {
+        Self { store, roll, rank: roll.rank, size: roll.size, patience }
+    }
+
+    /// Publishes `mine` and returns everybody's, or the lowest rank's failure. Each `phase` is
+    /// used once.
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &self,
+        phase: &str,
+        mine: Entry<T>,
+    ) -> Result<Vec<T>> {
+        self.exchange(phase, &mine, |_, _| ())
+    }
+
+    /// As [`Self::gather`], and shows `on_arrival` each value as it comes.
+    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
+        &self,
+        phase: &str,
+        mine: &Entry<T>,
+        on_arrival: impl Fn(usize, &T),
+    ) -> Result<Vec<T>> {
+        store::write(self.store, phase, self.rank, mine)?;
+        let mut entries: Vec<Option<Entry<T>>> = (0..self.size).map(|_| None).collect();
+        while let Some(first_missing) = entries.iter().position(Option::is_none) {
+            let (rank, entry) = self.poll(|| {
+                for rank in (first_missing..self.size).filter(|&rank| entries[rank].is_none()) {
+                    if let Some(entry) = self.read(phase, rank)? {
+                        return Ok(Ok((rank, entry)));
+                    }
+                }
+                Ok(Err(first_missing))
+            })?;
+            entry.iter().for_each(|value| on_arrival(rank, value));
+            entries[rank] = Some(entry);
+        }
+        let checked =
+            |(rank, entry): (_, Entry<T>)| entry.map_err(|reason| Error::Setup { rank, reason });
+        entries.into_iter().flatten().enumerate().map(checked).collect()
+    }
+
+    /// Repeats `attempt`, which gives a value or the rank that it is waiting for.
+    pub(crate) fn poll<T>(
+        &self,
+        mut attempt: impl FnMut() -> Result<std::result::Result<T, usize>>,
+    ) -> Result<T> {
+        let (start, mut next_roll_call) = (Instant::now(), ROLL_CALL_EVERY);
+        loop {
+            // Look before the attempt: a rank that has seen the whole meeting may leave.
+            let mut gone = Vec::new();
+            if start.elapsed() >= next_roll_call {
+                self.roll.read(self.store)?;
+                (gone, next_roll_call) = (self.roll.gone(), start.elapsed() + ROLL_CALL_EVERY);
+            }
+            let awaited = match attempt()? {
+                Ok(value) => return Ok(value),
+                Err(rank) => rank,
+            };
+            if let Some(error) = self.roll.explain(self.store, &gone) {
+                return Err(error);
+            }
+            if (self.patience.interrupted)() {
+                return Err(Error::Interrupted);
+            }
+            let after = self.patience.timeout;
+            if start.elapsed() > after {
+                let what = "to connect in epoch 1, the first call: it has set no signal yet".into();
+                return Err(Error::Timeout { after, rank: awaited, what });
+            }
+            std::thread::sleep((start.elapsed() / 4).min(LONGEST_PAUSE));
+        }
+    }
+
+    pub(crate) fn read<T: DeserializeOwned>(
+        &self,
+        phase: &str,
+        rank: usize,
+    ) -> Result<Option<Entry<T>>> {
+        let unreadable = |error| Err(format!("its {phase} is from another version ({error})"));
+        Ok(store::read(self.store, phase, rank)?.map(|entry| entry.unwrap_or_else(unreadable)))
+    }
+}
