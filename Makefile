@@ -33,7 +33,7 @@ soak: twin $(VENV)/.test-tools
 
 # Two jobs, as installing and linking each leave a core idle. Tests with deadlines then run alone.
 test:
-	$(MAKE) --jobs 2 --output-sync --no-print-directory test-rust twin lint test-tch test-neon
+	$(MAKE) --jobs 2 --output-sync=line --no-print-directory test-rust twin lint test-tch test-neon
 	$(MAKE) --no-print-directory test-python
 
 build: $(VENV)/.build-tools $(VENV)/lib/libclang.so
