@@ -83,13 +83,13 @@ class Namespaces(Loopback):
             _run(f"tc -n {name} qdisc replace dev eth0 root tbf {limits}")
 
     def cut(self):
-        """Loses every packet without a word, as a broken switch would."""
-        for name in self.names:
-            _run(f"tc -n {name} qdisc replace dev eth0 root pfifo limit 0")
+        """Loses every packet without a word, as a broken switch would, by misaddressing it."""
+        for name, peer in zip(self.names, (2, 1), strict=True):
+            _run(f"ip -n {name} neighbour replace 192.0.2.{peer} lladdr 2:0:0:0:0:1 dev eth0")
 
     def mend(self):
-        for name in self.names:
-            _run(f"tc -n {name} qdisc delete dev eth0 root")
+        for name, peer in zip(self.names, (2, 1), strict=True):
+            _run(f"ip -n {name} neighbour delete 192.0.2.{peer} dev eth0")
 
     def sent_bytes(self):
         """What the calling rank's host has sent so far."""

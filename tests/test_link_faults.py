@@ -55,12 +55,12 @@ def test_a_link_that_is_cut_in_a_call(comes_back):
         before = {copy.getsockname() for copy in lab.tcp_sockets()}
         dist.barrier()
         if rank == 0:
-            hosts.shape(20e6)
+            hosts.shape(5e6)
             if os.fork() == 0:
                 time.sleep(0.2)
                 hosts.cut()
                 # Long enough for both ends to give the connection up.
-                time.sleep(5.5)
+                time.sleep(6)
                 if comes_back:
                     hosts.mend()
                 os._exit(0)

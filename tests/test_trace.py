@@ -78,7 +78,8 @@ def test_it_shows_the_call_in_which_a_rank_died(tmp_path):
             (name,) = [line for line in path.read_text().splitlines() if "rank 1 of 2" in line]
             os.kill(int(name.split("pid ")[1].split(")")[0]), signal.SIGKILL)
         with pytest.raises(RuntimeError, match="rank 1"):
-            shmem_ops.all_reduce(torch.ones(1 << 20))
+            # More than its stages hold, so that rank 1 cannot have done its part already.
+            shmem_ops.all_reduce(torch.ones(1 << 23))
 
     ranks.run(2, body, env={"TRACE": tmp_path}, doomed=[1], deadline_s=30)
     tracks = read(*tmp_path.iterdir())
