@@ -54,7 +54,7 @@ struct Queued {
 impl Driver {
     pub fn new(setup: Setup, shared: Arc<Shared>) -> Result<Self> {
         super::sockets::keep_from_forks();
-        let context = Context::new(setup.devices.as_deref())?;
+        let context = Context::new(setup.devices.as_deref(), setup.has_rdma)?;
         let (heaps, mailbox) = (&setup.heaps, Mailbox::new(setup.heaps.layout.ranks));
         let heap = (heaps.heap(setup.rank).as_ptr(), heaps.layout.heap_bytes);
         // SAFETY: both take any bytes, and the driver keeps them until its workers are gone.

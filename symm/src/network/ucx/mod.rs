@@ -28,7 +28,6 @@ pub type Result<T> = std::result::Result<T, String>;
 const DEFAULTS: &[(&str, &str)] = &[
     // We have shared memory of our own, and it must not bypass what counts as a network.
     ("TLS", "^sm,self"),
-    ("KEEPALIVE_INTERVAL", "500ms"),
     // With these, a short message needs no handshake.
     ("RESOLVE_REMOTE_EP_ID", "off"),
     ("RNDV_THRESH", "inf"),
@@ -62,7 +61,7 @@ pub struct Exposure {
 
 impl Context {
     /// `devices` is a list in UCX's syntax, or `None` for all.
-    pub fn new(devices: Option<&str>) -> Result<Rc<Self>> {
+    pub fn new(devices: Option<&str>, has_rdma: bool) -> Result<Rc<Self>> {
         static USER: OnceLock<Process> = OnceLock::new();
         version()?;
         hooks::adopt_this_thread();
@@ -72,9 +71,10 @@ impl Context {
         let mut config = null_mut();
         // SAFETY: it takes no prefix and no file, and fills in `config`.
         check(unsafe { ucx().ucp_config_read(null(), null(), &mut config) })?;
-        for (name, value) in
-            DEFAULTS.iter().copied().chain(devices.map(|list| ("NET_DEVICES", list)))
-        {
+        // RDMA needs UCX's own probes. Over TCP they would keep the kernel's from ever being sent.
+        let probes = ("KEEPALIVE_INTERVAL", if has_rdma { "500ms" } else { "inf" });
+        let chosen = devices.map(|list| ("NET_DEVICES", list)).into_iter().chain([probes]);
+        for (name, value) in DEFAULTS.iter().copied().chain(chosen) {
             if std::env::var_os(format!("UCX_{name}")).is_some() {
                 continue;
             }
