@@ -17,6 +17,8 @@ export LIBCLANG_PATH ?= $(VENV)/lib/libclang.so
 export UCX_HOME_PATH ?= $(wildcard $(VENDOR)/libucx)
 twin lint test-python soak: export UCX_HOME_PATH = $(VENDOR)/libucx
 export PATH := $(BIN):$(PATH)
+# Cargo and CMake count their own jobs.
+unexport MAKEFLAGS
 
 .PHONY: demo bench soak test build twin lint format
 .PHONY: test-rust test-neon test-python test-install wheel

@@ -38,9 +38,10 @@ pub fn check(status: sys::ucs_status_t) -> Result<(), String> {
 
 fn load() -> Result<(Functions, PathBuf), String> {
     let within = |home: &str| PathBuf::from(home).join("lib").join(FILE);
+    let built_with = option_env!("UCX_HOME_PATH").filter(|home| home.starts_with('/'));
     let paths: Vec<_> = match std::env::var("UCX_HOME_PATH") {
         Ok(home) if !home.is_empty() => vec![within(&home)],
-        _ => [FILE.into()].into_iter().chain(option_env!("UCX_HOME_PATH").map(within)).collect(),
+        _ => [FILE.into()].into_iter().chain(built_with.map(within)).collect(),
     };
     let handlers = SIGNALS.map(|signal| swap_handler(signal, None));
     // SAFETY: the file is UCX, whose interface only ever grows, so it matches the bindings.
