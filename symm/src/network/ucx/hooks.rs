@@ -1,4 +1,4 @@
-//! Stands in for three of the system calls that UCX makes, where it has no setting that would do.
+//! Stands in for four of the system calls that UCX makes, where it has no setting that would do.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
@@ -21,7 +21,12 @@ pub fn install(ucx: &Functions) -> Result<(), String> {
     };
     let libucs = ObjectFile::open_file(path.ok_or("libucs has no file")?);
     let libucs = libucs.map_err(|error| error.to_string())?;
-    let hooks = [("send", send as *const c_void), ("socket", socket as _), ("accept", accept as _)];
+    let hooks = [
+        ("send", send as *const c_void),
+        ("sendmsg", sendmsg as _),
+        ("socket", socket as _),
+        ("accept", accept as _),
+    ];
     for (name, hook) in hooks {
         // SAFETY: each has the signature of the one that it replaces, and is never unloaded.
         unsafe { libucs.replace(name, hook) }.map_err(|error| error.to_string())?.discard();
@@ -33,13 +38,25 @@ pub fn adopt_this_thread() {
     IS_OURS.set(true);
 }
 
-/// Over TCP, UCX answers each put and get from within its handler, and aborts the process if it
-/// cannot send that answer (`ucp_request_try_send`, from 1.13 to at least 1.22). So on our threads
-/// the bytes are lost in silence, as they would have been a moment before the connection broke.
-/// UCX then learns of the break from its next `recv`, where it copes.
 unsafe extern "C" fn send(fd: c_int, data: *const c_void, len_bytes: usize, flags: c_int) -> isize {
     // SAFETY: the arguments are those of a call to the real one.
-    let sent_bytes = unsafe { libc::send(fd, data, len_bytes, flags) };
+    forgive(fd, unsafe { libc::send(fd, data, len_bytes, flags) }, len_bytes)
+}
+
+unsafe extern "C" fn sendmsg(fd: c_int, message: *const libc::msghdr, flags: c_int) -> isize {
+    // SAFETY: the arguments are those of a call to the real one, so the message lists its parts.
+    unsafe {
+        let parts =
+            (0..(*message).msg_iovlen).map(|index| (*(*message).msg_iov.add(index)).iov_len);
+        forgive(fd, libc::sendmsg(fd, message, flags), parts.sum())
+    }
+}
+
+/// Over TCP, UCX aborts the process if it cannot send its answer to a put or a get, or a request
+/// that it had held back (`ucp_request_try_send`, from 1.13 to at least 1.22). So on our threads
+/// the bytes are lost in silence, as they would have been a moment before the connection broke.
+/// UCX then learns of the break from its next `recv`, where it copes.
+fn forgive(fd: c_int, sent_bytes: isize, len_bytes: usize) -> isize {
     let is_broken =
         || !matches!(Error::last_os_error().kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted);
     if sent_bytes >= 0 || !is_broken() || !IS_OURS.get() {
