@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use shmem_cpu::{Elem, Engine};
-use shmem_symm::{Offer, Retries};
+use shmem_symm::{Retries, TeamOptions};
 
 /// What runs the calls.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -125,7 +125,7 @@ impl Settings {
     }
 
     /// What a rank with these settings brings to a team.
-    pub fn offer(&self) -> Offer {
+    pub fn offer(&self) -> TeamOptions {
         let declined = match self.backend {
             Backend::Auto => None,
             Backend::Serial => Some("SHMEM_OPS_BACKEND is serial".into()),
@@ -134,7 +134,7 @@ impl Settings {
                 Some("SHMEM_OPS_BACKEND is twin (for operators only, after `make twin`)".into())
             }
         };
-        Offer { workspace_bytes: self.workspace_bytes, host: self.host.clone(), declined }
+        TeamOptions { workspace_bytes: self.workspace_bytes, host: self.host.clone(), declined }
     }
 }
 

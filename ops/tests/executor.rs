@@ -10,7 +10,7 @@ use shmem_ops::executor::cpu::{self, ScopedThreads, Threads};
 use shmem_ops::layout::View;
 use shmem_ops::tensor::{DType, Device, Dims, Tensor};
 use shmem_ops::{Matrix, Operand, Pattern, PerOperand, Plan, Profile};
-use shmem_symm::{Config, Connection, MemoryStore, Offer, Patience};
+use shmem_symm::{Connection, MemoryStore, TeamConfig, TeamOptions, WaitPolicy};
 
 /// A pool that is already busy, and so runs the workers one after another.
 struct Inline;
@@ -53,8 +53,9 @@ fn fill(matrix: Matrix, value: impl Fn(usize, usize) -> f32) -> Vec<f32> {
 
 fn run_rank(rank: usize, store: &MemoryStore, calls: &[(Case, Vec<Plan>)], threads: &dyn Threads) {
     let size = calls[0].1.len();
-    let offer = Ok(Offer { workspace_bytes: 1 << 20, host: String::new(), declined: None });
-    let config = Config { rank, size, offer, patience: Patience::new(Duration::from_secs(60)) };
+    let offer = Ok(TeamOptions { workspace_bytes: 1 << 20, host: String::new(), declined: None });
+    let config =
+        TeamConfig { rank, size, offer, patience: WaitPolicy::new(Duration::from_secs(60)) };
     let Ok(Connection::Team(mut team)) = shmem_symm::connect(store, config) else {
         panic!("the ranks did not connect")
     };

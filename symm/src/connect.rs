@@ -12,27 +12,27 @@ use crate::fabric::Fabric;
 use crate::fork::PrivateFd;
 use crate::handoff::Port;
 use crate::heap::{self, Heaps, Layout};
-use crate::meeting::{Entry, Meeting};
+use crate::meeting::{Entry, Rendezvous};
 use crate::memory::{self, Pool};
 use crate::network::Setup;
 use crate::roll::Beacon;
-use crate::{Error, Hosts, MAX_RANKS, Patience, Result, Roll, Store, Team, reach};
+use crate::{Error, Hosts, Liveness, MAX_RANKS, Result, Store, Team, WaitPolicy, reach};
 
 /// A rank's place in a team.
-pub struct Config {
+pub struct TeamConfig {
     /// This rank.
     pub rank: usize,
     /// How many ranks there are.
     pub size: usize,
     /// What this rank brings, or why it cannot take part, which every rank then reports.
-    pub offer: std::result::Result<Offer, String>,
+    pub offer: std::result::Result<TeamOptions, String>,
     /// How long to wait for peers.
-    pub patience: Patience,
+    pub patience: WaitPolicy,
 }
 
 /// What a rank brings to a team.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Offer {
+pub struct TeamOptions {
     /// The size of all its banks together, which must be the same on all ranks.
     pub workspace_bytes: usize,
     /// Ranks with the same value can share memory.
@@ -46,7 +46,7 @@ pub enum Connection {
     /// The ranks can reach each other's heaps.
     Team(Team),
     /// They cannot, for this reason.
-    Apart(String),
+    Fallback(String),
 }
 
 /// Names the boot and the network namespace, which is how far an abstract socket reaches.
@@ -57,23 +57,23 @@ pub fn detect_host() -> String {
 }
 
 /// Meets the other ranks through `store`.
-pub fn connect(store: &dyn Store, config: Config) -> Result<Connection> {
-    Roll::new(config.rank, config.size).connect(store, config.offer, config.patience)
+pub fn connect(store: &dyn Store, config: TeamConfig) -> Result<Connection> {
+    Liveness::new(config.rank, config.size).connect(store, config.offer, config.patience)
 }
 
-impl Roll {
+impl Liveness {
     /// As [`connect`], but notices the death of a rank that has signed and not yet shown up.
     pub fn connect(
         &self,
         store: &dyn Store,
-        offer: std::result::Result<Offer, String>,
-        patience: Patience,
+        offer: std::result::Result<TeamOptions, String>,
+        patience: WaitPolicy,
     ) -> Result<Connection> {
         let size = self.size;
         if size > MAX_RANKS {
-            return Ok(Connection::Apart(format!("it has {size} ranks, more than {MAX_RANKS}")));
+            return Ok(Connection::Fallback(format!("it has {size} ranks, more than {MAX_RANKS}")));
         }
-        Meeting::new(store, self, patience).hold(offer).inspect_err(|error| {
+        Rendezvous::new(store, self, patience).hold(offer).inspect_err(|error| {
             if !error.is_recoverable() {
                 self.leave(store, error);
             }
@@ -88,7 +88,7 @@ struct Card {
     beacon: Beacon,
     port: String,
     pools: Vec<Pool>,
-    offer: Offer,
+    offer: TeamOptions,
 }
 
 fn reason_to_stay_apart(cards: &[Card]) -> Result<Option<String>> {
@@ -106,8 +106,8 @@ fn reason_to_stay_apart(cards: &[Card]) -> Result<Option<String>> {
     Ok(cards.iter().enumerate().find_map(declined))
 }
 
-impl Meeting<'_> {
-    fn hold(self, offer: Entry<Offer>) -> Result<Connection> {
+impl Rendezvous<'_> {
+    fn hold(self, offer: Entry<TeamOptions>) -> Result<Connection> {
         // These need a descriptor for a moment, so they come before what takes one for good.
         let pools = memory::pools(Path::new("/"));
         let sockets = self.roll.light().and_then(|beacon| Ok((beacon, Port::bind()?)));
@@ -128,7 +128,7 @@ impl Meeting<'_> {
         let cards =
             self.exchange("card", &card, |rank, card| self.roll.note(rank, &card.beacon))?;
         if let Some(reason) = reason_to_stay_apart(&cards)? {
-            return Ok(Connection::Apart(reason));
+            return Ok(Connection::Fallback(reason));
         }
         let (_, port) = sockets.expect("every rank had a card");
         let hosts = Hosts::new(cards.iter().map(|card| (&card.offer.host, &card.beacon.host)));
@@ -143,7 +143,7 @@ impl Meeting<'_> {
             let (devices, has_rdma) = (reach::devices(is_one_machine), reach::has_rdma());
             match self.reach(Setup { rank, heaps, hosts, retries, devices, has_rdma })? {
                 Ok(beyond) => fabric.beyond = Some(beyond),
-                Err(reason) => return Ok(Connection::Apart(reason)),
+                Err(reason) => return Ok(Connection::Fallback(reason)),
             }
         }
         Ok(Connection::Team(Team::new(fabric, self.patience)))

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Patience, Result, Roll, Store, store};
+use crate::{Error, Liveness, Result, Store, WaitPolicy, store};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
@@ -16,17 +16,17 @@ const ROLL_CALL_EVERY: Duration = Duration::from_millis(100);
 pub type Entry<T> = std::result::Result<T, String>;
 
 /// Ranks that talk through a store.
-pub struct Meeting<'a> {
+pub struct Rendezvous<'a> {
     store: &'a dyn Store,
-    pub(crate) roll: &'a Roll,
+    pub(crate) roll: &'a Liveness,
     pub(crate) rank: usize,
     pub(crate) size: usize,
-    pub(crate) patience: Patience,
+    pub(crate) patience: WaitPolicy,
 }
 
-impl<'a> Meeting<'a> {
+impl<'a> Rendezvous<'a> {
     /// The part that the owner of `roll` has in a meeting.
-    pub fn new(store: &'a dyn Store, roll: &'a Roll, patience: Patience) -> Self {
+    pub fn new(store: &'a dyn Store, roll: &'a Liveness, patience: WaitPolicy) -> Self {
         Self { store, roll, rank: roll.rank, size: roll.size, patience }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::control::State;
 use crate::fabric::Fabric;
 use crate::network::{Action, Errand, Reply, Stream, Transfer};
-use crate::{Error, Patience, Result, Segment, Update, Word, wait};
+use crate::{Error, Result, Segment, Update, WaitPolicy, Word, wait};
 
 /// Something that was asked of a rank on another host.
 #[must_use]
@@ -15,7 +15,7 @@ pub struct Receipt {
     rank: usize,
     reply: Reply,
     fabric: Weak<Fabric>,
-    patience: Arc<Patience>,
+    patience: Arc<WaitPolicy>,
 }
 
 impl Segment {
@@ -47,7 +47,7 @@ impl Segment {
     /// [`Self::address`].
     pub fn wake(&self, rank: usize) -> Result<()> {
         let fabric = live(&self.fabric)?;
-        if self.is_near(rank) {
+        if self.is_local(rank) {
             fabric.heaps.control(rank).doorbell.ring();
         }
         Ok(())
@@ -102,7 +102,7 @@ impl Receipt {
 
 fn wait_for(
     fabric: &Weak<Fabric>,
-    patience: &Patience,
+    patience: &WaitPolicy,
     ready: impl Fn() -> bool,
     obstacle: impl Fn(&Fabric) -> Option<Error>,
     expired: impl Fn(Duration) -> Error,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::fabric::Beyond;
 use crate::network::{Health, Network, Setup};
-use crate::{Error, Meeting, Result};
+use crate::{Error, Rendezvous, Result};
 
 pub fn has_rdma() -> bool {
     std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
@@ -16,7 +16,7 @@ pub fn devices(is_one_machine: bool) -> Option<String> {
     if is_one_machine { Some("lo".into()) } else { gloos.filter(|_| !has_rdma()) }
 }
 
-impl Meeting<'_> {
+impl Rendezvous<'_> {
     /// Links every rank to those on other hosts. The inner error is why the ranks must stay apart.
     pub(crate) fn reach(&self, setup: Setup) -> Result<std::result::Result<Beyond, String>> {
         match self.link_up(setup) {

@@ -17,7 +17,7 @@ use crate::{Error, MAX_RANKS, Result, detect_host};
 const EXCUSE_DELAY: Duration = Duration::from_millis(200);
 
 /// One rank's view of who is still in its group.
-pub struct Roll {
+pub struct Liveness {
     pub(crate) rank: usize,
     pub(crate) size: usize,
     own: Mutex<Option<(Port, Beacon)>>,
@@ -31,14 +31,14 @@ pub(crate) struct Beacon {
     port: String,
 }
 
-impl Roll {
+impl Liveness {
     /// For rank `rank` of `size`.
     pub fn new(rank: usize, size: usize) -> Self {
         Self { rank, size, own: Mutex::default(), peers: Mutex::default() }
     }
 
     /// Lets the others notice if this process ends before it connects. Waits for nobody.
-    pub fn sign(&self, store: &dyn Store) -> Result<()> {
+    pub fn register(&self, store: &dyn Store) -> Result<()> {
         if !(2..=MAX_RANKS).contains(&self.size) {
             return Ok(());
         }

@@ -18,7 +18,7 @@ use crate::heap::{self, PAGE_BYTES};
 use crate::mapping::Mapping;
 use crate::memory::{self, Pool};
 use crate::network::{Errand, Key};
-use crate::{Error, Hosts, Patience, Result, Team};
+use crate::{Error, Hosts, Result, Team, WaitPolicy};
 
 /// Room for what a rank tells the others. That of the largest team fits in the smallest bank.
 const ENTRY_BYTES: usize = 4096;
@@ -34,7 +34,7 @@ pub struct Segment {
     pub(crate) keys: Vec<Arc<Key>>,
     /// The team's, which a segment does not keep alive.
     pub(crate) fabric: Weak<Fabric>,
-    pub(crate) patience: Arc<Patience>,
+    pub(crate) patience: Arc<WaitPolicy>,
 }
 
 impl Team {
@@ -115,7 +115,7 @@ impl Segment {
     }
 
     /// Whether `rank` is on this host.
-    pub fn is_near(&self, rank: usize) -> bool {
+    pub fn is_local(&self, rank: usize) -> bool {
         self.mapping.address(rank, 0, 0).is_ok() && self.hosts.together(self.rank, rank)
     }
 
@@ -124,7 +124,7 @@ impl Segment {
     pub fn address(&self, rank: usize, offset_bytes: usize, len_bytes: usize) -> Result<*mut u8> {
         let address = self.mapping.address(rank, offset_bytes, len_bytes)?;
         let elsewhere = || Error::Local(format!("rank {rank} is on another host"));
-        self.is_near(rank).then_some(address).ok_or_else(elsewhere)
+        self.is_local(rank).then_some(address).ok_or_else(elsewhere)
     }
 }
 

@@ -7,12 +7,12 @@ use crate::control::{Intent, Status};
 use crate::fabric::Fabric;
 use crate::network::{Reply, Stream};
 use crate::signal::{RENEWAL_EPOCHS, Stamp};
-use crate::{Call, Error, Hosts, Patience, Result};
+use crate::{ActiveCall, Error, Hosts, Result, WaitPolicy};
 
 /// One rank's membership of a team. All ranks make the same calls in the same order.
 pub struct Team {
     pub(crate) fabric: Arc<Fabric>,
-    pub(crate) patience: Arc<Patience>,
+    pub(crate) patience: Arc<WaitPolicy>,
     /// The number of the latest call, from 1.
     pub(crate) epoch: u64,
     /// Whether every peer is known to have started the latest call.
@@ -21,7 +21,7 @@ pub struct Team {
 }
 
 impl Team {
-    pub(crate) fn new(fabric: Fabric, patience: Patience) -> Self {
+    pub(crate) fn new(fabric: Fabric, patience: WaitPolicy) -> Self {
         let (fabric, patience) = (Arc::new(fabric), Arc::new(patience));
         Self { fabric, patience, epoch: 0, all_started: true, failure: None }
     }
@@ -60,10 +60,10 @@ impl Team {
     pub fn call<T>(
         &mut self,
         fingerprint: &str,
-        body: impl FnOnce(&Call<'_>) -> Result<T>,
+        body: impl FnOnce(&ActiveCall<'_>) -> Result<T>,
     ) -> Result<T> {
         self.greet(Intent::Run, fingerprint)?;
-        let call = Call::new(self, Some(fingerprint));
+        let call = ActiveCall::new(self, Some(fingerprint));
         let run = || {
             call.check_abandoned()?;
             let value = body(&call)?;
@@ -117,7 +117,7 @@ impl Team {
         }
         if !self.all_started {
             // The last call failed early, and rules 6 and 10 still hold.
-            let call = Call::new(self, None);
+            let call = ActiveCall::new(self, None);
             call.agree()
                 .and_then(|()| call.settle(&self.finish()))
                 .inspect_err(|error| self.give_up(error))?;

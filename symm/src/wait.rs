@@ -16,7 +16,7 @@ const YIELD_FOR: Duration = Duration::from_micros(250);
 const WATCH_EVERY: Duration = Duration::from_millis(50);
 
 /// When to stop waiting.
-pub struct Patience {
+pub struct WaitPolicy {
     /// The longest wait for a peer.
     pub timeout: Duration,
     /// Polled during long waits and long calls, on the thread that made the call.
@@ -40,7 +40,7 @@ impl Default for Retries {
     }
 }
 
-impl Patience {
+impl WaitPolicy {
     /// Waits that only `timeout` cuts short.
     pub fn new(timeout: Duration) -> Self {
         Self { timeout, interrupted: Box::new(|| false), retries: Retries::default() }

@@ -4,15 +4,17 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use shmem_symm::{Awaited, Config, Connection, Error, MemoryStore, Offer, Patience, Result, Team};
+use shmem_symm::{
+    Awaited, Connection, Error, MemoryStore, Result, Team, TeamConfig, TeamOptions, WaitPolicy,
+};
 
-fn config(rank: usize, size: usize) -> Config {
-    let offer = Offer { workspace_bytes: 1 << 20, host: "here".into(), declined: None };
-    Config { rank, size, offer: Ok(offer), patience: Patience::new(Duration::from_secs(20)) }
+fn config(rank: usize, size: usize) -> TeamConfig {
+    let offer = TeamOptions { workspace_bytes: 1 << 20, host: "here".into(), declined: None };
+    TeamConfig { rank, size, offer: Ok(offer), patience: WaitPolicy::new(Duration::from_secs(20)) }
 }
 
 /// Connects `size` ranks, after `adjust` has had its way with their configuration.
-fn connect(size: usize, adjust: impl Fn(&mut Config) + Sync) -> Vec<Result<Connection>> {
+fn connect(size: usize, adjust: impl Fn(&mut TeamConfig) + Sync) -> Vec<Result<Connection>> {
     let store = MemoryStore::default();
     each(0..size, |rank| {
         let mut config = config(rank, size);
@@ -21,7 +23,7 @@ fn connect(size: usize, adjust: impl Fn(&mut Config) + Sync) -> Vec<Result<Conne
     })
 }
 
-fn teams(size: usize, adjust: impl Fn(&mut Config) + Sync) -> Vec<Team> {
+fn teams(size: usize, adjust: impl Fn(&mut TeamConfig) + Sync) -> Vec<Team> {
     let team = |connection| match connection {
         Ok(Connection::Team(team)) => team,
         _ => panic!("the ranks did not connect"),
@@ -89,7 +91,7 @@ fn an_idle_signal_never_looks_set() {
         let peer = 1 - team.rank();
         // Only rank 0 looks, and rank 1 is held in the call until it has.
         for _ in 0..2100 {
-            let body = |call: &shmem_symm::Call<'_>| match peer {
+            let body = |call: &shmem_symm::ActiveCall<'_>| match peer {
                 0 => call.wait(first_signal(0)),
                 _ => {
                     assert!(!call.test(Awaited { rank: 1, signal: 5, count: 1 }));
@@ -213,7 +215,7 @@ fn a_rank_that_cannot_connect_tells_the_others() {
 #[test]
 fn workspaces_must_be_equal_and_affordable() {
     let errors = |workspace_bytes: [usize; 2]| {
-        let set = |config: &mut Config| {
+        let set = |config: &mut TeamConfig| {
             config.offer.as_mut().unwrap().workspace_bytes = workspace_bytes[config.rank];
         };
         connect(2, set).into_iter().map(|connection| connection.err().unwrap().to_string())
@@ -228,8 +230,9 @@ fn workspaces_must_be_equal_and_affordable() {
 
 #[test]
 fn ranks_on_different_hosts_use_ucx_or_else_stay_apart() {
-    let adjust =
-        |config: &mut Config| config.offer.as_mut().unwrap().host = (config.rank / 2).to_string();
+    let adjust = |config: &mut TeamConfig| {
+        config.offer.as_mut().unwrap().host = (config.rank / 2).to_string()
+    };
     each(connect(3, adjust), |connection| match (connection.unwrap(), shmem_symm::ucx_version()) {
         (Connection::Team(mut team), Ok(_)) => {
             assert_eq!(team.hosts(), shmem_symm::Hosts::new([0, 0, 1]));
@@ -239,7 +242,7 @@ fn ranks_on_different_hosts_use_ucx_or_else_stay_apart() {
                 assert_eq!(all, [0, 1, 2].map(|rank| (round + rank) as u8));
             }
         }
-        (Connection::Apart(why), Err(reason)) => assert!(why.ends_with(&reason), "{why}"),
+        (Connection::Fallback(why), Err(reason)) => assert!(why.ends_with(&reason), "{why}"),
         _ => panic!("the verdict does not match whether there is a UCX"),
     });
 }
@@ -248,9 +251,9 @@ fn ranks_on_different_hosts_use_ucx_or_else_stay_apart() {
 fn a_rank_that_never_connects_is_named() {
     let (store, start) = (MemoryStore::default(), Barrier::new(2));
     for error in each([0, 2], |rank| {
-        let patience = Patience::new(Duration::from_millis(200));
+        let patience = WaitPolicy::new(Duration::from_millis(200));
         start.wait();
-        shmem_symm::connect(&store, Config { patience, ..config(rank, 3) }).err().unwrap()
+        shmem_symm::connect(&store, TeamConfig { patience, ..config(rank, 3) }).err().unwrap()
     }) {
         assert!(error.to_string().contains("waiting for rank 1 to connect"), "{error}");
     }

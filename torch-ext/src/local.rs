@@ -6,7 +6,7 @@ use std::time::Duration;
 use shmem_ops::semantics::Call;
 use shmem_ops::tensor::Device;
 use shmem_ops::{Group, Settings};
-use shmem_symm::{Config, Connection, MemoryStore, Offer, Patience, Process};
+use shmem_symm::{Connection, MemoryStore, Process, TeamConfig, TeamOptions, WaitPolicy};
 
 use crate::dispatch::Result;
 use crate::host::Torch;
@@ -38,12 +38,13 @@ pub fn run(call: &Call) -> Result<()> {
 
 fn connect() -> Result<Group> {
     let settings = Settings::from_env()?;
-    let offer = Ok(Offer { workspace_bytes: WORKSPACE_BYTES, declined: None, ..settings.offer() });
+    let offer =
+        Ok(TeamOptions { workspace_bytes: WORKSPACE_BYTES, declined: None, ..settings.offer() });
     let patience =
-        Patience { interrupted: Box::new(interrupt::poll), ..Patience::new(Duration::MAX) };
-    let config = Config { rank: 0, size: 1, offer, patience };
+        WaitPolicy { interrupted: Box::new(interrupt::poll), ..WaitPolicy::new(Duration::MAX) };
+    let config = TeamConfig { rank: 0, size: 1, offer, patience };
     match shmem_symm::connect(&MemoryStore::default(), config)? {
         Connection::Team(team) => Ok(Group::new(team, settings)),
-        Connection::Apart(reason) => Err(reason.into()),
+        Connection::Fallback(reason) => Err(reason.into()),
     }
 }

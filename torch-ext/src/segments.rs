@@ -90,7 +90,7 @@ impl Segment {
             _ => return raising(function, Err(format!("there is no update {op}{values:?}"))),
         };
         let update = || self.0.update(rank, word_at(word), update);
-        match self.0.is_near(rank) {
+        match self.0.is_local(rank) {
             true => raising(function, update()),
             false => waiting(py, function, || Ok(update()?)),
         }

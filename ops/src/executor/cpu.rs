@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 
 use shmem_cpu::{Elem, Engine, Scales, Tile};
-use shmem_symm::{Awaited, Call, Error, Result};
+use shmem_symm::{ActiveCall, Awaited, Error, Result};
 use smallvec::SmallVec;
 
 use super::memory::Memory;
@@ -54,7 +54,7 @@ impl Threads for ScopedThreads {
 pub unsafe fn run(
     plan: &Plan,
     views: &PerOperand<View>,
-    link: &Call<'_>,
+    link: &ActiveCall<'_>,
     engine: &dyn Engine,
     threads: &dyn Threads,
     trace: Option<&Steps>,
@@ -154,7 +154,7 @@ impl Run<'_> {
                 Some(trace) => trace.time(lane, index, || self.execute(lane, step)),
             }
             state.next_step.store(index + 1, Ordering::Relaxed);
-            if step.writes().is_some() && self.fail_on(self.memory.link.look_around()) {
+            if step.writes().is_some() && self.fail_on(self.memory.link.check_peers()) {
                 break;
             }
         }
@@ -175,7 +175,7 @@ impl Run<'_> {
             }
             Step::Signal(Event { flag: Flag::Partners, .. }) => panic!("a CPU has no such flag"),
             Step::Copy { src, dst: dst @ Region { buffer: Buffer::Heap(stage), .. } }
-                if !self.memory.link.is_near(stage.rank) =>
+                if !self.memory.link.is_local(stage.rank) =>
             {
                 let bytes = |end: Region| end.in_heap().expect("both ends are in heaps").1;
                 let (source, target) = (bytes(src), bytes(dst));

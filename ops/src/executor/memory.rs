@@ -1,7 +1,7 @@
 //! Finds a region's elements in this process's memory.
 
 use shmem_cpu::{Axis, Elem, Mat, MatMut};
-use shmem_symm::Call;
+use shmem_symm::ActiveCall;
 
 use crate::layout::{self, View};
 use crate::problem::PerOperand;
@@ -10,7 +10,7 @@ use crate::{Buffer, Region, Span};
 /// The buffers of one call.
 pub struct Memory<'a> {
     pub views: &'a PerOperand<View>,
-    pub link: &'a Call<'a>,
+    pub link: &'a ActiveCall<'a>,
 }
 
 /// A region whose bounds have been checked.

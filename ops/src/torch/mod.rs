@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub use operators::{Gather, Product, ReduceOp};
 pub use shmem_symm::Store;
-use shmem_symm::{Config, Connection, Patience};
+use shmem_symm::{Connection, TeamConfig, WaitPolicy};
 pub use store::FolderStore;
 use tch::Tensor;
 
@@ -49,9 +49,9 @@ impl Group {
         let own_timeout = settings.as_ref().ok().and_then(|settings| settings.timeout);
         let offer = settings.as_ref().map(Settings::offer).map_err(Clone::clone);
         let retries = settings.as_ref().map(|settings| settings.retries).unwrap_or_default();
-        let patience = Patience { retries, ..Patience::new(own_timeout.unwrap_or(timeout)) };
-        match shmem_symm::connect(store, Config { rank, size, offer, patience })? {
-            Connection::Apart(reason) => Err(Error::Apart(reason)),
+        let patience = WaitPolicy { retries, ..WaitPolicy::new(own_timeout.unwrap_or(timeout)) };
+        match shmem_symm::connect(store, TeamConfig { rank, size, offer, patience })? {
+            Connection::Fallback(reason) => Err(Error::Apart(reason)),
             Connection::Team(team) => {
                 Ok(Self(crate::Group::new(team, settings.expect("bad settings fail to connect"))))
             }

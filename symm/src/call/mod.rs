@@ -16,7 +16,7 @@ use crate::{Awaited, Result, Team, wait};
 const LOOK_EVERY_MS: u64 = 200;
 
 /// A call in progress, which the rank's threads may share. Offsets are into this call's bank.
-pub struct Call<'a> {
+pub struct ActiveCall<'a> {
     team: &'a Team,
     /// What the peers must have said, or `None` if it only matters that they arrive.
     fingerprint: Option<&'a str>,
@@ -27,7 +27,7 @@ pub struct Call<'a> {
     next_look_ms: AtomicU64,
 }
 
-impl<'a> Call<'a> {
+impl<'a> ActiveCall<'a> {
     pub(crate) fn new(team: &'a Team, fingerprint: Option<&'a str>) -> Self {
         Self {
             team,
@@ -40,7 +40,7 @@ impl<'a> Call<'a> {
     }
 
     /// Whether `rank` is on this host, and so has an [`Self::address`].
-    pub fn is_near(&self, rank: usize) -> bool {
+    pub fn is_local(&self, rank: usize) -> bool {
         self.team.fabric.to(rank).is_none()
     }
 
@@ -50,7 +50,7 @@ impl<'a> Call<'a> {
     /// # Panics
     /// If the range is not within the bank, or the rank is on another host.
     pub fn address(&self, rank: usize, offset_bytes: usize, len_bytes: usize) -> *mut u8 {
-        assert!(self.is_near(rank), "rank {rank} is on another host");
+        assert!(self.is_local(rank), "rank {rank} is on another host");
         self.team.fabric.heaps.bytes(rank, self.in_bank(offset_bytes, len_bytes)).cast()
     }
 

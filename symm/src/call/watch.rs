@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::{Call, LOOK_EVERY_MS};
+use super::{ActiveCall, LOOK_EVERY_MS};
 use crate::control::{Greeting, Intent, State};
 use crate::network::Reply;
 use crate::{Error, Result, wait};
@@ -12,7 +12,7 @@ use crate::{Error, Result, wait};
 /// How long a doomed call waits for late ranks, so that its error can say what they passed too.
 const LATE_GREETINGS: Duration = Duration::from_millis(200);
 
-impl Call<'_> {
+impl ActiveCall<'_> {
     /// Waits until every rank has started this call, and checks that it is the same call. Every
     /// call ends with this, so only one that writes to its inputs needs it sooner.
     pub fn agree(&self) -> Result<()> {
@@ -33,7 +33,7 @@ impl Call<'_> {
     }
 
     /// Fails if there is no point in going on. Cheap enough to call after every piece of work.
-    pub fn look_around(&self) -> Result<()> {
+    pub fn check_peers(&self) -> Result<()> {
         let now_ms = self.start.elapsed().as_millis() as u64;
         if now_ms < self.next_look_ms.load(Ordering::Relaxed) || !self.is_caller() {
             return Ok(());

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use shmem_ops::Settings;
 use shmem_ops::tensor::Device;
-use shmem_symm::{Connection, Error, Patience, Store};
+use shmem_symm::{Connection, Error, Store, WaitPolicy};
 
 use super::Group;
 use crate::dispatch::Result;
@@ -124,7 +124,7 @@ impl Group {
         let settings = Settings::from_env();
         let timeout = settings.as_ref().ok().and_then(|settings| settings.timeout);
         let doom = Arc::clone(&self.doom);
-        let patience = Patience {
+        let patience = WaitPolicy {
             timeout: self.python.set_timeout(timeout)?,
             interrupted: Box::new(move || interrupt::poll() || doom.get().is_some()),
             retries: settings.as_ref().map(|settings| settings.retries).unwrap_or_default(),
@@ -132,7 +132,7 @@ impl Group {
         #[cfg(feature = "ascend")]
         if let Some(device) = npu {
             let link = self.with_store(|store| {
-                let meeting = shmem_symm::Meeting::new(store, &self.roll, patience);
+                let meeting = shmem_symm::Rendezvous::new(store, &self.roll, patience);
                 Npu::connect(&meeting, &self.python, settings, device)
             })?;
             let link =
@@ -141,7 +141,7 @@ impl Group {
         }
         let offer = settings.as_ref().map(Settings::offer).map_err(Clone::clone);
         Ok(match self.with_store(|store| self.roll.connect(store, offer, patience))? {
-            Connection::Apart(reason) => State::Apart(reason),
+            Connection::Fallback(reason) => State::Apart(reason),
             Connection::Team(team) => {
                 let settings = settings.expect("bad settings fail to connect");
                 State::Team(Box::new(shmem_ops::Group::new(team, settings)))

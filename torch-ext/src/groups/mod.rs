@@ -14,7 +14,7 @@ pub use link::Link;
 use link::State;
 pub use registry::{enrol, find, release};
 use shmem_ops::tensor::Device;
-use shmem_symm::{Error, Roll};
+use shmem_symm::{Error, Liveness};
 
 use crate::arguments::Arguments;
 use crate::dispatch::Result;
@@ -28,7 +28,7 @@ const QUEUE_PAUSE: Duration = Duration::from_micros(500);
 
 pub struct Group {
     pub python: PythonGroup,
-    roll: Roll,
+    roll: Liveness,
     /// Held for a whole call, so calls on one group take turns and other groups are unaffected.
     /// CPU tensors and NPU tensors each have a link, in that order.
     state: Mutex<[State; 2]>,
@@ -43,7 +43,7 @@ pub struct Group {
 impl Group {
     fn new(python: PythonGroup) -> Arc<Self> {
         Arc::new(Self {
-            roll: Roll::new(python.rank, python.size),
+            roll: Liveness::new(python.rank, python.size),
             python,
             state: Mutex::new([State::Unconnected, State::Unconnected]),
             #[cfg(feature = "ascend")]

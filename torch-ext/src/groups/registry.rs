@@ -34,7 +34,7 @@ pub fn find(name: &str) -> Result<Arc<Group>> {
 pub fn enrol(python: PythonGroup) {
     let group = Group::new(python);
     // Without it they notice at their timeout, and the program may never use the group with us.
-    let _ = group.with_store(|store| group.roll.sign(store));
+    let _ = group.with_store(|store| group.roll.register(store));
     let _replaced = groups().insert(group.python.name.clone(), group);
 }
 

@@ -12,7 +12,7 @@ use shmem_ops::executor::ascend::{self, Config, Library};
 use shmem_ops::semantics::Call;
 use shmem_ops::tensor::Device;
 use shmem_ops::{Backend, Settings};
-use shmem_symm::{Error, Meeting};
+use shmem_symm::{Error, Rendezvous};
 use torch::{Torch, ask, helpers};
 
 use crate::arguments::{Arguments, Value};
@@ -50,7 +50,7 @@ pub struct Npu {
 impl Npu {
     /// Meets the other ranks. The inner error is why the group must run serially.
     pub fn connect(
-        meeting: &Meeting<'_>,
+        meeting: &Rendezvous<'_>,
         python: &PythonGroup,
         settings: Result<Settings, String>,
         device: Device,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shmem_ascend::{Library, sys};
-use shmem_symm::{BANKS, Error, Meeting, Result};
+use shmem_symm::{BANKS, Error, Rendezvous, Result};
 
 use super::Group;
 use crate::model::Target;
@@ -54,7 +54,7 @@ struct Chip {
 
 /// Meets the other ranks. The inner error is why the group must run serially.
 pub fn connect(
-    meeting: &Meeting<'_>,
+    meeting: &Rendezvous<'_>,
     config: Config,
 ) -> Result<std::result::Result<Group, String>> {
     let Config { rank, settings, library, device, timeout } = config;
