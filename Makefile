@@ -15,7 +15,7 @@ export PYO3_PYTHON := $(BIN)/python
 export LIBCLANG_PATH ?= $(VENV)/lib/libclang.so
 # The tests' UCX, which builds use from then on. Until then they use the system's, if it has one.
 export UCX_HOME_PATH ?= $(wildcard $(VENDOR)/libucx)
-twin lint test-python soak: export UCX_HOME_PATH = $(VENDOR)/libucx
+twin lint test-rust test-python soak: export UCX_HOME_PATH = $(VENDOR)/libucx
 export PATH := $(BIN):$(PATH)
 # Cargo and CMake count their own jobs.
 unexport MAKEFLAGS
@@ -68,9 +68,9 @@ format: $(VENV)/.test-tools
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 # These also show that everything builds where there is no UCX.
-test-rust test-tch example-rust: export UCX_HOME_PATH = /nonexistent
+test-tch example-rust: export UCX_HOME_PATH = /nonexistent
 
-test-rust:
+test-rust: $(VENV)/lib/libclang.so $(VENDOR)/.headers
 	cargo test --workspace --exclude shmem-torch --exclude shmem-ascend --quiet
 
 test-neon: $(VENV)/.build-tools

@@ -58,7 +58,7 @@ def test_the_survivors_name_it_and_can_start_anew(when, victim, init):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("topic", ["card", "outcome"])
+@pytest.mark.parametrize("topic", ["peer_info", "outcome"])
 @pytest.mark.parametrize("published", [False, True])
 def test_at_each_step_of_connecting(victim, topic, published, monkeypatch):
     death, publish = Moment(), shmem_ops._rendezvous.Rendezvous.set

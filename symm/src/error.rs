@@ -13,7 +13,7 @@ pub enum Error {
     Setup {
         /// The rank that failed.
         rank: usize,
-        /// Its own account.
+        /// Its own error.
         reason: String,
     },
     /// Ranks made different calls. The text says who did what.
@@ -33,7 +33,7 @@ pub enum Error {
         /// The rank that is gone.
         rank: usize,
     },
-    /// The link to a peer on another host failed, and could not be mended.
+    /// The link to a peer on another host failed, and could not be repaired.
     #[error("rank {rank} died, or the link to it is down ({reason})")]
     Unreachable {
         /// The rank that is out of reach.
@@ -102,34 +102,35 @@ impl Error {
     }
 
     /// A disagreement between ranks, each with what it did. Every rank tells it the same way.
-    pub fn disagreement(deeds: impl IntoIterator<Item = (usize, String)>) -> Self {
+    pub fn disagreement(actions: impl IntoIterator<Item = (usize, String)>) -> Self {
         let mut sides = BTreeMap::<String, BTreeSet<usize>>::new();
-        for (rank, deed) in deeds {
-            sides.entry(deed).or_default().insert(rank);
+        for (rank, action) in actions {
+            sides.entry(action).or_default().insert(rank);
         }
-        let sides: BTreeMap<_, _> = sides.into_iter().map(|(deed, ranks)| (ranks, deed)).collect();
-        let tell = |(ranks, deed): (BTreeSet<usize>, String)| {
+        let sides: BTreeMap<_, _> =
+            sides.into_iter().map(|(action, ranks)| (ranks, action)).collect();
+        let tell = |(ranks, action): (BTreeSet<usize>, String)| {
             let names: Vec<_> = ranks.iter().map(|rank| format!("rank {rank}")).collect();
-            format!("{} {deed}", names.join(" and "))
+            format!("{} {action}", names.join(" and "))
         };
         Self::Disagreement(sides.into_iter().map(tell).collect::<Vec<_>>().join(", but "))
     }
 
-    /// Rule 5's verdict on what ranks said, in rank order: a fingerprint, or why they refused.
-    pub fn conflict(notes: &[(usize, std::result::Result<String, String>)]) -> Option<Self> {
-        let mut deeds = Vec::new();
-        for (rank, note) in notes {
-            match note {
-                Ok(fingerprint) => deeds.push((*rank, format!("called {fingerprint}"))),
+    /// Rule 5's verdict on the call headers, in rank order: a fingerprint, or why they refused.
+    pub fn conflict(headers: &[(usize, std::result::Result<String, String>)]) -> Option<Self> {
+        let mut actions = Vec::new();
+        for (rank, header) in headers {
+            match header {
+                Ok(fingerprint) => actions.push((*rank, format!("called {fingerprint}"))),
                 Err(reason) => return Some(Self::Refused { rank: *rank, reason: reason.clone() }),
             }
         }
-        deeds.iter().any(|deed| deed.1 != deeds[0].1).then(|| Self::disagreement(deeds))
+        actions.iter().any(|action| action.1 != actions[0].1).then(|| Self::disagreement(actions))
     }
 
-    /// Of several peers' fates, the one that led to the others.
-    pub(crate) fn root_cause(fates: impl Iterator<Item = Self>) -> Option<Self> {
-        fates.min_by_key(|fate| match fate {
+    /// Of several peers' failures, the one that led to the others.
+    pub(crate) fn root_cause(failures: impl Iterator<Item = Self>) -> Option<Self> {
+        failures.min_by_key(|failure| match failure {
             // A rank that gave up because another did quotes that one's reason.
             Self::GaveUp { reason, .. } => 1 + reason.len(),
             _ => 0,

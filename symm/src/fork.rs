@@ -5,12 +5,14 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use crate::lock;
 
 /// How many forks lie between the process that loaded this library and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-/// Every open [`PrivateFd`]. A fork waits for the lock, so it never meets one that is not listed.
+/// Every open [`PrivateFd`]. A fork waits for the lock, so it never copies one that is not listed.
 static PRIVATE: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 
 type Guard = MutexGuard<'static, Vec<RawFd>>;
@@ -51,7 +53,7 @@ pub struct PrivateFd {
 impl PrivateFd {
     /// Takes what `open` gives, with no chance for a fork in between.
     pub fn open(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Result<Self> {
-        let (owner, mut listed) = (Process::current(), lock());
+        let (owner, mut listed) = (Process::current(), lock(&PRIVATE));
         let fd = ManuallyDrop::new(open()?);
         listed.push(fd.as_raw_fd());
         Ok(Self { fd, owner })
@@ -68,7 +70,7 @@ impl AsFd for PrivateFd {
 impl Drop for PrivateFd {
     fn drop(&mut self) {
         if self.owner.is_current() {
-            let mut listed = lock();
+            let mut listed = lock(&PRIVATE);
             listed.retain(|&fd| fd != self.fd.as_raw_fd());
             // SAFETY: nothing uses the field after this.
             unsafe { ManuallyDrop::drop(&mut self.fd) };
@@ -77,17 +79,13 @@ impl Drop for PrivateFd {
 }
 
 /// Runs `body`, which must neither open nor drop a [`PrivateFd`], while no thread forks.
-pub fn held_off<T>(body: impl FnOnce() -> T) -> T {
-    let _listed = lock();
+pub fn without_forks<T>(body: impl FnOnce() -> T) -> T {
+    let _listed = lock(&PRIVATE);
     body()
 }
 
-fn lock() -> Guard {
-    PRIVATE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 extern "C" fn before() {
-    let _ = FORKING.try_with(|forking| forking.set(Some(lock())));
+    let _ = FORKING.try_with(|forking| forking.set(Some(lock(&PRIVATE))));
 }
 
 extern "C" fn parent() {

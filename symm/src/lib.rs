@@ -10,14 +10,14 @@
 //! 3. A signal has one writer and a cache line to itself. Its value carries the call's epoch and
 //!    is never reset. Comparison survives wrap-around, because no signal is left to grow stale.
 //! 4. Within a call, memory is reused only after its readers have acknowledged it.
-//! 5. A rank starts a call by greeting every peer with the call's fingerprint. The call succeeds
-//!    only if every peer's greeting matches. Until then, data from a peer may be garbage, so it
+//! 5. A rank starts a call by sending each peer a header with its fingerprint. The call succeeds
+//!    only if every peer's header matches. Until then, data from a peer may be garbage, so it
 //!    is never used as an address or a count.
-//! 6. A rank starts call `e + 1` only after every peer has greeted it for call `e`, and so has
-//!    left call `e - 1`. Calls alternate between the banks, so the greeting acknowledges the
+//! 6. A rank starts call `e + 1` only after it has every peer's header for call `e`: all have then
+//!    left call `e - 1`. Calls alternate between the banks, so the header acknowledges the
 //!    whole bank, and calls of any shapes can follow each other without a barrier.
 //! 7. Every wait spins briefly, then sleeps, and watches the deadline and the peers. A sleeper
-//!    announces itself before its last look, and a writer looks for sleepers after its store,
+//!    announces itself before its last check, and a writer checks for sleepers after its store,
 //!    with a full fence on each side, so no wake-up is lost.
 //! 8. A rank that abandons a call for any reason but rule 5 publishes why, and makes no more
 //!    calls. One that dies is known by something that the kernel takes from it: a socket until it
@@ -28,49 +28,38 @@
 //! Between hosts, rule 2's ordering and rule 8's lock give way to these:
 //!
 //! 10. A signal leaves only after the data that it announces is confirmed to have landed, and after
-//!     its own last value is. A rank greets nobody for a call until all of its last has landed.
+//!     its own last value is. A rank starts no call until all of its previous one has landed.
 //! 11. After a fault, both ends of a link discard all that could still deliver its old traffic.
 //!     Only then is whatever was not confirmed sent again. By rule 10 no signal has announced
 //!     that data, and a signal only gets the value that it may already have. A link that cannot be
-//!     mended stands for a death.
+//!     repaired counts as a death.
 //! 12. An atomic is applied by the rank that owns the word, once for each number that it is sent.
 
-mod call;
-mod connect;
-mod control;
+mod bootstrap;
 mod error;
-mod fabric;
 mod fork;
-mod gather;
-mod handoff;
-mod heap;
-mod hosts;
-mod mapping;
-mod meeting;
 mod memory;
-mod network;
-mod one_sided;
-mod reach;
-mod roll;
-mod segment;
-mod signal;
-mod store;
-mod sync;
+mod protocol;
 mod team;
-mod wait;
+mod transport;
 
-pub use call::ActiveCall;
-pub use connect::{Connection, TeamConfig, TeamOptions, connect, detect_host};
-pub use control::{BANKS, MAX_RANKS, SIGNALS_PER_PEER, bank_of};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use bootstrap::connect::{Connection, TeamConfig, TeamOptions, connect, detect_host};
+pub use bootstrap::liveness::Liveness;
+pub use bootstrap::rendezvous::Rendezvous;
+pub use bootstrap::store::{MemoryStore, Store};
 pub use error::{Error, Result};
 pub use fork::Process;
-pub use hosts::Hosts;
-pub use mapping::{Update, Word};
-pub use meeting::Rendezvous;
-pub use network::ucx_version;
-pub use one_sided::Receipt;
-pub use roll::Liveness;
-pub use segment::Segment;
-pub use store::{MemoryStore, Store};
-pub use team::Team;
-pub use wait::{Awaited, Retries, WaitPolicy};
+pub use memory::mapping::{Update, Word};
+pub use memory::one_sided::Receipt;
+pub use memory::segment::Segment;
+pub use protocol::control::{BANKS, MAX_RANKS, SIGNALS_PER_PEER, bank_of};
+pub use protocol::wait::{Awaited, Retries, WaitPolicy};
+pub use team::{ActiveCall, Hosts, Team};
+pub use transport::ucx_version;
+
+/// Ignores poisoning: a panic leaves none of this crate's shared values half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

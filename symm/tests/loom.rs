@@ -1,4 +1,4 @@
-//! Runs the shipped signal, greeting and sleep code through every interleaving, under the weak
+//! Runs the shipped signal, header and sleep code through every interleaving, under the weak
 //! ordering that the language allows. x86 would hide a missing fence; Arm would not.
 //!
 //! Payloads are loom's cells, so an access that no signal orders fails the model, and a lost
@@ -6,12 +6,12 @@
 
 #![expect(dead_code, reason = "the models use only part of the shipped files")]
 
-#[path = "../src/control.rs"]
+#[path = "../src/protocol/control.rs"]
 mod control;
-#[path = "../src/signal.rs"]
+#[path = "../src/protocol/signal.rs"]
 mod signal;
 
-/// Stands in for `src/sync.rs`.
+/// Stands in for `src/protocol/sync.rs`.
 mod sync {
     pub use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
     use loom::sync::{Condvar, Mutex};
@@ -149,11 +149,11 @@ fn rule_4_a_stage_is_reused_only_after_its_acknowledgement() {
 }
 
 #[test]
-fn rules_5_and_6_a_greeting_carries_its_text_and_acknowledges_a_bank() {
+fn rules_5_and_6_a_header_carries_its_text_and_acknowledges_a_bank() {
     model(2, |rank, own, peer| {
         let text = |epoch: u64| epoch.to_string();
         for epoch in EPOCH..EPOCH + 3 {
-            peer.inbox.greeting(epoch).send(epoch, Intent::Run, &text(epoch));
+            peer.inbox.header(epoch).send(epoch, Intent::Run, &text(epoch));
             peer.doorbell.ring();
             // The first and third calls share a bank, and no signal runs from reader to writer.
             if rank == 0 && epoch != EPOCH + 1 {
@@ -163,9 +163,9 @@ fn rules_5_and_6_a_greeting_carries_its_text_and_acknowledges_a_bank() {
                 own.sleep_until(|| own.has(0, epoch, 1));
                 assert_eq!(own.read(epoch), epoch);
             }
-            let greeting = own.inbox.greeting(epoch);
-            own.sleep_until(|| greeting.arrived(epoch).is_some());
-            assert!(greeting.note.equals(&text(epoch)));
+            let header = own.inbox.header(epoch);
+            own.sleep_until(|| header.arrived(epoch).is_some());
+            assert!(header.text.equals(&text(epoch)));
         }
     });
 }

@@ -54,7 +54,6 @@ fn puts_arrive_before_their_signals_across_the_epoch_wrap() {
             team.call("ring()", |call| {
                 // SAFETY: only we write to the next rank, and it reads after our signal.
                 unsafe { call.put(next, 64, &(round * 3 + next).to_ne_bytes()) };
-                call.fence();
                 call.signal(next, 0, 1);
                 call.wait(first_signal(previous))?;
                 // SAFETY: the previous rank has signalled that its put is done.
@@ -74,7 +73,6 @@ fn get_reads_a_peers_heap() {
         team.call("swap()", |call| {
             // SAFETY: the peer reads only after our signal.
             unsafe { call.put(me, 0, &[10 + me as u8]) };
-            call.quiet();
             call.signal(peer, 0, 1);
             call.wait(first_signal(peer))?;
             // SAFETY: the peer has signalled that its put is done.
@@ -173,7 +171,7 @@ fn a_thread_that_leaves_does_not_make_the_others_look_dead() {
 }
 
 #[test]
-fn texts_that_differ_only_beyond_a_greetings_room_disagree() {
+fn texts_that_differ_only_beyond_a_headers_room_disagree() {
     each(&mut teams(2, |_| ()), |team| {
         let long = "x".repeat(5000);
         team.call(&long, |_| Ok(())).unwrap();

@@ -1,0 +1,151 @@
+//! Transfers, atomics and waits on a [`Segment`]. They are no calls of the team: one rank makes
+//! them alone, from any thread.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use crate::protocol::control::State;
+use crate::protocol::wait;
+use crate::team::fabric::Fabric;
+use crate::transport::{Action, RemoteOp, Reply, Stream, Transfer};
+use crate::{Error, Result, Segment, Update, WaitPolicy, Word};
+
+/// An operation in progress on a rank on another host.
+#[must_use]
+pub struct Receipt {
+    rank: usize,
+    reply: Reply,
+    fabric: Weak<Fabric>,
+    policy: Arc<WaitPolicy>,
+}
+
+impl Segment {
+    /// Starts to write equal runs of `data` to `rank` on another host, one at each offset.
+    pub fn put(&self, rank: usize, offsets_bytes: Vec<usize>, data: Vec<u8>) -> Result<Receipt> {
+        self.transfer(rank, offsets_bytes, data.len(), Action::Put(data))
+    }
+
+    /// Starts to read `len_bytes` from there in the same way.
+    pub fn get(&self, rank: usize, offsets_bytes: Vec<usize>, len_bytes: usize) -> Result<Receipt> {
+        self.transfer(rank, offsets_bytes, len_bytes, Action::Get(vec![0; len_bytes]))
+    }
+
+    /// Changes `rank`'s word after this thread's earlier puts to it, and returns what it held.
+    pub fn update(&self, rank: usize, word: Word, update: Update) -> Result<i64> {
+        let fabric = live(&self.fabric)?;
+        self.mapping.atomic(rank, word)?;
+        let Some(remote) = fabric.route(rank) else {
+            let old = self.mapping.update(rank, word, update);
+            fabric.heaps.control(rank).doorbell.ring();
+            return old;
+        };
+        let reply = remote.transport.ask(rank, RemoteOp::Update { segment: self.id, word, update });
+        let old = self.receipt(rank, reply).wait()?.try_into().map(i64::from_le_bytes);
+        old.map_err(|_| Error::Local(format!("rank {rank} has no such word")))
+    }
+
+    /// Fails if the team is gone. Otherwise wakes `rank`, which may be waiting for a store through
+    /// [`Self::address`].
+    pub fn wake(&self, rank: usize) -> Result<()> {
+        let fabric = live(&self.fabric)?;
+        if self.is_local(rank) {
+            fabric.heaps.control(rank).doorbell.ring();
+        }
+        Ok(())
+    }
+
+    /// Waits until this rank's word is `wanted`, which should read well after "to be" as `what`.
+    pub fn wait_until(&self, word: Word, wanted: impl Fn(i64) -> bool, what: &str) -> Result<()> {
+        let atomic = self.mapping.atomic(self.rank, word)?;
+        let expired = |after| {
+            let wait = format!("waiting for the signal to be {what}: it is {}", atomic.load());
+            Error::Local(format!("timed out after {after:?} {wait}"))
+        };
+        wait_for(&self.fabric, &self.policy, || wanted(atomic.load()), any_peer_failure, expired)
+    }
+
+    fn transfer(
+        &self,
+        rank: usize,
+        offsets_bytes: Vec<usize>,
+        len_bytes: usize,
+        action: Action,
+    ) -> Result<Receipt> {
+        let (fabric, run_bytes) = (live(&self.fabric)?, len_bytes / offsets_bytes.len().max(1));
+        self.mapping.address(rank, offsets_bytes.iter().copied().max().unwrap_or(0), run_bytes)?;
+        let remote =
+            fabric.route(rank).ok_or(Error::Local(format!("rank {rank} is on this host")))?;
+        peer_failure(&fabric, rank).map_or(Ok(()), Err)?;
+        let (key, reply) = (Arc::clone(&self.keys[rank]), Reply::default());
+        let (stream, receipt) = (Stream::User, self.receipt(rank, Arc::clone(&reply)));
+        let reply = Some(reply);
+        remote.transport.submit(Transfer { rank, stream, key, offsets_bytes, action, reply });
+        Ok(receipt)
+    }
+
+    fn receipt(&self, rank: usize, reply: Reply) -> Receipt {
+        Receipt { rank, reply, fabric: self.fabric.clone(), policy: Arc::clone(&self.policy) }
+    }
+}
+
+impl Receipt {
+    /// Waits until it is done, and returns the bytes that it read, if any.
+    pub fn wait(&self) -> Result<&[u8]> {
+        let (rank, is_done) = (self.rank, || self.reply.get().is_some());
+        let expired = |after| Error::Timeout { after, rank, what: "to confirm a transfer".into() };
+        if !is_done() {
+            wait_for(
+                &self.fabric,
+                &self.policy,
+                is_done,
+                |fabric| peer_failure(fabric, rank),
+                expired,
+            )?;
+        }
+        Ok(self.reply.get().expect("it is done"))
+    }
+}
+
+fn wait_for(
+    fabric: &Weak<Fabric>,
+    policy: &WaitPolicy,
+    ready: impl Fn() -> bool,
+    obstacle: impl Fn(&Fabric) -> Option<Error>,
+    expired: impl Fn(Duration) -> Error,
+) -> Result<()> {
+    let (fabric, after) = (live(fabric)?, policy.timeout);
+    let watch = |waited: Duration| {
+        let interrupt = (policy.interrupted)().then_some(Error::Interrupted);
+        let expiry = || (waited >= after).then(|| expired(after));
+        interrupt.or_else(|| obstacle(&fabric)).or_else(expiry).map_or(Ok(()), Err)
+    };
+    wait::until(&fabric.heaps.control(fabric.rank).doorbell, ready, watch, after)
+}
+
+/// Why `rank` will not be writing or answering, if it will not.
+fn peer_failure(fabric: &Fabric, rank: usize) -> Option<Error> {
+    // In this order, so that a rank which leaves and exits is not taken for dead.
+    let unreachable = fabric.unreachable(rank);
+    match fabric.status(rank).state() {
+        State::Member => unreachable,
+        State::GaveUp(reason) => Some(Error::GaveUp { rank, reason }),
+        State::Left => Some(Error::Left { rank }),
+    }
+}
+
+/// Any peer may be the one to write, so those that left in good order count only if all did.
+fn any_peer_failure(fabric: &Fabric) -> Option<Error> {
+    let failures = fabric.peers().filter_map(|rank| peer_failure(fabric, rank));
+    let (mut left, others): (Vec<_>, Vec<_>) =
+        failures.partition(|failure| matches!(failure, Error::Left { .. }));
+    let all_left = left.len() == fabric.peers().count();
+    Error::root_cause(others.into_iter()).or(left.pop().filter(|_| all_left))
+}
+
+fn live(fabric: &Weak<Fabric>) -> Result<Arc<Fabric>> {
+    match fabric.upgrade() {
+        None => Err(Error::Local("the tensor's group has been destroyed".into())),
+        Some(fabric) if fabric.heaps.is_forked() => Err(Error::Forked),
+        Some(fabric) => Ok(fabric),
+    }
+}
