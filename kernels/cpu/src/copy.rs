@@ -1,6 +1,5 @@
 //! Copying between any two layouts.
 
-use crate::engine::isas;
 use crate::mat::pieces;
 use crate::simd::{MAX_LANES, Simd};
 use crate::{Elem, Mat, MatMut};
@@ -8,14 +7,6 @@ use crate::{Elem, Mat, MatMut};
 /// The side of the blocks in which a transposition proceeds, so that both sides use whole cache
 /// lines before losing them.
 const BLOCK_ELEMS: usize = 64;
-
-/// Copies `src` to `dst`, bit for bit.
-///
-/// # Panics
-/// If their shapes or types differ.
-pub fn copy(src: Mat<'_>, dst: MatMut<'_>) {
-    isas()[0].copy(src, dst);
-}
 
 pub(crate) fn copy_with<S: Simd>(simd: S, mut src: Mat<'_>, mut dst: MatMut<'_>) {
     assert_eq!((src.elem(), src.shape()), (dst.elem(), dst.shape()), "copy needs like matrices");

@@ -4,9 +4,11 @@ use std::sync::LazyLock;
 
 use half::{bf16, f16};
 
+use crate::copy::copy_with;
 use crate::matmul::{self, Widened};
+use crate::reduce::reduce_with;
 use crate::simd::{self, Simd};
-use crate::{Elem, Mat, MatMut, Scales, Tile, copy, int8, reduce};
+use crate::{Elem, Mat, MatMut, Scales, Tile, int8};
 
 /// A way to multiply tiles.
 pub trait Engine: Send + Sync {
@@ -51,6 +53,25 @@ pub fn engines() -> &'static [&'static dyn Engine] {
 pub fn has_foreign_matrix_unit(elem: Elem) -> bool {
     static UNITS: LazyLock<Vec<Elem>> = LazyLock::new(simd::matrix_unit_elems);
     UNITS.contains(&elem)
+}
+
+/// Copies `src` to `dst`, bit for bit.
+///
+/// # Panics
+/// If their shapes or types differ.
+pub fn copy(src: Mat<'_>, dst: MatMut<'_>) {
+    isas()[0].copy(src, dst);
+}
+
+/// Computes `dst = (parts[0] + parts[1] + ...) / divisor + addend` in f32, in that order, and
+/// rounds once, to nearest even. Every CPU gives the same bits.
+///
+/// Each matrix may be of any float type. `dst` may be the very same view as one of the inputs.
+///
+/// # Panics
+/// If there are no parts, the shapes differ, or a type is not a float.
+pub fn reduce(parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: MatMut<'_>) {
+    isas()[0].reduce(parts, divisor, addend, dst);
 }
 
 /// Everything that is compiled once per instruction set.
@@ -112,11 +133,11 @@ impl<S: Simd> Engine for Generic<S> {
 
 impl<S: Simd> Isa for Generic<S> {
     fn copy(&self, src: Mat<'_>, dst: MatMut<'_>) {
-        copy::copy_with(self.0, src, dst);
+        copy_with(self.0, src, dst);
     }
 
     fn reduce(&self, parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: MatMut<'_>) {
-        reduce::reduce_with(self.0, parts, divisor, addend, dst);
+        reduce_with(self.0, parts, divisor, addend, dst);
     }
 }
 

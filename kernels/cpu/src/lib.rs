@@ -27,11 +27,10 @@ mod simd;
 mod sums;
 #[cfg(test)]
 mod tests;
+mod tile;
 
-pub use copy::copy;
 pub use elem::{Elem, Scalar};
-pub use engine::{Engine, engines, has_foreign_matrix_unit};
+pub use engine::{Engine, copy, engines, has_foreign_matrix_unit, reduce};
 pub use int8::{MAX_INT8_DEPTH, Scales};
 pub use mat::{Axis, Mat, MatMut};
-pub use matmul::Tile;
-pub use reduce::reduce;
+pub use tile::Tile;

@@ -276,3 +276,9 @@ pub(crate) fn pieces(range: Range<usize>, step: usize) -> impl Iterator<Item = R
         (!piece.is_empty()).then_some(piece)
     })
 }
+
+/// The step that cuts `len` into the fewest pieces of at most `max`, as evenly as multiples of
+/// `unit` allow. `max` is such a multiple.
+pub(crate) fn even_step(len: usize, max: usize, unit: usize) -> usize {
+    len.div_ceil(len.div_ceil(max)).next_multiple_of(unit)
+}

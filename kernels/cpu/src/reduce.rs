@@ -1,6 +1,5 @@
 //! Summing matrices in f32 and rounding once.
 
-use crate::engine::isas;
 use crate::mat::pieces;
 use crate::scratch::with_scratch;
 use crate::simd::Simd;
@@ -9,17 +8,6 @@ use crate::{Mat, MatMut};
 
 /// The sums in a block of whole rows. Small blocks keep the streams of all parts going.
 const BLOCK_ELEMS: usize = 1024;
-
-/// Computes `dst = (parts[0] + parts[1] + ...) / divisor + addend` in f32, in that order, and
-/// rounds once, to nearest even. Every CPU gives the same bits.
-///
-/// Each matrix may be of any float type. `dst` may be the very same view as one of the inputs.
-///
-/// # Panics
-/// If there are no parts, the shapes differ, or a type is not a float.
-pub fn reduce(parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: MatMut<'_>) {
-    isas()[0].reduce(parts, divisor, addend, dst);
-}
 
 pub(crate) fn reduce_with<S: Simd>(
     simd: S,

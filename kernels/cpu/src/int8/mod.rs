@@ -3,18 +3,20 @@
 //! A block of `b` is packed once and stays in the level 2 cache, and the rows of `a` stream past
 //! it in place. Blocks are so deep that most sums never leave the registers unfinished.
 
+mod kernel;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod vnni;
 
 use std::ops::Range;
 
-use crate::copy::copy_with;
+use kernel::{Int8Rows, Kernel, copy_rows};
+
 use crate::mat::pieces;
 use crate::scratch::{PANELS_WORDS, SUMS_WORDS, Scratch, WORD_BYTES, padded_words, with_scratch};
-use crate::simd::{CACHE_LINE_BYTES, Simd, l2_bytes};
+use crate::simd::{Simd, l2_bytes};
 use crate::sums::Sums;
-use crate::{Axis, Elem, Mat, MatMut, Tile};
+use crate::{Elem, Mat, Tile};
 
 /// The largest K for which no sum can overflow.
 pub const MAX_INT8_DEPTH: usize = i32::MAX as usize / (128 * 128);
@@ -33,29 +35,6 @@ pub struct Scales<'a> {
     pub rows: Option<Mat<'a>>,
     /// 1 by N.
     pub cols: Option<Mat<'a>>,
-}
-
-/// A way to form int32 sums. They are kept as the bits of f32 words, like all scratch memory.
-trait Kernel: Copy {
-    /// Packs `src`, whose rows are the columns of `b`, into at most a padded row's words each.
-    fn pack(self, src: Mat<'_>, packed: &mut [f32]);
-
-    /// Adds to the sums of a group, or sets them if it is the `first` block along K.
-    fn add_products(self, group: Group<'_>);
-}
-
-struct Group<'a> {
-    /// Contiguous along K, and readable up to a whole number of words.
-    a: Mat<'a>,
-    /// The rows of `a` that come next.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only VNNI prefetches"))]
-    next_a: Mat<'a>,
-    packed: &'a [f32],
-    cols: usize,
-    /// With room for [`GROUP_ROWS`] rows of whole vectors.
-    sums: &'a mut [f32],
-    stride_words: usize,
-    first: bool,
 }
 
 pub(crate) fn multiply<S: Simd>(simd: S, tile: Tile<'_>, scales: Scales<'_>) {
@@ -145,7 +124,7 @@ impl Job<'_> {
             for rows in pieces(block_rows.clone(), GROUP_ROWS) {
                 let kept_rows = if k > BLOCK_DEPTH { rows.start - block_rows.start } else { 0 };
                 let sums = &mut scratch.sums[kept_rows * stride_words..];
-                kernel.add_products(Group {
+                kernel.add_products(Int8Rows {
                     a: as_words(simd, a.block(rows.clone(), depth.clone()), scratch.rows),
                     next_a: a.block(rows.end..block_rows.end, depth.clone()),
                     packed: scratch.panels,
@@ -205,22 +184,4 @@ fn scale(column: Option<Mat<'_>>, index: usize) -> f32 {
 fn as_words<'a>(simd: impl Simd, src: Mat<'a>, spare: &'a mut [f32]) -> Mat<'a> {
     let in_place = src.cols().is_contiguous() && src.cols().len().is_multiple_of(WORD_BYTES);
     if in_place { src } else { copy_rows(simd, src, spare) }
-}
-
-/// Copies `src` to rows that start on cache lines.
-fn copy_rows<'a>(simd: impl Simd, src: Mat<'_>, dst: &'a mut [f32]) -> Mat<'a> {
-    let (rows, cols) = packed_axes(src.rows().len(), src.cols().len());
-    let bytes = as_bytes_mut(dst);
-    copy_with(simd, src, MatMut::new(bytes, rows, cols));
-    Mat::new(bytes, rows, cols)
-}
-
-fn packed_axes(rows: usize, depth: usize) -> (Axis<'static>, Axis<'static>) {
-    let stride_bytes = (depth.div_ceil(CACHE_LINE_BYTES) | 1) * CACHE_LINE_BYTES;
-    (Axis::strided(rows, stride_bytes), Axis::strided(depth, 1))
-}
-
-fn as_bytes_mut(words: &mut [f32]) -> &mut [i8] {
-    // SAFETY: the memory is the same, and any bits are valid for either type.
-    unsafe { std::slice::from_raw_parts_mut(words.as_mut_ptr().cast(), size_of_val(words)) }
 }

@@ -1,6 +1,6 @@
 //! Dot products in plain Rust, which the compiler vectorises for each instruction set.
 
-use super::{Group, Kernel, copy_rows, packed_axes};
+use super::kernel::{Int8Rows, Kernel, copy_rows, packed_axes};
 use crate::Mat;
 use crate::simd::Simd;
 
@@ -15,7 +15,10 @@ impl<S: Simd> Kernel for Dots<S> {
         copy_rows(self.0, src, packed);
     }
 
-    fn add_products(self, Group { a, packed, cols, sums, stride_words, first, .. }: Group<'_>) {
+    fn add_products(
+        self,
+        Int8Rows { a, packed, cols, sums, stride_words, first, .. }: Int8Rows<'_>,
+    ) {
         let (rows, depth) = a.shape();
         // SAFETY: the memory is the same, and any bits are valid bytes.
         let packed: &[i8] =

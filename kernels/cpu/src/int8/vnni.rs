@@ -4,7 +4,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Group, Kernel};
+use super::kernel::{Int8Rows, Kernel};
 use crate::Mat;
 use crate::scratch::{LINE_WORDS, WORD_BYTES, padded_words};
 use crate::simd::{Avx512, CACHE_LINE_BYTES, Simd, prefetch};
@@ -31,7 +31,7 @@ impl Kernel for Vnni {
         unsafe { pack(self.0, src, packed.as_mut_ptr(), stride_words) }
     }
 
-    fn add_products(self, group: Group<'_>) {
+    fn add_products(self, group: Int8Rows<'_>) {
         let ((rows, depth), panels) = (group.a.shape(), group.cols.div_ceil(LANES));
         assert!(panels * panel_words(depth) <= group.packed.len());
         assert!(panels * LANES <= group.stride_words);
@@ -112,7 +112,9 @@ unsafe fn load(src: *const u8, len_bytes: usize) -> __m512i {
 /// # Safety
 /// The group has whole panels, and room for whole register tiles of sums.
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-unsafe fn add_products(Group { a, next_a, packed, cols, sums, stride_words, first }: Group<'_>) {
+unsafe fn add_products(
+    Int8Rows { a, next_a, packed, cols, sums, stride_words, first }: Int8Rows<'_>,
+) {
     let ((rows, depth), panels) = (a.shape(), cols.div_ceil(LANES));
     // Rows past the end repeat the last, and their sums go unused.
     let strip = |a: Mat<'_>, i: usize| -> [_; TILE_ROWS] {

@@ -3,11 +3,10 @@
 
 use super::pack::{address_across, load_across, pack_rows, prefetch_across};
 use super::product::{Product, Vector};
-use super::{Tile, even_step};
-use crate::Mat;
-use crate::mat::pieces;
+use crate::mat::{even_step, pieces};
 use crate::scratch::{Scratch, padded_words};
 use crate::simd::{CACHE_LINE_BYTES, Simd};
+use crate::{Mat, Tile};
 
 /// The depth of a register tile. It divides every vector length, to which `a` is padded.
 const TILE_WORDS: usize = 4;

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::Product;
+use super::product::Product;
 use crate::Elem;
 use crate::simd::{Avx512, QUAD_LANES, Simd};
 

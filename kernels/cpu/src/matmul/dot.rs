@@ -4,12 +4,11 @@
 
 use super::pack::pack_rows;
 use super::product::{Product, Vector};
-use super::quads::Quads;
-use super::{Tile, even_step, quads};
-use crate::Mat;
-use crate::mat::pieces;
+use super::quads::{self, Quads};
+use crate::mat::{even_step, pieces};
 use crate::scratch::{Scratch, WORD_BYTES};
 use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, prefetch_to_l1};
+use crate::{Mat, Tile};
 
 const BLOCK_COLS: usize = 256 * quads::TILE_COLS;
 const BLOCK_WORDS: usize = 4096;

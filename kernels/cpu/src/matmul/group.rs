@@ -18,14 +18,14 @@ pub(super) const STEP_WORDS: usize = 32;
 /// The words in one turn of the inner loop, whose counting takes slots from the multiplies.
 const UNROLL_WORDS: usize = 4;
 
-/// How often [`Group::multiply`] pauses to prefetch.
+/// How often [`RowGroup::multiply`] pauses to prefetch.
 pub(super) fn prefetch_steps<P: Product>(rows: usize, b: Panels<'_>) -> usize {
     let strips = rows.div_ceil(if b.count == 1 { TALL_TILE_ROWS } else { TILE_ROWS });
     strips * b.count.div_ceil(P::TILE_VECTORS) * b.depth_words.div_ceil(STEP_WORDS)
 }
 
 /// The product of a few dozen rows of words with a block of panels.
-pub(super) struct Group<'a, P> {
+pub(super) struct RowGroup<'a, P> {
     pub product: P,
     pub a: Mat<'a>,
     pub b: Panels<'a>,
@@ -38,7 +38,7 @@ pub(super) struct Group<'a, P> {
     pub ahead: Ahead<'a>,
 }
 
-impl<P: Product> Group<'_, P> {
+impl<P: Product> RowGroup<'_, P> {
     pub(super) fn multiply(mut self) {
         let (rows, count) = (self.a.rows().len(), self.b.count);
         if count == 1 {

@@ -3,16 +3,15 @@
 //! A block of `b` is packed once and stays in the level 2 cache. The rows of `a` stream past it in
 //! groups, in place where they already consist of words.
 
-use super::group::{Group, STEP_WORDS, TILE_ROWS, prefetch_steps};
+use super::group::{RowGroup, STEP_WORDS, TILE_ROWS, prefetch_steps};
 use super::pack::{as_rows, is_rows_of_words, pack_panels};
 use super::product::Product;
 use super::quads::{self, Quads};
-use super::{Tile, even_step};
-use crate::mat::pieces;
+use crate::mat::{even_step, pieces};
 use crate::scratch::{LINE_WORDS, PANELS_WORDS, SUMS_WORDS, Scratch, WORD_BYTES, padded_words};
 use crate::simd::{QUAD_LANES, l2_bytes};
 use crate::sums::Sums;
-use crate::{Axis, Mat};
+use crate::{Axis, Mat, Tile};
 
 /// The rows that are packed, prefetched and finished together: whole tiles and whole vectors.
 const GROUP_ROWS: usize = 48;
@@ -162,7 +161,7 @@ fn multiply_block<P: Product>(
             );
 
             let direct = (last && is_direct).then_some(group.c);
-            Group { product, a, b, sums, stride_words, first, direct, ahead }.multiply();
+            RowGroup { product, a, b, sums, stride_words, first, direct, ahead }.multiply();
             if let Some(ragged) = ragged {
                 let out = &mut sums[panel_cols..];
                 if first {

@@ -6,11 +6,10 @@
 
 use std::ops::Range;
 
-use super::even_step;
 use super::pack::pack_rows;
 use super::product::{Product, Vector};
 use crate::Mat;
-use crate::mat::pieces;
+use crate::mat::{even_step, pieces};
 use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, gather, prefetch};
 
 /// The rows of `b` in a register tile.

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{QUIET_NAN, Simd, register_ops};
+use super::vector::{QUIET_NAN, Simd, register_ops};
 
 /// Proof that the CPU has AVX-512.
 #[derive(Copy, Clone)]

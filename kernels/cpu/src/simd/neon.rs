@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::{QUIET_NAN, Simd, register_ops};
+use super::vector::{QUIET_NAN, Simd, register_ops};
 
 /// Proof that the CPU has NEON.
 #[derive(Copy, Clone)]

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use half::f16;
 
-use super::{QUIET_NAN, Simd};
+use super::vector::{QUIET_NAN, Simd};
 
 /// The instruction set that every CPU has.
 #[derive(Copy, Clone)]
