@@ -5,7 +5,7 @@ use std::error::Error;
 use std::time::Instant;
 
 use shmem_cpu::Elem;
-use shmem_ops::model::{Machine, Target, simulate};
+use shmem_ops::analysis::model::{Machine, Target, simulate};
 use shmem_ops::{Matrix, Pattern, Plan, Problem, Profile, planners};
 
 const BANK_BYTES: usize = 32 << 20;

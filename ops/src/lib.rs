@@ -9,32 +9,22 @@
 //! [`Group`] ties them to a team of ranks, and [`verify`] proves plans correct. [`model`] times
 //! plans without running them, [`explain`] describes them, and [`trace`] records real runs.
 
+pub mod analysis;
 mod builder;
-mod cache;
 pub mod executor;
-pub mod explain;
-mod group;
-pub mod layout;
-pub mod model;
-mod names;
-pub mod plan;
+pub mod ir;
 pub mod planners;
-mod pledges;
-mod problem;
-mod profile;
-mod region;
 pub mod semantics;
 mod settings;
 pub mod tensor;
 #[cfg(feature = "tch")]
 pub mod torch;
 pub mod trace;
-pub mod verify;
 
-pub use group::Group;
-pub use plan::Plan;
-pub use problem::{Matrix, Operand, Pattern, PerOperand, Problem, Routing};
-pub use profile::Profile;
-pub use region::{Block, Buffer, Region, Span, Stage};
+pub use executor::cpu::Group;
+pub use ir::plan::Plan;
+pub use ir::problem::{Matrix, Operand, Pattern, PerOperand, Problem, Routing};
+pub use ir::profile::Profile;
+pub use ir::region::{Block, Buffer, Region, Span, Stage};
 pub use settings::{Backend, Isa, Settings};
 pub use shmem_symm::Hosts;

@@ -7,10 +7,10 @@ mod common;
 use common::{profiles, seeded};
 use proptest::prelude::*;
 use proptest::test_runner::TestRng;
-use shmem_ops::plan::Step;
+use shmem_ops::analysis::verify::{Violation, verify};
+use shmem_ops::ir::plan::Step;
 use shmem_ops::semantics::{Allocator, Experts, Indices, Matmul, Refusal, Request, Shuffle};
 use shmem_ops::tensor::{DType, Device, Tensor};
-use shmem_ops::verify::{Flaw, verify};
 use shmem_ops::{Plan, Profile, planners};
 
 struct NoMemory;
@@ -161,6 +161,9 @@ fn a_matmul_that_does_not_wait_for_its_arrivals_is_rejected() {
     let calls = every_operator(&profile, [4, 4, 4], 2, || 3);
     for mut plans in [calls[1].clone(), calls[3].clone()] {
         plans[0].lanes[0].steps.retain(|step| !matches!(step, Step::Wait(_)));
-        assert!(matches!(verify(&[plans], &profile), Err(Flaw::Race(..) | Flaw::Uninitialised(_))));
+        assert!(matches!(
+            verify(&[plans], &profile),
+            Err(Violation::Race(..) | Violation::Uninitialised(_))
+        ));
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use common::{Case, cases, profiles, seeded};
 use proptest::prelude::*;
 use shmem_ops::executor::cpu::{self, ScopedThreads, Threads};
-use shmem_ops::layout::View;
+use shmem_ops::tensor::view::View;
 use shmem_ops::tensor::{DType, Device, Dims, Tensor};
 use shmem_ops::{Matrix, Operand, Pattern, PerOperand, Plan, Profile};
 use shmem_symm::{Connection, MemoryStore, TeamConfig, TeamOptions, WaitPolicy};

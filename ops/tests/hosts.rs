@@ -4,8 +4,8 @@
 mod common;
 
 use common::Case;
-use shmem_ops::plan::{Event, Flag, Step};
-use shmem_ops::verify::{Flaw, verify};
+use shmem_ops::analysis::verify::{Violation, verify};
+use shmem_ops::ir::plan::{Event, Flag, Step};
 use shmem_ops::{Hosts, Pattern, Plan, Profile};
 
 const GATHER: Case = Case {
@@ -61,5 +61,5 @@ fn a_put_may_read_its_source_until_it_is_acknowledged() {
     let is_ack =
         |step: &Step| matches!(step, Step::Wait(Event { flag: Flag::Peer { signal: 1, .. }, .. }));
     plans[0].lanes[0].steps.retain(|step| !is_ack(step));
-    assert!(matches!(verify(&[plans], &profile), Err(Flaw::Race(..))));
+    assert!(matches!(verify(&[plans], &profile), Err(Violation::Race(..))));
 }

@@ -5,9 +5,9 @@ mod common;
 
 use common::{Case, PATTERNS, cases, seeded};
 use proptest::prelude::*;
-use shmem_ops::model::{Machine, Target, Tuner, simulate};
-use shmem_ops::plan::{Core, Step};
-use shmem_ops::verify::verify;
+use shmem_ops::analysis::model::{Machine, Target, Tuner, simulate};
+use shmem_ops::analysis::verify::verify;
+use shmem_ops::ir::plan::{Core, Step};
 use shmem_ops::{Hosts, Plan, Profile};
 
 const BANK_BYTES: usize = 32 << 20;

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use common::{Case, PATTERNS, cases, seeded, tiny_profile};
 use proptest::prelude::*;
-use shmem_ops::plan::{Event, Flag, Step};
-use shmem_ops::verify::{Flaw, verify};
+use shmem_ops::analysis::verify::{Violation, verify};
+use shmem_ops::ir::plan::{Event, Flag, Step};
 use shmem_ops::{Hosts, Plan, Profile};
 
 fn tiny_npu(ranks: usize, blocks: usize, flag_limit: usize) -> Profile {
@@ -17,7 +17,7 @@ fn tiny_npu(ranks: usize, blocks: usize, flag_limit: usize) -> Profile {
         receive_lanes: blocks - blocks / 2,
         flag_limit: Some(flag_limit),
         cube_adds: false,
-        puts_linger: false,
+        async_puts: false,
         max_tile: [8, 8],
         ..tiny_profile(ranks, blocks, false, 256)
     }
@@ -98,7 +98,7 @@ fn a_cube_core_has_its_next_job_before_the_last_is_passed_on() {
 }
 
 /// The verdict on a long plan, made for flags that count to 4, after `damage`.
-fn verdict(flag_limit: usize, damage: impl FnOnce(&mut Plan)) -> Result<(), Flaw> {
+fn verdict(flag_limit: usize, damage: impl FnOnce(&mut Plan)) -> Result<(), Violation> {
     let mut plans = long_case(1, 24).plans(&tiny_npu(2, 2, 4));
     damage(&mut plans[0]);
     verify(&[plans], &tiny_npu(2, 2, flag_limit))
@@ -106,7 +106,7 @@ fn verdict(flag_limit: usize, damage: impl FnOnce(&mut Plan)) -> Result<(), Flaw
 
 fn complaint(damage: impl FnOnce(&mut Plan)) -> &'static str {
     match verdict(4, damage) {
-        Err(Flaw::Malformed(_, complaint)) => complaint,
+        Err(Violation::Malformed(_, complaint)) => complaint,
         other => panic!("{other:?}"),
     }
 }
@@ -114,7 +114,7 @@ fn complaint(damage: impl FnOnce(&mut Plan)) -> &'static str {
 #[test]
 fn a_flag_past_its_limit_is_rejected() {
     assert_eq!(verdict(4, |_| {}), Ok(()));
-    assert!(matches!(verdict(3, |_| {}), Err(Flaw::FlagOverflow(_))));
+    assert!(matches!(verdict(3, |_| {}), Err(Violation::FlagOverflow(_))));
 }
 
 #[test]
@@ -141,5 +141,5 @@ fn a_signal_passed_on_before_its_job_is_done_is_rejected() {
         let at = relay.iter().position(passes_on).unwrap();
         relay.swap(at - 1, at);
     });
-    assert!(matches!(early, Err(Flaw::Race(..) | Flaw::Uninitialised(_))), "{early:?}");
+    assert!(matches!(early, Err(Violation::Race(..) | Violation::Uninitialised(_))), "{early:?}");
 }

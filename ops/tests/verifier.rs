@@ -4,11 +4,11 @@ mod common;
 
 use common::{Case, PATTERNS, cases, profiles, seeded, tiny_profile};
 use proptest::prelude::*;
-use shmem_ops::plan::{Core, Event, Flag, Step};
-use shmem_ops::verify::{Flaw, verify, verify_with_banks};
+use shmem_ops::analysis::verify::{Violation, verify, verify_with_banks};
+use shmem_ops::ir::plan::{Core, Event, Flag, Step};
 use shmem_ops::{Buffer, Operand, Pattern, Plan, Profile};
 
-fn verify_cases(cases: &[Case], profile: &Profile) -> Result<(), Flaw> {
+fn verify_cases(cases: &[Case], profile: &Profile) -> Result<(), Violation> {
     verify(&cases.iter().map(|case| case.plans(profile)).collect::<Vec<_>>(), profile)
 }
 
@@ -61,7 +61,7 @@ fn without_each(
     case: Case,
     profile: &Profile,
     chosen: impl Fn(&Step) -> bool,
-) -> Vec<Result<(), Flaw>> {
+) -> Vec<Result<(), Violation>> {
     let plans = case.plans(profile);
     let mut verdicts = Vec::new();
     for (lane, steps) in plans[1].lanes.iter().map(|lane| &lane.steps).enumerate() {
@@ -91,7 +91,7 @@ fn every_wait_is_needed() {
         let implied = matches!(case.pattern, Pattern::AllReduce { .. }) && profile.ranks > 2;
         let chosen = |step: &Step| matches!(step, Step::Wait(event) if !(implied && is_ack(event)));
         for verdict in without_each(case, &profile, chosen) {
-            let caught = matches!(verdict, Err(Flaw::Race(..) | Flaw::Uninitialised(_)));
+            let caught = matches!(verdict, Err(Violation::Race(..) | Violation::Uninitialised(_)));
             assert!(caught, "{verdict:?} for {case:?} on {} ranks", profile.ranks);
         }
     }
@@ -105,7 +105,10 @@ fn every_acknowledgement_is_needed() {
             &profile,
             |step| matches!(step, Step::Signal(event) if is_ack(event)),
         ) {
-            assert!(matches!(verdict, Err(Flaw::Deadlock(_) | Flaw::Malformed(..))), "{case:?}");
+            assert!(
+                matches!(verdict, Err(Violation::Deadlock(_) | Violation::Malformed(..))),
+                "{case:?}"
+            );
         }
     }
 }
@@ -115,12 +118,12 @@ fn a_missing_piece_of_a_result_is_rejected() {
     for (case, profile) in every_operator() {
         let writes_result = |step: &Step| step.writes().is_some_and(|dst| dst.in_heap().is_none());
         for verdict in without_each(case, &profile, writes_result) {
-            assert!(matches!(verdict, Err(Flaw::Unproduced { rank: 1, .. })), "{case:?}");
+            assert!(matches!(verdict, Err(Violation::Unproduced { rank: 1, .. })), "{case:?}");
         }
     }
 }
 
-fn damaged(damage: impl Fn(&mut Vec<Step>, usize)) -> Flaw {
+fn damaged(damage: impl Fn(&mut Vec<Step>, usize)) -> Violation {
     let profile = tiny_profile(2, 1, true, 512);
     let mut plans = long_case(Pattern::AllGather, Some(24)).plans(&profile);
     let steps = &mut plans[0].lanes[0].steps;
@@ -131,7 +134,10 @@ fn damaged(damage: impl Fn(&mut Vec<Step>, usize)) -> Flaw {
 
 #[test]
 fn a_repeated_tile_is_rejected() {
-    assert!(matches!(damaged(|steps, at| steps.insert(at, steps[at])), Flaw::ProducedTwice(..)));
+    assert!(matches!(
+        damaged(|steps, at| steps.insert(at, steps[at])),
+        Violation::ProducedTwice(..)
+    ));
 }
 
 #[test]
@@ -140,14 +146,17 @@ fn a_region_out_of_bounds_is_rejected() {
         let Step::Matmul { dst, .. } = &mut steps[at] else { unreachable!() };
         dst.block.rows.start += 1000;
     });
-    assert!(matches!(flaw, Flaw::Malformed(_, "a region is out of bounds")));
+    assert!(matches!(flaw, Violation::Malformed(_, "a region is out of bounds")));
 }
 
 #[test]
 fn a_circular_wait_is_rejected() {
     // The peer sends its fourth message only after we have multiplied its second.
     let late = Event { flag: Flag::Peer { rank: 1, signal: 0 }, count: 4 };
-    assert!(matches!(damaged(|steps, at| steps.insert(at, Step::Wait(late))), Flaw::Deadlock(_)));
+    assert!(matches!(
+        damaged(|steps, at| steps.insert(at, Step::Wait(late))),
+        Violation::Deadlock(_)
+    ));
 }
 
 #[test]
@@ -156,7 +165,7 @@ fn consecutive_calls_cannot_share_a_bank() {
     let calls = [Pattern::AllGather, PATTERNS[1], PATTERNS[2]]
         .map(|p| long_case(p, Some(24)).plans(&profile));
     assert_eq!(verify(&calls, &profile), Ok(()));
-    assert!(matches!(verify_with_banks(&calls, &profile, |_| 0), Err(Flaw::Race(..))));
+    assert!(matches!(verify_with_banks(&calls, &profile, |_| 0), Err(Violation::Race(..))));
 }
 
 fn cube_steps(plan: &Plan) -> impl Iterator<Item = &Step> {

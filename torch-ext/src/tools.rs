@@ -8,10 +8,10 @@ use shmem_ops::tensor::DType;
 
 use crate::host::Torch;
 
-/// Answers a `shmem_ops::explain::Question`. Both are JSON.
+/// Answers a `shmem_ops::analysis::explain::Question`. Both are JSON.
 #[pyfunction]
 pub fn explain(py: Python<'_>, question: &str) -> PyResult<String> {
-    py.detach(|| shmem_ops::explain::answer(question)).map_err(PyValueError::new_err)
+    py.detach(|| shmem_ops::analysis::explain::answer(question)).map_err(PyValueError::new_err)
 }
 
 /// What this build finds on this machine, under the present settings.

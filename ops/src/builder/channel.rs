@@ -7,7 +7,7 @@
 
 use super::Builder;
 use super::lanes::Pool;
-use crate::plan::{Event, Flag};
+use crate::ir::plan::{Event, Flag};
 use crate::{Block, Buffer, Matrix, Operand, Region, Stage};
 
 /// Who reads a channel's messages.
@@ -102,7 +102,7 @@ impl Builder<'_> {
             return self.claim(channel, round, to, size);
         }
         let stage = self.locate(channel, round, self.rank, self.ranks() + to, size);
-        self.reuse(channel, round, stage, Some(to).filter(|&to| self.puts_linger(to)));
+        self.reuse(channel, round, stage, Some(to).filter(|&to| self.async_puts(to)));
         stage
     }
 
@@ -188,9 +188,7 @@ impl Builder<'_> {
         let stage = self.destination(channel, round, self.rank, to, size);
         let is_source = channel.route == Route::Broadcast && to == self.rank;
         let reads = |&peer: &usize| {
-            peer == to
-                || self.is_read_in_place(channel.route)
-                || is_source && self.puts_linger(peer)
+            peer == to || self.is_read_in_place(channel.route) || is_source && self.async_puts(peer)
         };
         let readers: Vec<_> = self.rotation().skip(1).filter(reads).collect();
         self.reuse(channel, round, stage, readers);
@@ -245,8 +243,8 @@ impl Builder<'_> {
         Region { buffer, elem, block: Block::sized(rows, cols) }.part(size.at_origin())
     }
 
-    fn puts_linger(&self, to: usize) -> bool {
-        self.profile.puts_linger && self.is_remote(to)
+    fn async_puts(&self, to: usize) -> bool {
+        self.profile.async_puts && self.is_remote(to)
     }
 
     fn is_read_in_place(&self, route: Route) -> bool {

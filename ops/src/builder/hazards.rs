@@ -4,15 +4,15 @@
 
 use std::collections::HashMap;
 
-use crate::plan::Event;
+use crate::ir::plan::Event;
 use crate::{Block, Buffer, Region};
 
 #[derive(Default)]
-pub struct Hazards(HashMap<Buffer, Tenancy>);
+pub struct Hazards(HashMap<Buffer, StageUse>);
 
 /// One use of a stage: written in disjoint blocks, then read.
 #[derive(Default)]
-struct Tenancy {
+struct StageUse {
     /// The end of the previous use.
     vacated: Vec<Event>,
     writes: Vec<(Block, Event)>,
@@ -22,44 +22,47 @@ struct Tenancy {
 impl Hazards {
     /// Starts a new use of `stage`, whose writes must follow this rank's reads so far and `acks`.
     pub fn claim(&mut self, stage: Region, acks: impl IntoIterator<Item = Event>) {
-        let tenancy = self.0.entry(stage.buffer).or_default();
+        let stage_use = self.0.entry(stage.buffer).or_default();
         // An empty message waited for nothing, so it passes on what it should have waited for.
-        if !tenancy.writes.is_empty() {
-            tenancy.vacated.clear();
+        if !stage_use.writes.is_empty() {
+            stage_use.vacated.clear();
         }
-        tenancy.writes.clear();
-        tenancy.vacated.extend(tenancy.reads.drain(..).chain(acks));
+        stage_use.writes.clear();
+        stage_use.vacated.extend(stage_use.reads.drain(..).chain(acks));
     }
 
     /// Starts a new use of `stage` that a peer has written by the time of `ready`.
     pub fn receive(&mut self, stage: Region, ready: Event) {
-        self.0.insert(stage.buffer, Tenancy::default());
+        self.0.insert(stage.buffer, StageUse::default());
         self.write(stage, ready);
     }
 
     pub fn read(&mut self, region: Region, done: Event) {
-        if let Some(tenancy) = self.0.get_mut(&region.buffer) {
-            tenancy.reads.push(done);
+        if let Some(stage_use) = self.0.get_mut(&region.buffer) {
+            stage_use.reads.push(done);
         }
     }
 
     pub fn write(&mut self, region: Region, done: Event) {
-        if let Some(tenancy) = self.0.get_mut(&region.buffer) {
-            tenancy.writes.push((region.block, done));
+        if let Some(stage_use) = self.0.get_mut(&region.buffer) {
+            stage_use.writes.push((region.block, done));
         }
     }
 
     pub fn before_read(&self, region: Region) -> impl Iterator<Item = Event> {
-        let writes = self.0.get(&region.buffer).into_iter().flat_map(|tenancy| &tenancy.writes);
+        let writes = self.0.get(&region.buffer).into_iter().flat_map(|stage_use| &stage_use.writes);
         writes.filter(move |(block, _)| block.overlaps(region.block)).map(|&(_, done)| done)
     }
 
     pub fn before_write(&self, region: Region) -> impl Iterator<Item = Event> {
-        self.0.get(&region.buffer).into_iter().flat_map(|tenancy| tenancy.vacated.iter().copied())
+        self.0
+            .get(&region.buffer)
+            .into_iter()
+            .flat_map(|stage_use| stage_use.vacated.iter().copied())
     }
 
     /// What must happen before a peer may write `stage` again.
     pub fn before_release(&self, stage: Region) -> impl Iterator<Item = Event> {
-        self.0.get(&stage.buffer).into_iter().flat_map(|tenancy| tenancy.reads.iter().copied())
+        self.0.get(&stage.buffer).into_iter().flat_map(|stage_use| stage_use.reads.iter().copied())
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::relay;
 use crate::Profile;
-use crate::plan::{Core, Event, Flag, Lane, Step};
+use crate::ir::plan::{Core, Event, Flag, Lane, Step};
 
 /// Lanes that share a job. Sending has its own, so that it never queues behind a wait for a peer's
 /// data.

@@ -17,7 +17,7 @@ use lanes::{Lanes, Pool};
 use shmem_cpu::Elem;
 pub use tiling::{Cut, Grid};
 
-use crate::plan::{INT32_SUMS, Step};
+use crate::ir::plan::{INT32_SUMS, Step};
 use crate::{Block, Buffer, Operand, Plan, Problem, Profile, Region, Span, Stage};
 
 /// Below this many rows a matmul's time is that of reading the weight, which is the same for all.

@@ -2,5 +2,5 @@
 
 #[cfg(feature = "ascend")]
 pub mod ascend;
+mod cache;
 pub mod cpu;
-mod memory;

@@ -1,7 +1,7 @@
 //! What explanations and traces call lanes and steps.
 
 use crate::Profile;
-use crate::plan::{Event, Flag, Step};
+use crate::ir::plan::{Event, Flag, Step};
 
 impl Profile {
     /// A lane's job, and its place among the lanes with that job.

@@ -2,7 +2,7 @@
 
 use shmem_cpu::Elem;
 
-use crate::problem::PerOperand;
+use crate::ir::problem::PerOperand;
 use crate::{Matrix, Region, Span};
 
 /// What a stage holds when it holds the int32 sums of an int8 product, not yet scaled.
@@ -90,7 +90,7 @@ pub enum Step {
     },
     /// `dst = src`: a put if `dst` is on another rank, and a get if `src` is.
     ///
-    /// Where [`crate::Profile::puts_linger`], one to another host is only sure to be complete
+    /// Where [`crate::Profile::async_puts`], one to another host is only sure to be complete
     /// before the lane's later signals to that host, and before the call ends.
     Copy {
         /// What to read.

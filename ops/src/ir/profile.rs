@@ -20,7 +20,7 @@ pub struct Profile {
     /// Whether every step can address a peer's heap on the same host. If not, only a put can.
     pub shared_memory: bool,
     /// Whether a lane goes on while its put to another host is under way.
-    pub puts_linger: bool,
+    pub async_puts: bool,
     /// How many messages a sender may be ahead of its reader.
     pub depth: usize,
     /// Whether a round is sent before the one before it is used. An all-gather then also multiplies
@@ -81,7 +81,7 @@ impl Profile {
             bank_bytes,
             hosts: Hosts::default(),
             shared_memory: true,
-            puts_linger: true,
+            async_puts: true,
             depth: 2,
             sends_ahead: false,
             stage_align_bytes: 128,
@@ -143,7 +143,7 @@ impl Profile {
             bank_bytes,
             hosts: Hosts::default(),
             shared_memory: false,
-            puts_linger: false,
+            async_puts: false,
             depth: 2,
             sends_ahead: false,
             stage_align_bytes: 512,

@@ -44,7 +44,7 @@ pub fn plan(plan: &mut Builder) {
     }
 
     // A thread that also sends must come up between chunks, or the link would run dry.
-    let is_whole = profile.sends_ahead && !profile.puts_linger;
+    let is_whole = profile.sends_ahead && !profile.async_puts;
     let own = if is_whole { Cut::new(a.height(), a.height(), 1, 1) } else { cut };
     let (mut own, mut unsent) = (own.pieces(), messages.iter().enumerate());
     let mut lead = |plan: &mut Builder| {

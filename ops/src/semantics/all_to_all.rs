@@ -4,7 +4,7 @@ use super::checks::{self, require};
 use super::collective::first_col_dim;
 use super::dense::{last_dim, rows_of};
 use super::{Call, Context, Matmul, Refusal};
-use crate::layout::{Sharding, View};
+use crate::tensor::view::{Sharding, View};
 use crate::tensor::{Dims, Tensor};
 use crate::{Operand, Pattern};
 

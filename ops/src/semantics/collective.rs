@@ -1,8 +1,8 @@
 //! The collectives without a matmul.
 
 use super::{Call, Context, Refusal, checks};
-use crate::layout::{Sharding, View};
 use crate::tensor::Tensor;
+use crate::tensor::view::{Sharding, View};
 use crate::{Operand, Pattern};
 
 /// Rows this long copy as fast as one flat array.

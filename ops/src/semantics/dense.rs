@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::checks::{self, require};
 use super::{Call, Context, Matmul, Refusal};
-use crate::layout::{Sharding, View};
+use crate::tensor::view::{Sharding, View};
 use crate::tensor::{DType, Dims, Tensor};
 use crate::{Operand, Pattern};
 

@@ -5,8 +5,8 @@
 
 use super::checks::{self, require};
 use super::{Call, Context, Experts, Refusal};
-use crate::layout::View;
-use crate::pledges::{Pledge, Pledges};
+use crate::semantics::pair_counts::{PairCount, PairCounts};
+use crate::tensor::view::View;
 use crate::tensor::{Dims, Tensor};
 use crate::{Operand, Pattern, Routing, Span};
 
@@ -77,12 +77,12 @@ impl Experts<'_> {
         call.bind(Operand::Out, View::new(out, 1, None));
         call.routing = Some(routing);
 
-        let pledge = |counts: &[i64]| Pledge::new(counts.iter().sum::<i64>() as usize, counts);
+        let pledge = |counts: &[i64]| PairCount::new(counts.iter().sum::<i64>() as usize, counts);
         let [sent, received] =
             [self.send_counts, self.recv_counts].map(|all| all.chunks(self.b.shape[0]).map(pledge));
         let by_peer = sent.zip(received).map(<[_; 2]>::from).collect();
         let arguments = ["send_counts", "recv_counts"];
-        call.pledges = Some(Pledges { unit: "rows", arguments, by_peer });
+        call.pair_counts = Some(PairCounts { unit: "rows", arguments, by_peer });
         call
     }
 }

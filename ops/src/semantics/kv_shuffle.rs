@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use super::checks::{self, require};
 use super::{Call, Context, Refusal, Shuffle};
-use crate::layout::View;
-use crate::pledges::{Pledge, Pledges, checksum};
+use crate::semantics::pair_counts::{PairCount, PairCounts, checksum};
+use crate::tensor::view::View;
 use crate::tensor::{Device, Dims, Tensor};
 use crate::{Operand, Pattern, Routing, Span};
 
@@ -82,7 +82,7 @@ pub fn kv_shuffle(context: &Context, shuffle: &Shuffle) -> Result<Call, Refusal>
 
     let nothing = vec![Vec::new(); context.ranks];
     let mut routing = Routing { sends: nothing.clone(), receives: nothing, experts: Vec::new() };
-    let mut by_peer = vec![[Pledge::default(); 2]; context.ranks];
+    let mut by_peer = vec![[PairCount::default(); 2]; context.ranks];
     let [partner, role] = table[context.rank];
     if let Ok(partner) = usize::try_from(partner) {
         // Both partners take the blocks in the order in which they land, so that neighbours merge.
@@ -95,7 +95,7 @@ pub fn kv_shuffle(context: &Context, shuffle: &Shuffle) -> Result<Call, Refusal>
             check_distinct(dst_blocks)?;
         }
         by_peer[partner][role as usize] =
-            Pledge::new(src_blocks.values.len(), [&src_blocks.values, &dst_blocks.values]);
+            PairCount::new(src_blocks.values.len(), [&src_blocks.values, &dst_blocks.values]);
     }
 
     // Ranks may have different numbers of blocks. A large table would not fit in a greeting.
@@ -113,7 +113,7 @@ pub fn kv_shuffle(context: &Context, shuffle: &Shuffle) -> Result<Call, Refusal>
     call.bind(Operand::Values, View::new(v_cache, 1, None));
     call.routing = Some(routing);
     let arguments = ["src_blocks and dst_blocks"; 2];
-    call.pledges = Some(Pledges { unit: "blocks", arguments, by_peer });
+    call.pair_counts = Some(PairCounts { unit: "blocks", arguments, by_peer });
     Ok(call)
 }
 

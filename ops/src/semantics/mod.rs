@@ -6,15 +6,16 @@ mod collective;
 mod dense;
 mod experts;
 mod kv_shuffle;
+mod pair_counts;
 mod scales;
 
 use std::fmt;
 
 pub use kv_shuffle::Indices;
 
-use crate::layout::View;
-use crate::pledges::Pledges;
-use crate::problem::PerOperand;
+use crate::ir::problem::PerOperand;
+use crate::semantics::pair_counts::PairCounts;
+use crate::tensor::view::View;
 use crate::tensor::{DType, Device, Dims, Tensor};
 use crate::{Operand, Pattern, Problem, Routing};
 
@@ -106,7 +107,7 @@ pub struct Call {
     pattern: Pattern,
     turns: usize,
     routing: Option<Routing>,
-    pledges: Option<Pledges>,
+    pair_counts: Option<PairCounts>,
 }
 
 impl Call {
@@ -114,8 +115,8 @@ impl Call {
         // Room for a usual one, so that it is not grown piece by piece.
         let mut text = String::with_capacity(256);
         fmt::write(&mut text, fingerprint).expect("a string takes any text");
-        let (views, routing, pledges) = Default::default();
-        Self { fingerprint: text, device, views, pattern, turns: 0, routing, pledges }
+        let (views, routing, pair_counts) = Default::default();
+        Self { fingerprint: text, device, views, pattern, turns: 0, routing, pair_counts }
     }
 
     fn bind(&mut self, operand: Operand, view: View) {
@@ -135,11 +136,11 @@ impl Call {
 
     /// Checks that all pairs of ranks agree on their routing. It must precede a run of the plan.
     /// `gather` is a call with this one's fingerprint, which joins every rank's bytes.
-    pub fn settle(
+    pub fn validate(
         &self,
         gather: impl FnOnce(&[u8]) -> shmem_symm::Result<Vec<u8>>,
     ) -> shmem_symm::Result<()> {
-        self.pledges.as_ref().map_or(Ok(()), |pledges| pledges.settle(gather))
+        self.pair_counts.as_ref().map_or(Ok(()), |pair_counts| pair_counts.validate(gather))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Tensors as the caller's framework describes them.
 
+pub mod view;
+
 use std::fmt;
 
 use shmem_cpu::Elem;

@@ -15,7 +15,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 pub(crate) use file::prepare;
 use serde_json::{Value, json};
 
-use crate::plan::Step;
+use crate::ir::plan::Step;
 use crate::{Plan, Profile, Settings};
 
 /// One rank's writer for one group. A failure to write ends the trace, and never a call.

@@ -6,8 +6,8 @@ use cxx::UniquePtr;
 use pyo3::prelude::*;
 use shmem_ops::Operand;
 use shmem_ops::executor::ascend::Framework;
-use shmem_ops::layout::View;
 use shmem_ops::tensor::Device;
+use shmem_ops::tensor::view::View;
 
 use crate::bridge::ffi;
 use crate::python::{self, attached};

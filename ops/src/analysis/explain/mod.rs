@@ -6,7 +6,7 @@ mod sections;
 use question::Question;
 use serde_json::json;
 
-use crate::model::{Interval, simulate};
+use crate::analysis::model::{Interval, simulate};
 use crate::{Operand, Problem, Profile};
 
 /// The most steps that are planned for all ranks together, by a rough count. Each takes 0.5 KB.

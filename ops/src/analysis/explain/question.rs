@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use shmem_symm::{BANKS, MAX_RANKS};
 
-use crate::model::{Machine, Target};
+use crate::analysis::model::{Machine, Target};
 use crate::semantics::{Allocator, Call, Experts, Indices, Matmul, Refusal, Request, Shuffle};
 use crate::tensor::{DType, Device, Tensor};
 use crate::{Hosts, Profile};

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 use shmem_symm::BANKS;
 
-use crate::model::{Estimate, Interval, Machine};
-use crate::plan::{Lane, Step};
-use crate::verify::verify;
+use crate::analysis::model::{Estimate, Interval, Machine};
+use crate::analysis::verify::verify;
+use crate::ir::plan::{Lane, Step};
 use crate::{Plan, Profile};
 
 /// The most memory that the verifier may take for its clocks.

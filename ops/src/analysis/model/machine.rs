@@ -3,7 +3,7 @@
 use serde::Serialize;
 use shmem_cpu::Elem;
 
-use crate::plan::Step;
+use crate::ir::plan::Step;
 use crate::{Operand, Plan};
 
 /// Which transfers compete for a link.

@@ -10,7 +10,7 @@ use shmem_symm::SIGNALS_PER_PEER;
 
 use super::link::Link;
 use super::machine::{Machine, Prices, Wiring};
-use crate::plan::{Core, Event, Flag, Step};
+use crate::ir::plan::{Core, Event, Flag, Step};
 use crate::{Plan, Profile};
 
 /// When a step does its work.
@@ -73,7 +73,7 @@ struct Run<'a> {
     lanes: usize,
     now_s: f64,
     /// By the bits of their times, which are in the times' own order.
-    agenda: BinaryHeap<Reverse<(u64, Happening)>>,
+    agenda: BinaryHeap<Reverse<(u64, SimEvent)>>,
     ranks: Vec<Rank<'a>>,
     cursors: Vec<Cursor>,
     links: Vec<Link>,
@@ -107,7 +107,7 @@ struct Cursor {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Happening {
+enum SimEvent {
     Signal { rank: usize, counter: usize, count: u32 },
     PutEnds { link: usize, version: usize },
     StepEnds { id: usize },
@@ -121,19 +121,19 @@ impl<'a> Run<'a> {
         while let Some(Reverse((time, happening))) = self.agenda.pop() {
             self.now_s = f64::from_bits(time);
             let rank = match happening {
-                Happening::Signal { rank, counter, count } => {
+                SimEvent::Signal { rank, counter, count } => {
                     self.raise(rank, counter, count);
                     rank
                 }
-                Happening::PutEnds { link, version } if version != self.links[link].version => {
+                SimEvent::PutEnds { link, version } if version != self.links[link].version => {
                     continue;
                 }
-                Happening::PutEnds { link, .. } => {
+                SimEvent::PutEnds { link, .. } => {
                     let id = self.links[link].finish(self.now_s, self.machine);
                     self.forecast(link);
                     self.end_step(id)
                 }
-                Happening::StepEnds { id } => self.end_step(id),
+                SimEvent::StepEnds { id } => self.end_step(id),
             };
             self.dispatch(rank);
             end_s = self.now_s;
@@ -198,7 +198,7 @@ impl<'a> Run<'a> {
                     cursor.has_multiplied |= matches!(step, Step::Matmul { .. });
                     cursor.since_s = self.now_s;
                     let end_s = self.now_s + self.ranks[rank].prices.step_s(step);
-                    return self.schedule(end_s, Happening::StepEnds { id });
+                    return self.schedule(end_s, SimEvent::StepEnds { id });
                 }
             }
             self.cursors[id].step += 1;
@@ -242,7 +242,7 @@ impl<'a> Run<'a> {
                 }
             }
         };
-        self.schedule(at_s, Happening::Signal { rank, counter, count });
+        self.schedule(at_s, SimEvent::Signal { rank, counter, count });
     }
 
     fn raise(&mut self, rank: usize, counter: usize, count: u32) {
@@ -278,11 +278,11 @@ impl<'a> Run<'a> {
 
     fn forecast(&mut self, link: usize) {
         if let Some(end_s) = self.links[link].forecast_s(self.machine) {
-            self.schedule(end_s, Happening::PutEnds { link, version: self.links[link].version });
+            self.schedule(end_s, SimEvent::PutEnds { link, version: self.links[link].version });
         }
     }
 
-    fn schedule(&mut self, at_s: f64, happening: Happening) {
+    fn schedule(&mut self, at_s: f64, happening: SimEvent) {
         self.agenda.push(Reverse((at_s.to_bits(), happening)));
     }
 

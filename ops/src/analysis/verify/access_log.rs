@@ -2,28 +2,28 @@
 
 use std::collections::BTreeMap;
 
-use super::Flaw;
-use super::clock::{Clock, Moment};
+use super::Violation;
+use super::clock::{Clock, Timestamp};
 use crate::Span;
 
 /// Disjoint runs of written bytes, by their start.
 #[derive(Clone, Default)]
-pub struct Ledger(BTreeMap<usize, Entry>);
+pub struct AccessLog(BTreeMap<usize, Entry>);
 
 #[derive(Clone)]
 struct Entry {
     end: usize,
-    write: Moment,
+    write: Timestamp,
     /// The latest read by each lane.
-    reads: Vec<Moment>,
+    reads: Vec<Timestamp>,
 }
 
-impl Ledger {
-    pub fn read(&mut self, bytes: Span, now: Moment, clock: &Clock) -> Result<(), Flaw> {
+impl AccessLog {
+    pub fn read(&mut self, bytes: Span, now: Timestamp, clock: &Clock) -> Result<(), Violation> {
         let mut fresh_bytes = 0;
         for (&start, entry) in self.isolate(bytes) {
             if !clock.follows(entry.write, now) {
-                return Err(Flaw::Race(now.place, entry.write.place));
+                return Err(Violation::Race(now.place, entry.write.place));
             }
             entry.reads.retain(|read| read.lane_id != now.lane_id);
             entry.reads.push(now);
@@ -31,20 +31,22 @@ impl Ledger {
                 fresh_bytes += entry.end - start;
             }
         }
-        if fresh_bytes == bytes.len { Ok(()) } else { Err(Flaw::Uninitialised(now.place)) }
+        if fresh_bytes == bytes.len { Ok(()) } else { Err(Violation::Uninitialised(now.place)) }
     }
 
-    pub fn write(&mut self, bytes: Span, now: Moment, clock: &Clock) -> Result<(), Flaw> {
+    pub fn write(&mut self, bytes: Span, now: Timestamp, clock: &Clock) -> Result<(), Violation> {
         self.overwrite(bytes, now, |entry| {
             let mut earlier = entry.reads.iter().chain([&entry.write]);
             let rival = earlier.find(|&&earlier| !clock.follows(earlier, now))?;
-            Some(Flaw::Race(now.place, rival.place))
+            Some(Violation::Race(now.place, rival.place))
         })
     }
 
     /// A write to bytes that must not have been written before.
-    pub fn produce(&mut self, bytes: Span, now: Moment) -> Result<(), Flaw> {
-        self.overwrite(bytes, now, |entry| Some(Flaw::ProducedTwice(now.place, entry.write.place)))
+    pub fn produce(&mut self, bytes: Span, now: Timestamp) -> Result<(), Violation> {
+        self.overwrite(bytes, now, |entry| {
+            Some(Violation::ProducedTwice(now.place, entry.write.place))
+        })
     }
 
     pub fn written_bytes(&self) -> usize {
@@ -54,9 +56,9 @@ impl Ledger {
     fn overwrite(
         &mut self,
         bytes: Span,
-        now: Moment,
-        objection: impl Fn(&Entry) -> Option<Flaw>,
-    ) -> Result<(), Flaw> {
+        now: Timestamp,
+        objection: impl Fn(&Entry) -> Option<Violation>,
+    ) -> Result<(), Violation> {
         let starts: Vec<_> = self.isolate(bytes).map(|(&start, _)| start).collect();
         if let Some(flaw) = starts.iter().find_map(|start| objection(&self.0.remove(start)?)) {
             return Err(flaw);

@@ -1,11 +1,11 @@
 //! Vector clocks.
 
-use super::Place;
+use super::StepId;
 
 /// When a step ran, by its own lane's count.
 #[derive(Clone, Copy)]
-pub struct Moment {
-    pub place: Place,
+pub struct Timestamp {
+    pub place: StepId,
     pub lane_id: usize,
     tick: u32,
 }
@@ -19,9 +19,9 @@ impl Clock {
         Self(vec![0; lanes])
     }
 
-    pub fn tick(&mut self, lane_id: usize, place: Place) -> Moment {
+    pub fn tick(&mut self, lane_id: usize, place: StepId) -> Timestamp {
         self.0[lane_id] += 1;
-        Moment { place, lane_id, tick: self.0[lane_id] }
+        Timestamp { place, lane_id, tick: self.0[lane_id] }
     }
 
     pub fn join(&mut self, other: &Self) {
@@ -29,7 +29,7 @@ impl Clock {
     }
 
     /// Whether `moment` is an earlier step than `now`, in every run.
-    pub fn follows(&self, moment: Moment, now: Moment) -> bool {
+    pub fn follows(&self, moment: Timestamp, now: Timestamp) -> bool {
         self.0[moment.lane_id] >= moment.tick && moment.place != now.place
     }
 }

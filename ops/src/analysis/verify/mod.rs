@@ -4,24 +4,24 @@
 //! one simulated run decides deadlock. That run carries a vector clock along each lane, which
 //! tells whether two steps are ordered in every run or only in this one.
 
+mod access_log;
 mod clock;
-mod forms;
-mod ledger;
 mod partners;
+mod well_formed;
 
 use std::collections::HashMap;
 use std::fmt;
 
-use clock::{Clock, Moment};
-use ledger::Ledger;
+use access_log::AccessLog;
+use clock::{Clock, Timestamp};
 use partners::Partners;
 
-use crate::plan::{Event, Flag, Step};
+use crate::ir::plan::{Event, Flag, Step};
 use crate::{Buffer, Operand, Plan, Profile, Region, Span};
 
 /// A step of one of the plans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct StepId {
     /// The index of the call.
     pub call: usize,
     /// The rank.
@@ -32,7 +32,7 @@ pub struct Place {
     pub step: usize,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for StepId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { call, rank, lane, step } = self;
         write!(f, "call {call}, rank {rank}, lane {lane}, step {step}")
@@ -41,25 +41,25 @@ impl fmt::Display for Place {
 
 /// What is wrong with some plans.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Flaw {
+pub enum Violation {
     /// A step makes no sense by itself.
     #[error("{0}: {1}")]
-    Malformed(Place, &'static str),
+    Malformed(StepId, &'static str),
     /// A wait never ends.
     #[error("{0} waits for ever")]
-    Deadlock(Place),
+    Deadlock(StepId),
     /// A cross-core flag may be set more often than it can count.
     #[error("{0} may set a cross-core flag past its count")]
-    FlagOverflow(Place),
+    FlagOverflow(StepId),
     /// Two steps touch the same bytes, one of them writing, in no fixed order.
     #[error("{0} races with {1}")]
-    Race(Place, Place),
+    Race(StepId, StepId),
     /// A step reads bytes of the heap or of a result that nothing wrote in this call.
     #[error("{0} reads what nothing has written")]
-    Uninitialised(Place),
+    Uninitialised(StepId),
     /// An element of a result is produced twice.
     #[error("{0} produces an element that {1} produced too")]
-    ProducedTwice(Place, Place),
+    ProducedTwice(StepId, StepId),
     /// An element of a result is never produced.
     #[error("rank {rank} leaves part of {operand:?} unwritten")]
     Unproduced {
@@ -71,7 +71,7 @@ pub enum Flaw {
 }
 
 /// Checks back-to-back calls, each given as its plans in rank order.
-pub fn verify(calls: &[Vec<Plan>], profile: &Profile) -> Result<(), Flaw> {
+pub fn verify(calls: &[Vec<Plan>], profile: &Profile) -> Result<(), Violation> {
     verify_with_banks(calls, profile, |call| shmem_symm::bank_of(call as u64 + 1))
 }
 
@@ -80,9 +80,9 @@ pub fn verify_with_banks(
     calls: &[Vec<Plan>],
     profile: &Profile,
     bank_of: impl Fn(usize) -> usize,
-) -> Result<(), Flaw> {
+) -> Result<(), Violation> {
     let lanes = calls.iter().flatten().map(|plan| plan.lanes.len()).max().unwrap_or(0);
-    let mut heaps = vec![Ledger::default(); profile.ranks];
+    let mut heaps = vec![AccessLog::default(); profile.ranks];
     let hosts = if profile.hosts.are_several() { profile.ranks } else { 0 };
     let mut starts = vec![Clock::new(profile.ranks * lanes * (1 + hosts)); profile.ranks];
     for (call, plans) in calls.iter().enumerate() {
@@ -108,7 +108,7 @@ pub fn verify_with_banks(
 
 /// A lane's position in the simulation.
 struct Cursor {
-    place: Place,
+    place: StepId,
     /// Its index in every clock.
     id: usize,
     clock: Clock,
@@ -132,11 +132,11 @@ struct Run<'a> {
     plans: &'a [Plan],
     profile: &'a Profile,
     bank_start_bytes: usize,
-    heaps: &'a mut [Ledger],
+    heaps: &'a mut [AccessLog],
     /// Each flag's writer, and the counts that it has set, with what it knew at the time.
     signals: HashMap<Wire, (usize, Vec<(u32, Clock)>)>,
     partners: Partners,
-    results: HashMap<(usize, Operand), Ledger>,
+    results: HashMap<(usize, Operand), AccessLog>,
 }
 
 impl Run<'_> {
@@ -146,10 +146,10 @@ impl Run<'_> {
         starts: &[Clock],
         lanes: usize,
         hosts: usize,
-    ) -> Result<Vec<Cursor>, Flaw> {
+    ) -> Result<Vec<Cursor>, Violation> {
         let plans = self.plans;
         let cursor = |rank: usize, lane| Cursor {
-            place: Place { call, rank, lane, step: 0 },
+            place: StepId { call, rank, lane, step: 0 },
             id: (rank * lanes + lane) * (1 + hosts),
             clock: starts[rank].clone(),
             puts: HashMap::new(),
@@ -157,7 +157,7 @@ impl Run<'_> {
         let lanes_of =
             |rank: usize| (0..plans[rank].lanes.len()).map(move |lane| cursor(rank, lane));
         let mut cursors: Vec<_> = (0..plans.len()).flat_map(lanes_of).collect();
-        let next = |place: Place| plans[place.rank].lanes[place.lane].steps.get(place.step);
+        let next = |place: StepId| plans[place.rank].lanes[place.lane].steps.get(place.step);
 
         let mut moved = true;
         while std::mem::take(&mut moved) {
@@ -172,16 +172,16 @@ impl Run<'_> {
             }
         }
         match cursors.iter().find(|cursor| next(cursor.place).is_some()) {
-            Some(stuck) => Err(Flaw::Deadlock(stuck.place)),
+            Some(stuck) => Err(Violation::Deadlock(stuck.place)),
             None => Ok(cursors),
         }
     }
 
     /// Runs a step, unless it is a wait that cannot end yet.
-    fn attempt(&mut self, step: &Step, cursor: &mut Cursor) -> Result<bool, Flaw> {
+    fn attempt(&mut self, step: &Step, cursor: &mut Cursor) -> Result<bool, Violation> {
         let (place, plan) = (cursor.place, &self.plans[cursor.place.rank]);
-        let malformed = |why| Flaw::Malformed(place, why);
-        forms::check(step, plan, place, self.profile).map_err(malformed)?;
+        let malformed = |why| Violation::Malformed(place, why);
+        well_formed::check(step, plan, place, self.profile).map_err(malformed)?;
         let (blocks, hosts) = (self.profile.cube_lanes, self.profile.hosts);
         match *step {
             Step::Wait(Event { flag: Flag::Partners, count }) => {
@@ -213,7 +213,7 @@ impl Run<'_> {
                 history.push((count, cursor.toward(hosts.first(reader))));
             }
             Step::Copy { src, dst: dst @ Region { buffer: Buffer::Heap(stage), .. } }
-                if self.profile.puts_linger && !hosts.together(stage.rank, place.rank) =>
+                if self.profile.async_puts && !hosts.together(stage.rank, place.rank) =>
             {
                 let host = hosts.first(stage.rank);
                 let mut clock = cursor.toward(host);
@@ -233,20 +233,20 @@ impl Run<'_> {
         Ok(true)
     }
 
-    fn read(&mut self, region: Region, now: Moment, clock: &Clock) -> Result<(), Flaw> {
+    fn read(&mut self, region: Region, now: Timestamp, clock: &Clock) -> Result<(), Violation> {
         let rank = now.place.rank;
         let mut runs = self.runs(region, rank);
-        let ledger = match region.buffer {
+        let log = match region.buffer {
             Buffer::Heap(stage) => &mut self.heaps[stage.rank],
             Buffer::Operand(operand) if operand.is_output() => {
                 self.results.entry((rank, operand)).or_default()
             }
             Buffer::Operand(_) => return Ok(()),
         };
-        runs.try_for_each(|bytes| ledger.read(bytes, now, clock))
+        runs.try_for_each(|bytes| log.read(bytes, now, clock))
     }
 
-    fn write(&mut self, region: Region, now: Moment, clock: &Clock) -> Result<(), Flaw> {
+    fn write(&mut self, region: Region, now: Timestamp, clock: &Clock) -> Result<(), Violation> {
         let rank = now.place.rank;
         self.runs(region, rank).try_for_each(|bytes| match region.buffer {
             Buffer::Heap(stage) => self.heaps[stage.rank].write(bytes, now, clock),
@@ -272,13 +272,14 @@ impl Run<'_> {
         })
     }
 
-    fn check_results(&self) -> Result<(), Flaw> {
+    fn check_results(&self) -> Result<(), Violation> {
         for (rank, plan) in self.plans.iter().enumerate() {
             for operand in Operand::ALL.into_iter().filter(|operand| operand.is_output()) {
                 let due_bytes = plan.operands[operand as usize].map_or(0, |out| out.size_bytes());
-                if self.results.get(&(rank, operand)).map_or(0, Ledger::written_bytes) != due_bytes
+                if self.results.get(&(rank, operand)).map_or(0, AccessLog::written_bytes)
+                    != due_bytes
                 {
-                    return Err(Flaw::Unproduced { rank, operand });
+                    return Err(Violation::Unproduced { rank, operand });
                 }
             }
         }

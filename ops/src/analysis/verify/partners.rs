@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::clock::{Clock, Moment};
-use super::{Cursor, Flaw, Place};
+use super::clock::{Clock, Timestamp};
+use super::{Cursor, StepId, Violation};
 
 /// The flags of one call, by rank and lane.
 #[derive(Default)]
@@ -12,19 +12,24 @@ pub struct Partners(HashMap<(usize, usize), History>);
 #[derive(Default)]
 struct History {
     /// What the lane knew at each of its sets.
-    sets: Vec<(Place, Clock)>,
-    waits: Vec<Moment>,
+    sets: Vec<(StepId, Clock)>,
+    waits: Vec<Timestamp>,
 }
 
 /// A cube lane's two vector lanes, or a vector lane's cube lane.
-fn partners_of(place: Place, blocks: usize) -> impl Iterator<Item = (usize, usize)> + Clone {
+fn partners_of(place: StepId, blocks: usize) -> impl Iterator<Item = (usize, usize)> + Clone {
     let rows = if place.lane < blocks { 1..3 } else { 0..1 };
     rows.map(move |row| (place.rank, row * blocks + place.lane % blocks))
 }
 
 impl Partners {
     /// Says whether the wait can end now.
-    pub fn wait(&mut self, cursor: &mut Cursor, count: u32, blocks: usize) -> Result<bool, Flaw> {
+    pub fn wait(
+        &mut self,
+        cursor: &mut Cursor,
+        count: u32,
+        blocks: usize,
+    ) -> Result<bool, Violation> {
         let place = cursor.place;
         let index = self.of(place).waits.len();
         in_turn(place, count, index)?;
@@ -42,7 +47,7 @@ impl Partners {
         count: u32,
         blocks: usize,
         limit: usize,
-    ) -> Result<(), Flaw> {
+    ) -> Result<(), Violation> {
         let place = cursor.place;
         let index = self.of(place).sets.len();
         in_turn(place, count, index)?;
@@ -51,7 +56,7 @@ impl Partners {
             let mut waits =
                 partners_of(place, blocks).map(|lane| self.0.get(&lane)?.waits.get(oldest));
             if !waits.all(|wait| wait.is_some_and(|&wait| cursor.clock.follows(wait, now))) {
-                return Err(Flaw::FlagOverflow(place));
+                return Err(Violation::FlagOverflow(place));
             }
         }
         self.of(place).sets.push((place, cursor.clock.clone()));
@@ -59,25 +64,25 @@ impl Partners {
     }
 
     /// Flags outlive a call, so each set must have met its waits by the end.
-    pub fn check_spent(&self, blocks: usize) -> Result<(), Flaw> {
+    pub fn check_spent(&self, blocks: usize) -> Result<(), Violation> {
         for &(place, _) in self.0.values().filter_map(|history| history.sets.last()) {
             let sets = self.0[&(place.rank, place.lane)].sets.len();
             let waits = |lane| self.0.get(&lane).map_or(0, |history| history.waits.len());
             if partners_of(place, blocks).any(|lane| waits(lane) != sets) {
-                return Err(Flaw::Malformed(place, "it leaves a cross-core flag set"));
+                return Err(Violation::Malformed(place, "it leaves a cross-core flag set"));
             }
         }
         Ok(())
     }
 
-    fn of(&mut self, place: Place) -> &mut History {
+    fn of(&mut self, place: StepId) -> &mut History {
         self.0.entry((place.rank, place.lane)).or_default()
     }
 }
 
-fn in_turn(place: Place, count: u32, earlier: usize) -> Result<(), Flaw> {
+fn in_turn(place: StepId, count: u32, earlier: usize) -> Result<(), Violation> {
     match count as usize == earlier + 1 {
         true => Ok(()),
-        false => Err(Flaw::Malformed(place, "a cross-core flag counts in ones")),
+        false => Err(Violation::Malformed(place, "a cross-core flag counts in ones")),
     }
 }

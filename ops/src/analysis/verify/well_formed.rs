@@ -2,8 +2,8 @@
 
 use shmem_symm::SIGNALS_PER_PEER;
 
-use super::Place;
-use crate::plan::{Core, Event, Flag, Step};
+use super::StepId;
+use crate::ir::plan::{Core, Event, Flag, Step};
 use crate::{Buffer, Plan, Profile, Region};
 
 type Verdict = Result<(), &'static str>;
@@ -12,7 +12,7 @@ fn require(condition: bool, complaint: &'static str) -> Verdict {
     if condition { Ok(()) } else { Err(complaint) }
 }
 
-pub fn check(step: &Step, plan: &Plan, place: Place, profile: &Profile) -> Verdict {
+pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verdict {
     let on_cube = plan.lanes[place.lane].core == Core::Cube;
     if profile.flag_limit.is_some() {
         let blocks = profile.cube_lanes;

@@ -9,7 +9,7 @@ use shmem_ascend::{Library, sys};
 use shmem_symm::{BANKS, Error, Rendezvous, Result};
 
 use super::Group;
-use crate::model::Target;
+use crate::analysis::model::Target;
 use crate::trace::Trace;
 use crate::{Backend, Hosts, Profile, Settings};
 

@@ -3,7 +3,7 @@
 use shmem_ascend::{Image, sys};
 use shmem_cpu::Elem;
 
-use crate::plan::{Event, Flag, INT32_SUMS, Step};
+use crate::ir::plan::{Event, Flag, INT32_SUMS, Step};
 use crate::{Buffer, Operand, Plan, Profile, Region};
 
 const _: () = assert!(Operand::ALL.len() <= sys::ASCEND_MAX_OPERANDS as usize);

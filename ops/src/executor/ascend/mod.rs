@@ -18,7 +18,7 @@ use shmem_ascend::{Link, Program, sys};
 use shmem_cpu::Elem;
 use shmem_symm::{Error, Result};
 
-use crate::model::{Target, Tuner};
+use crate::analysis::model::{Target, Tuner};
 use crate::semantics::Call;
 use crate::trace::Trace;
 use crate::{Matrix, Operand, Pattern, Problem, Profile, planners};
@@ -99,7 +99,7 @@ impl Group {
         let problem = call.problem();
         let obstacle = problem.npu_obstacle().map(String::from);
         if obstacle.is_none() {
-            call.settle(|mine| self.gather(&call.fingerprint, mine, framework))?;
+            call.validate(|mine| self.gather(&call.fingerprint, mine, framework))?;
         }
         let problem = obstacle.is_none().then_some(problem);
         let prepared = self.load(&problem).and_then(|()| match problem {

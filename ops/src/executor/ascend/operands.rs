@@ -5,7 +5,7 @@ use std::ffi::c_void;
 
 use shmem_ascend::sys;
 
-use crate::layout::{Axis, View};
+use crate::tensor::view::{Axis, View};
 use crate::{Operand, PerOperand, Span};
 
 /// What the caller's framework does for a call.

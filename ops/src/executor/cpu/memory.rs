@@ -3,8 +3,8 @@
 use shmem_cpu::{Axis, Elem, Mat, MatMut};
 use shmem_symm::ActiveCall;
 
-use crate::layout::{self, View};
-use crate::problem::PerOperand;
+use crate::ir::problem::PerOperand;
+use crate::tensor::view::{self, View};
 use crate::{Buffer, Region, Span};
 
 /// The buffers of one call.
@@ -69,7 +69,7 @@ impl Located {
 
 impl Offsets {
     /// The offsets of `span`, and what they count from.
-    fn new(axis: &layout::Axis, span: Span) -> (usize, Self) {
+    fn new(axis: &view::Axis, span: Span) -> (usize, Self) {
         assert!(span.end() <= axis.count(), "{span:?} is outside its operand");
         match axis.runs(span).next() {
             None => (0, Self::Even { len: 0, stride_elems: 1 }),

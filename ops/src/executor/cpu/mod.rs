@@ -1,10 +1,13 @@
 //! A team of ranks that runs operators.
 
+mod memory;
+mod run;
+
+pub use run::{ScopedThreads, Threads, run};
 use shmem_cpu::{Elem, Engine};
 use shmem_symm::{Result, Team};
 
-use crate::cache::PlanCache;
-use crate::executor::cpu::{self, Threads};
+use crate::executor::cache::PlanCache;
 use crate::semantics::Call;
 use crate::trace::{Steps, Trace};
 use crate::{Operand, Profile, Settings};
@@ -45,15 +48,14 @@ impl Group {
         let elem = call.views[Operand::B as usize].as_ref().map_or(Elem::F32, |b| b.elem);
         let engine = self.settings.isa.engine(elem, framework);
         Trace::begin(&mut self.trace, &call.fingerprint);
-        let settled = call.settle(|mine| self.team.gather(&call.fingerprint, mine));
+        let validated = call.validate(|mine| self.team.gather(&call.fingerprint, mine));
         let mut timed = None;
-        let result = settled.and_then(|()| {
+        let result = validated.and_then(|()| {
             self.team.call(&call.fingerprint, |link| {
                 let plan = self.plans.get(call.problem(), profile.clone());
                 let steps = self.trace.is_some().then(Steps::default);
                 // SAFETY: the plan is a planner's, for these views, and the caller vouches for them.
-                let ran =
-                    unsafe { cpu::run(&plan, &call.views, link, engine, threads, steps.as_ref()) };
+                let ran = unsafe { run(&plan, &call.views, link, engine, threads, steps.as_ref()) };
                 timed = steps.map(|steps| (plan, steps));
                 ran
             })

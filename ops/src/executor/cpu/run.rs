@@ -13,9 +13,9 @@ use shmem_symm::{ActiveCall, Awaited, Error, Result};
 use smallvec::SmallVec;
 
 use super::memory::Memory;
-use crate::layout::View;
-use crate::plan::{Core, Event, Flag, Step};
-use crate::problem::PerOperand;
+use crate::ir::plan::{Core, Event, Flag, Step};
+use crate::ir::problem::PerOperand;
+use crate::tensor::view::View;
 use crate::trace::Steps;
 use crate::{Buffer, Plan, Region};
 
