@@ -44,7 +44,7 @@ build: $(VENV)/.build-tools $(VENV)/lib/libclang.so
 # The package, and the host model of the NPU that SHMEM_OPS_BACKEND=twin runs on.
 twin: $(VENV)/.build-tools $(VENV)/lib/libclang.so $(VENDOR)/.headers
 	$(BIN)/cmake -S kernels/ascend -B $(VENV)/twin --log-level=WARNING \
-	  -DPLATFORM=$(CURDIR)/tests/twin/twin.cmake -DCMAKE_INSTALL_PREFIX=$(VENV) \
+	  -DPLATFORM=$(CURDIR)/tests/ascend/twin/twin.cmake -DCMAKE_INSTALL_PREFIX=$(VENV) \
 	  -DCATLASS_HOME_PATH=$(or $(CATLASS_HOME_PATH),$(VENDOR)/catlass) \
 	  -DACL_INCLUDE=$(VENDOR)/torch_npu/include
 	$(BIN)/cmake --build $(VENV)/twin --parallel 2 --target install -- --quiet

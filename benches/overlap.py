@@ -23,9 +23,8 @@ from shmem_ops._cli import rivals, timing
 from shmem_ops._cli.explain import explain
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import lab
-import ranks
-from reference import DENSE
+from support import network, ranks
+from support.reference import DENSE
 
 # As on most cluster networks. Headers then take 0.7% of the link, and not 4.4%.
 MTU_BYTES = 9000
@@ -125,10 +124,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--torch-rivals", action="store_true", help="Gloo gets torch's matmul")
     options = parser.parse_args()
-    if not lab.Namespaces.are_possible():
+    if not network.Namespaces.are_possible():
         raise SystemExit("it takes root and iproute2 to make network namespaces")
     torch.set_num_threads(1)
-    cores, hosts = sorted(os.sched_getaffinity(0)), lab.Namespaces(1, 1)
+    cores, hosts = sorted(os.sched_getaffinity(0)), network.Namespaces(1, 1)
 
     def enter(rank):
         os.sched_setaffinity(0, [cores[rank % len(cores)]])

@@ -3,7 +3,7 @@ import signal
 import pytest
 import torch
 
-pytest.register_assert_rewrite("faults", "lab", "on_twin", "ranks", "reference", "soak")
+pytest.register_assert_rewrite("support")
 
 # A run that was started in the background ignores Ctrl-C, and its ranks would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)

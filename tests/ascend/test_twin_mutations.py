@@ -1,0 +1,88 @@
+"""Takes each synchronisation call out of the kernel in turn, and expects the twin to object.
+
+The twin knows the file and line of each such call, and TWIN_SKIP turns those that it names into
+nothing. So a mutant needs no build of its own.
+"""
+
+import itertools
+import os
+import re
+
+import torch
+import torch.distributed as dist
+
+import shmem_ops
+from support import on_twin
+from support.cases import Case
+from support.kernel_sites import sites
+
+BF16 = {"dtype": torch.bfloat16}
+# Between them they reach every call, with every buffer reused.
+WORKLOAD = [
+    Case("matmul_reduce_scatter", (12, 600), 40, **BF16, bias=True, options={"comm_turn": 3}),
+    Case("all_reduce", (3, 6000), options={"reduce_op": "avg"}),
+    Case("all_gather", (5, 8000)),
+    Case("allgather_matmul", (300, 0), 40, **BF16),
+]
+INT8, SCALES = torch.ones(9, 8, dtype=torch.int8), torch.ones(9)
+
+
+def verdicts(mutants, groups=1, servers=1):
+    """For each list of sites, the errors that the ranks got without them."""
+
+    def verdict(mutant):
+        # Connecting runs the kernel too, and would fall back to serial if that failed.
+        connected = [dist.new_group() for _ in range(groups)]
+        for group in connected:
+            Case("all_gather", (1,)).check(group, seed=1)
+        os.environ["TWIN_SKIP"] = ",".join(site.place for site in mutant)
+        errors = ""
+        for group in connected:
+            try:
+                for case in WORKLOAD:
+                    case.check(group, seed=1)
+                shmem_ops.matmul_allreduce(INT8, INT8.t(), group, None, SCALES, SCALES)
+            except RuntimeError as error:
+                errors += str(error)
+            dist.barrier()
+            dist.destroy_process_group(group)
+        del os.environ["TWIN_SKIP"]
+        return errors
+
+    def body(_rank):
+        return [verdict(mutant) for mutant in mutants]
+
+    def env(rank):
+        return {"WORKSPACE_MB": 1, "TIMEOUT_S": 10, "HOST": rank % servers}
+
+    by_rank = on_twin.run(2, body, blocks=2, env=env)
+    return ["".join(errors) for errors in zip(*by_rank, strict=True)]
+
+
+def test_the_workload_passes_with_nothing_removed():
+    assert verdicts([[]], groups=2) == verdicts([[]], servers=2) == [""]
+
+
+def test_every_synchronisation_call_is_needed():
+    assert len(sites()) > 40
+    for site, verdict in zip(sites(), verdicts([[site] for site in sites()]), strict=True):
+        if "roce" in site.text:
+            verdict = verdicts([[site]], servers=2)[0]
+        # A second group's plans get the memory of the first's, which the caches may still hold.
+        verdict = verdict or verdicts([[site]], groups=2)[0]
+        # With no signals at all, nothing goes wrong but that the waits run out.
+        expected = "timed out" if "signal_op" in site.text else r"twin: rank \d, block \d, .*step"
+        assert re.search(expected, verdict), f"{site} survives: {verdict}"
+
+
+def test_every_event_is_needed():
+    """An event's sets and waits go together, so only the race that it prevented is left to find."""
+
+    def event_of(site):
+        return re.search(r"(?<=Event::)\w+|k\w+Flag|$", site.text)[0]
+
+    events = itertools.groupby(sorted(filter(event_of, sites()), key=event_of), event_of)
+    mutants = {name: list(members) for name, members in events}
+    assert len(mutants) > 12
+    for name, verdict in zip(mutants, verdicts(list(mutants.values())), strict=True):
+        assert re.search("race: |set twice", verdict), f"{name} survives: {verdict}"

@@ -1,0 +1,98 @@
+"""`shmem_ops.npu_compat`, against the formulas in torch_npu's manual. No NPU takes part."""
+
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import shmem_ops
+from shmem_ops.npu_compat import (
+    npu_all_gather_base_mm,
+    npu_mm_all_reduce_base,
+    npu_mm_reduce_scatter_base,
+)
+from support import ranks
+
+
+def everyones(*shape):
+    """Whole numbers for each of two ranks, along dimension 0."""
+    generator = torch.Generator().manual_seed(hash(shape) % 2**32)
+    return torch.randint(-2, 3, (2, *shape), generator=generator).float()
+
+
+def test_the_formulas_and_their_gradients():
+    def body(rank):
+        hcom = dist.group.WORLD.group_name
+        x1, x2, bias, x3 = everyones(4, 6), everyones(6, 5), everyones(5), everyones(4, 5)
+        a, b, own_bias = (x[rank].clone().requires_grad_() for x in (x1, x2, bias))
+
+        out, gathered = npu_all_gather_base_mm(a, b, hcom, 2, own_bias, comm_mode="aiv")
+        assert_close((out, gathered), (x1.flatten(0, 1) @ b + own_bias, x1.flatten(0, 1)))
+        total = (x1 @ x2 + bias[:, None]).sum(0)
+        scattered = npu_mm_reduce_scatter_base(a, b, hcom, 2, bias=own_bias)
+        assert_close(scattered, total.chunk(2)[rank])
+        reduced = npu_mm_all_reduce_base(a, b, hcom, bias=own_bias, x3=x3[rank])
+        assert_close(reduced, total + x3.sum(0))
+        for out in (scattered, reduced):
+            grad_a, grad_bias = torch.autograd.grad(out.sum(), [a, own_bias])
+            assert_close((grad_a, grad_bias), (b.sum(1).expand(4, 6), torch.full((5,), 4.0)))
+
+        scale, offset = everyones(2, 5), everyones(2, 5) + 1
+        weights = (x2 + offset[:, [0, 0, 0, 0, 1, 1]]) * scale[:, [0, 0, 0, 0, 1, 1]]
+        packing = {"antiquant_scale": scale[rank], "antiquant_offset": offset[rank]}
+        out = npu_mm_all_reduce_base(a, x2[rank].char(), hcom, **packing, antiquant_group_size=4)
+        assert_close(out, (x1 @ weights).sum(0))
+
+        compiled = torch.compile(npu_mm_reduce_scatter_base, backend="aot_eager", fullgraph=True)
+        assert_close(compiled(a, b, hcom, 2, bias=own_bias), scattered)
+        ranks.assert_all_fused()
+
+    ranks.run(2, body)
+
+
+def test_int8():
+    def body(rank):
+        x1, x2, bias = everyones(4, 6), everyones(6, 5), everyones(1, 5)
+        rows, columns = 2 ** everyones(4, 1).sign(), 2 ** bias.sign()
+        a, b = x1[rank].char(), x2[rank].char()
+        scales = {"x1_scale": rows[rank], "x2_scale": columns[rank]}
+
+        out, _ = npu_all_gather_base_mm(a, b, None, 2, **scales, output_dtype=torch.half)
+        assert_close(out, ((x1 * rows).flatten(0, 1) @ x2[rank] * columns[rank]).half())
+        out = npu_mm_reduce_scatter_base(a, b, None, 2, x2_scale=columns[rank])
+        assert_close(out, (x1 @ x2 * columns).sum(0).chunk(2)[rank].bfloat16())
+        scales = {"pertoken_scale": rows[rank, :, 0], "dequant_scale": columns[rank].bfloat16()}
+        out = npu_mm_all_reduce_base(a.view(2, 2, 6), b, None, bias=bias[rank, 0].int(), **scales)
+        assert_close(out, ((x1 @ x2 + bias) * rows * columns).sum(0).view(2, 2, 5).bfloat16())
+        ranks.assert_all_fused()
+
+    ranks.run(2, body)
+
+
+def test_a_communicators_name_finds_its_group():
+    def body(rank):
+        alone = [dist.new_group([r]) for r in range(2)][rank]
+        stand_in = types.SimpleNamespace(get_hccl_comm_name=lambda rank, init_comm: "hccl-7")
+        real = dist.ProcessGroup._get_backend
+        dist.ProcessGroup._get_backend = lambda group, device: (
+            stand_in if group is alone else real(group, device)
+        )
+        assert npu_mm_all_reduce_base(torch.ones(1, 3), torch.ones(3, 1), "hccl-7").item() == 3
+        with pytest.raises(RuntimeError, match="group is 'hccl-8'"):
+            npu_mm_all_reduce_base(torch.ones(1, 3), torch.ones(3, 1), "hccl-8")
+
+    ranks.run(2, body)
+
+
+def test_one_ranks_mistake_raises_on_every_rank():
+    def body(rank):
+        a, b = torch.ones(2, 3), torch.ones(3, 2)
+        with pytest.raises(RuntimeError, match="world_size is 3, but must be the group's 2"):
+            npu_all_gather_base_mm(a, b, None, 2 + rank)
+        with pytest.raises(RuntimeError, match="before npu_trans_quant_param"):
+            npu_mm_all_reduce_base(a, b, None, dequant_scale=torch.ones(2).long() if rank else None)
+        assert shmem_ops.all_reduce(torch.ones(1)).item() == 2
+
+    ranks.run(2, body)

@@ -1,0 +1,1 @@
+"""What tests share. They import this package, and never each other."""

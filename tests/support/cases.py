@@ -1,0 +1,147 @@
+"""Calls of the tensor-parallel operators, checked against float64 to within their rounding.
+
+Inputs come from seeds, so each rank can make every rank's without communicating.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+import shmem_ops
+from support.reference import DENSE, PLAIN
+from support.tensors import FLOATS, assert_same, contiguous, transposed
+
+_seeds = itertools.count()
+
+
+@dataclass
+class Case:
+    """A call, with new data each time that it is checked. `n` is None for a plain collective."""
+
+    operator: str
+    shape: tuple
+    n: int | None = None
+    dtype: torch.dtype = torch.float32
+    bias: bool = False
+    options: dict = field(default_factory=dict)
+    a_layout: object = contiguous
+    b_layout: object = transposed
+    # Changes a rank's `a` and `b` in place.
+    tamper: object = None
+
+    def check(self, group=None, seed=None):
+        """Makes the call, checks every element, and returns the first result."""
+        world, rank = dist.get_world_size(group), dist.get_rank(group)
+        seed = next(_seeds) if seed is None else seed
+        inputs = [self._inputs(seed * 64 + r, r, world) for r in range(world)]
+        a, b, bias = inputs[rank]
+        arguments = [self.a_layout(a.clone())]
+        if b is not None:
+            arguments += [self.b_layout(b.clone())]
+        extras = {} if bias is None else {"bias": bias}
+        got = getattr(shmem_ops, self.operator)(*arguments, group, **extras, **self.options)
+
+        for passed, original in zip(arguments, (a, b), strict=False):
+            assert_same(passed, original, "an input was written")
+        if self.operator == "allgather_matmul":
+            got, gathered = got
+            kept = self.options.get("gather_output", True)
+            assert_same(gathered, self._gather(inputs) if kept else a.new_empty(0), self)
+        assert got.dtype == self.options.get("out_dtype", self.dtype), self
+        assert got.is_contiguous(), self
+        self._compare(got, inputs, rank)
+        return got
+
+    def _inputs(self, seed, rank, world):
+        generator = torch.Generator().manual_seed(seed)
+
+        def random(*shape):
+            return torch.randn(shape, generator=generator).to(self.dtype)
+
+        a, b, bias = random(*self.shape), None, None
+        if self.n is not None:
+            b = random(self.shape[-1], self.n) / max(1, self.shape[-1]) ** 0.5
+        if self.bias:
+            bias = random(self.n * (world if self.options.get("gather_index") else 1))
+        if self.tamper:
+            self.tamper(rank, a, b)
+        return a, b, bias
+
+    def _gather(self, inputs):
+        if self.options.get("gather_index"):
+            return torch.cat([b for _, b, _ in inputs], 1)
+        return torch.cat([a for a, _, _ in inputs], self.options.get("gather_dim", 0))
+
+    def _compare(self, got, inputs, rank):
+        a, b, bias = inputs[rank]
+        if "gather" not in self.operator:
+            factors = [(a, b) for a, b, _ in inputs]
+        elif self.options.get("gather_index"):
+            factors = [(a, self._gather(inputs))]
+        else:
+            factors = [(self._gather(inputs), b)]
+
+        def total(of_factor, of_term):
+            terms = (
+                of_factor(a.double())
+                if b is None
+                else of_factor(a.double()) @ of_factor(b.double())
+                for a, b in factors
+            )
+            result = sum(map(of_term, terms))
+            if "scatter" in self.operator:
+                dim = self.options.get("scatter_dim", 0)
+                result = result.tensor_split(len(inputs), dim)[rank]
+            if self.options.get("reduce_op") == "avg":
+                result = result / len(inputs)
+            return result if bias is None else result + of_term(bias.double())
+
+        exact = total(contiguous, contiguous)
+        assert got.shape == exact.shape, self
+        if self.operator == "all_gather":
+            return assert_same(got.double(), exact, self)
+        # Each rank's term, their sum and the biased sum may be rounded to the result's type, by
+        # half an eps. Accumulating in fp32 adds errors that grow like a random walk.
+        info = torch.finfo(got.dtype)
+        steps = len(inputs) + (self.shape[-1] if b is not None else 0)
+        bound = 1.5 * info.eps * (total(contiguous, torch.abs) + len(inputs) * info.tiny)
+        bound += 2**-23 * steps**0.5 * total(torch.abs, torch.abs)
+        finite = exact.isfinite()
+        assert_same(got.double()[~finite], exact[~finite], self)
+        wrong = ~((got.double() - exact).abs() <= bound) & finite
+        assert not wrong.any(), f"{self}: {wrong.sum()} wrong, from {wrong.nonzero()[0].tolist()}"
+
+
+def every_operator(world, m, k, n, **fields):
+    """Each operator, with `m` rows for each rank."""
+    rows = {"allgather_matmul": m, "all_gather": m}
+    for operator in DENSE:
+        yield Case(operator, (rows.get(operator, world * m), k), n, **fields)
+    fields.pop("bias", None)
+    for operator in PLAIN:
+        yield Case(operator, (rows.get(operator, world * m), k), **fields)
+
+
+# Rows for each rank, K and N: one row, a few, ragged, and several chunks.
+SHAPES = [(1, 8, 8), (3, 130, 67), (33, 17, 129), (301, 70, 45)]
+EMPTY_SHAPES = [(0, 8, 8), (4, 0, 8), (4, 8, 0), (0, 0, 0)]
+
+
+def grid(world, shapes, dtypes=FLOATS, layouts=(transposed, contiguous)):
+    for shape, dtype, layout in itertools.product(shapes, dtypes, layouts):
+        yield from every_operator(world, *shape, dtype=dtype, b_layout=layout, bias=shape[0] > 1)
+
+
+def non_finite_cases():
+    def tamper(rank, a, b):
+        a[0, 1] = [torch.inf, -torch.inf][rank]
+        a[1, -1] = torch.inf
+        a[-1, 2 + rank] = torch.nan
+        if b is not None:
+            b[1, 0] = 0
+            b[-1, -1] = -torch.inf
+
+    for m, dtype in itertools.product([3, 70], FLOATS):
+        yield from every_operator(2, m, 37, 19, dtype=dtype, tamper=tamper)
