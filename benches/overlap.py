@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
-from shmem_ops import _local
 from shmem_ops._cli import rivals, timing
 from shmem_ops._cli.explain import explain
+from shmem_ops._ops import local
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support import network, ranks
@@ -110,7 +110,7 @@ def operands(options):
 
 def faster_matmul(options):
     a, b = operands(options)
-    matmuls = {"ours": _local.matmul, "torch": torch.matmul}
+    matmuls = {"ours": local.matmul, "torch": torch.matmul}
     times = timing.race({name: partial(one, a, b) for name, one in matmuls.items()}, 1)
     return matmuls[min(matmuls, key=times.get)]
 

@@ -101,7 +101,9 @@ def test_a_failed_known_answer_run_means_serial():
 def test_a_wrong_known_answer_means_serial():
     def disagree_with_the_kernel(rank):
         if rank == 1:
-            shmem_ops._serial._biased = lambda x, bias: x if bias is None else x + bias + 1
+            shmem_ops._runtime.fallback._biased = lambda x, bias: (
+                x if bias is None else x + bias + 1
+            )
 
     check_serial(2, "failed its known-answer run", disagree_with_the_kernel)
 

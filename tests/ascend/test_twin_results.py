@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
-from shmem_ops import _npu
+from shmem_ops._runtime import npu
 from support import exchanges, on_twin, ranks
 from support.cases import EMPTY_SHAPES, SHAPES, Case, every_operator, grid, non_finite_cases
 from support.on_twin import check_all
@@ -166,7 +166,7 @@ def test_back_to_back_calls_through_an_epoch_wrap_around(world):
 
 def test_a_graph_replays_with_new_data():
     def body(rank):
-        acl, graph = ctypes.CDLL(_npu.library(is_twin=True)), ctypes.c_void_p()
+        acl, graph = ctypes.CDLL(npu.library(is_twin=True)), ctypes.c_void_p()
         a, b = torch.zeros(4, 8, **BF16), torch.ones(8, 16, **BF16)
         shmem_ops.all_reduce(a)
         assert acl.aclmdlRICaptureBegin(None, 0) == 0

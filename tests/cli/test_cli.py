@@ -9,8 +9,8 @@ import pytest
 
 from shmem_ops import stats
 from shmem_ops._cli import main
-from shmem_ops._cli.deepspeed import DeepSpeed
-from shmem_ops._cli.mpich import Mpich
+from shmem_ops._cli.bench.deepspeed import DeepSpeed
+from shmem_ops._cli.bench.mpich import Mpich
 from support.commands import shmem_ops
 from support.reference import DENSE
 

@@ -7,8 +7,9 @@ import re
 import sys
 import types
 
-from shmem_ops import _native, _npu
+from shmem_ops import _native
 from shmem_ops._cli import main
+from shmem_ops._runtime import npu
 from support import ranks
 
 
@@ -60,9 +61,9 @@ def test_it_looks_at_the_npus(tmp_path):
         module.__version__ = "2.13"
         module.npu = types.SimpleNamespace(device_count=lambda: 2, get_device_name=lambda _: name)
         sys.modules["torch_npu"] = module
-        _npu.library = lambda is_twin: library
+        npu.library = lambda is_twin: library
 
-    twin = _npu.library(is_twin=True)
+    twin = npu.library(is_twin=True)
     rows = doctor(lambda: install("Ascend910B4", twin))[1]
     assert (rows["devices"], rows["NPUs"]) == ("2 x Ascend910B4 (torch_npu 2.13)", "fused")
     assert "Ascend310P3 is not" in doctor(lambda: install("Ascend310P3", twin))[1]["NPUs"]

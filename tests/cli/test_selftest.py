@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import shmem_ops
-from shmem_ops import _npu, _serial
 from shmem_ops._cli import rivals, selftest
+from shmem_ops._runtime import fallback, npu
 from support import ranks
 from support.commands import shmem_ops as command
 from support.reference import DENSE
@@ -43,7 +43,7 @@ def test_the_report_says_that_the_twin_is_no_npu():
 def test_a_wrong_result_or_nothing_fused_does_not_pass(backend, cause):
     def body(rank):
         if rank == 1 and backend == "auto":
-            _serial._biased = lambda x, bias: x
+            fallback._biased = lambda x, bias: x
         report = io.StringIO()
         with contextlib.redirect_stdout(report), pytest.raises(RuntimeError, match=cause):
             selftest._selftest(argparse.Namespace(device="cpu"))
@@ -75,8 +75,8 @@ def test_the_vendor_races_only_if_every_rank_accepts_the_shape():
                 raise RuntimeError("k is too small")
             return communicator, world
 
-        npu = SimpleNamespace(synchronize=lambda: None)
-        _npu.torch_npu = lambda: SimpleNamespace(npu=npu, npu_all_gather_base_mm=all_gather)
+        device = SimpleNamespace(synchronize=lambda: None)
+        npu.torch_npu = lambda: SimpleNamespace(npu=device, npu_all_gather_base_mm=all_gather)
         rivals._hccl_name = lambda device: "hccl"
         short, long = (
             rivals.vendor("allgather_matmul", torch.ones(1, k), torch.ones(k, 1)) for k in (8, 256)

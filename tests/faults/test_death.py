@@ -61,7 +61,7 @@ def test_the_survivors_name_it_and_can_start_anew(when, victim, init):
 @pytest.mark.parametrize("topic", ["peer_info", "outcome"])
 @pytest.mark.parametrize("published", [False, True])
 def test_at_each_step_of_connecting(victim, topic, published, monkeypatch):
-    death, publish = SharedEvent(), shmem_ops._rendezvous.Rendezvous.set
+    death, publish = SharedEvent(), shmem_ops._runtime.store.GroupStore.set
 
     def die_instead(store, key, value):
         if published or not key.startswith(topic):
@@ -71,7 +71,7 @@ def test_at_each_step_of_connecting(victim, topic, published, monkeypatch):
 
     def body(rank):
         if rank == victim:
-            monkeypatch.setattr(shmem_ops._rendezvous.Rendezvous, "set", die_instead)
+            monkeypatch.setattr(shmem_ops._runtime.store.GroupStore, "set", die_instead)
         with death.raises(f"rank {victim} died"):
             good_call()
         assert_broken(f"rank {victim} died")
@@ -171,7 +171,7 @@ def test_an_earlier_group_in_the_same_store_is_not_taken_for_this_one():
         shmem_ops._native.release(None)
         dist.barrier()
         time.sleep(0.8 * rank)
-        shmem_ops._groups._enrol(dist.group.WORLD)
+        shmem_ops._runtime.groups._register(dist.group.WORLD)
         good_call()
 
     ranks.run(2, body, deadline_s=30)

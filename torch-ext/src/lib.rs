@@ -47,9 +47,9 @@ mod _native {
         collectives.map(|op| (op.name, op.fused_calls.get(), op.serial_calls.get())).collect()
     }
 
-    /// Takes in a `shmem_ops._groups.Group` whose process group has just been made.
+    /// Takes in a `shmem_ops._runtime.groups.GroupHandle` whose process group has just been made.
     #[pyfunction]
-    fn enrol(group: &Bound<'_, PyAny>) -> PyResult<()> {
+    fn register_group(group: &Bound<'_, PyAny>) -> PyResult<()> {
         let python = PythonGroup::new(group)?;
         group.py().detach(|| groups::enrol(python));
         interrupt::take_interruption().0.map_or(Ok(()), Err)
@@ -70,7 +70,7 @@ mod _native {
 
     /// Whether a peer has given up on the group, so that a collective on it may never end.
     #[pyfunction]
-    fn is_deserted(py: Python<'_>, group: &str) -> PyResult<bool> {
+    fn peer_gave_up(py: Python<'_>, group: &str) -> PyResult<bool> {
         let deserted = py.detach(|| groups::find(group).is_ok_and(|group| group.is_deserted()));
         interrupt::take_interruption().0.map_or(Ok(deserted), Err)
     }

@@ -18,7 +18,7 @@ use crate::{groups, interrupt, tensors};
 /// How often a wait on the process group looks for an interrupt and at the deadline.
 const WATCH_EVERY: Duration = Duration::from_millis(50);
 
-/// A `shmem_ops._groups.Group`.
+/// A `shmem_ops._runtime.groups.GroupHandle`.
 pub struct PythonGroup {
     pub object: Py<PyAny>,
     pub name: String,
@@ -40,7 +40,7 @@ impl PythonGroup {
 
     pub fn resolve(name: &str) -> Result<Self> {
         Ok(attached(|py| {
-            Self::new(&py.import("shmem_ops._groups")?.call_method1("resolve", (name,))?)
+            Self::new(&py.import("shmem_ops._runtime.groups")?.call_method1("resolve", (name,))?)
         })?)
     }
 
@@ -57,9 +57,9 @@ impl PythonGroup {
         Ok(timeout)
     }
 
-    /// A `shmem_ops._rendezvous.Rendezvous`.
+    /// A `shmem_ops._runtime.store.GroupStore`.
     pub fn rendezvous(&self) -> Result<Py<PyAny>, Error> {
-        attached(|py| self.object.call_method0(py, "rendezvous"))
+        attached(|py| self.object.call_method0(py, "store"))
     }
 
     /// Compares fingerprints, or passes on a refusal, where there is no team to do it.
@@ -108,7 +108,7 @@ impl PythonGroup {
         results: &[UniquePtr<ffi::Tensor>],
     ) -> Result<()> {
         let harmless = attached(|py| {
-            let serial = py.import("shmem_ops._serial")?;
+            let serial = py.import("shmem_ops._runtime.fallback")?;
             let lend = |tensor: &UniquePtr<ffi::Tensor>| lend(py, tensor);
             let keywords = PyDict::new(py);
             for (name, value) in arguments.0.iter().filter(|entry| entry.0 != "group") {
@@ -127,7 +127,7 @@ impl PythonGroup {
                 keywords.set_item(name, object)?;
             }
             let results = results.iter().map(lend).collect::<PyResult<Vec<_>>>()?;
-            let disagreement = py.import("shmem_ops._groups")?.getattr("Disagreement")?;
+            let disagreement = py.import("shmem_ops._runtime.groups")?.getattr("Disagreement")?;
             match serial.call_method1("run", (&self.object, operator, reason, results, keywords)) {
                 // These leave the ranks in step: a warning that was set to raise comes last.
                 Err(error)
@@ -146,7 +146,7 @@ impl PythonGroup {
 /// The stable ABI cannot make a Python object of a tensor, but the dispatcher can.
 pub fn lend<'py>(py: Python<'py>, tensor: &ffi::Tensor) -> PyResult<Bound<'py, PyAny>> {
     ffi::lend_to_python(tensor).map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
-    py.import("shmem_ops._serial")?.call_method0("take_lent")
+    py.import("shmem_ops._runtime.fallback")?.call_method0("take_lent")
 }
 
 /// Runs `body` with the interpreter, and turns an exception into its message.

@@ -16,7 +16,7 @@ const WATCH_EVERY: Duration = Duration::from_millis(250);
 
 type Job = Box<dyn FnOnce(&Bound<'_, PyAny>) + Send>;
 
-/// A `shmem_ops._rendezvous.Rendezvous`.
+/// A `shmem_ops._runtime.store.GroupStore`.
 pub struct PythonStore<'a> {
     jobs: Sender<Job>,
     clerk: JoinHandle<()>,

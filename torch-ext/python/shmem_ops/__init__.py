@@ -10,31 +10,20 @@ from types import ModuleType
 
 import torch  # noqa: F401  # Loads libtorch, which the extension links to.
 
-from shmem_ops import (  # noqa: F401  # They register their rules.
-    _exchange_rules,
-    _gradients,
-    _native,
-    _shapes,
-    _shuffle_rules,
-    _unfused,
-    symm,
-)
-from shmem_ops._exchanges import (
-    all_to_all,
-    alltoall_matmul,
-    alltoallv_grouped_matmul,
-    grouped_matmul_alltoallv,
-    kv_shuffle,
-    matmul_alltoall,
-)
-from shmem_ops._functional import (
-    all_gather,
-    all_reduce,
-    allgather_matmul,
-    matmul_allreduce,
-    matmul_reduce_scatter,
-    reduce_scatter,
-)
+from shmem_ops import _native, symm
+from shmem_ops._layers import unfused as _unfused
+from shmem_ops._ops.all_gather import all_gather
+from shmem_ops._ops.all_reduce import all_reduce
+from shmem_ops._ops.all_to_all import all_to_all
+from shmem_ops._ops.allgather_matmul import allgather_matmul
+from shmem_ops._ops.alltoall_matmul import alltoall_matmul
+from shmem_ops._ops.alltoallv_grouped_matmul import alltoallv_grouped_matmul
+from shmem_ops._ops.grouped_matmul_alltoallv import grouped_matmul_alltoallv
+from shmem_ops._ops.kv_shuffle import kv_shuffle
+from shmem_ops._ops.matmul_allreduce import matmul_allreduce
+from shmem_ops._ops.matmul_alltoall import matmul_alltoall
+from shmem_ops._ops.matmul_reduce_scatter import matmul_reduce_scatter
+from shmem_ops._ops.reduce_scatter import reduce_scatter
 
 __version__ = _native.__version__
 __all__ = [

@@ -12,7 +12,8 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from shmem_ops import _attempts, _local
+from shmem_ops._layers import attempts
+from shmem_ops._ops import local
 
 __all__ = ["enable"]
 
@@ -51,7 +52,7 @@ def _is_ours(collective: Node) -> bool:
     return (
         len(collective.users) == 1
         and isinstance(group, str)
-        and value.dtype in _local.FLOATS
+        and value.dtype in local.FLOATS
         and value.device.type in ("cpu", "npu")
     )
 
@@ -75,7 +76,7 @@ def _fuse_gather(graph: Graph, gather: Any, wait: Node) -> None:
     whole, dim, matmul = match
     _, b, bias = _operands(matmul)
     with graph.inserting_before(matmul):
-        fused = _add(graph, _attempts.allgather_matmul, shard, b, group, bias, gather_dim=dim)
+        fused = _add(graph, attempts.allgather_matmul, shard, b, group, bias, gather_dim=dim)
         out, gathered = (_add(graph, operator.getitem, fused, index) for index in (0, 1))
         flat = _add(graph, _aten.reshape.default, out, [-1, _sizes(graph, b)[1]])
         matmul.replace_all_uses_with(flat)
@@ -116,9 +117,9 @@ def _fuse_reduction(graph: Graph, reduction: Any, wait: Node) -> None:
         if bias is not None:
             # Every rank's bias is inside the sum, whereas the operators add one afterwards.
             bias = _add(graph, torch.ops.shmem.all_reduce.default, bias, group, reduce_op=reduce_op)
-        target, options = _attempts.matmul_allreduce, {"reduce_op": reduce_op}
+        target, options = attempts.matmul_allreduce, {"reduce_op": reduce_op}
         if ranks:
-            target, options = _attempts.matmul_reduce_scatter, options | {"scatter_dim": dim}
+            target, options = attempts.matmul_reduce_scatter, options | {"scatter_dim": dim}
         wait.replace_all_uses_with(_add(graph, target, a, b, group, bias, **options))
     _erase_unused(graph, wait)
 

@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops import _frameworks, _linear, _local, _unfused
-from shmem_ops._functional import (
+from shmem_ops import (
     all_gather,
     allgather_matmul,
     matmul_allreduce,
     matmul_reduce_scatter,
 )
-from shmem_ops._rules import autocasted
+from shmem_ops._layers import frameworks, linear, unfused
+from shmem_ops._ops import local
+from shmem_ops._ops._rules import autocasted
 
 __all__ = ["patch"]
 
@@ -36,7 +37,7 @@ _SEAMS = {
 
 def patch() -> None:
     """Call it before building the model. Calling it again changes nothing."""
-    layers: Any = _frameworks.load(
+    layers: Any = frameworks.load(
         "megatron", "megatron-core", "0.16", "megatron.core.tensor_parallel.layers", _SEAMS
     )
     if hasattr(layers, "_shmem_ops"):
@@ -86,10 +87,10 @@ def _fusing_rows(stock: Callable[..., Any]) -> Callable[..., Any]:
         if layer.config._cpu_offloading_context is not None:
             out, bias = stock(layer, input_)
             operator = "matmul_reduce_scatter" if layer.sequence_parallel else "matmul_allreduce"
-            _unfused.note(out, group.group_name, operator, "Megatron offloads activations")
+            unfused.note(out, group.group_name, operator, "Megatron offloads activations")
             return out, bias
         if not layer.input_is_parallel:
-            input_ = _linear.split_features(input_, _place(group))
+            input_ = linear.split_features(input_, _place(group))
         added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
         exchange = _Exchange.SCATTER_OUTPUT if layer.sequence_parallel else _Exchange.SUM_OUTPUT
         sink = _Sink(layer.weight, layer.gradient_accumulation_fusion)
@@ -101,11 +102,11 @@ def _fusing_rows(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _gather_features(input_: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     if group is None or group.size() == 1:
         return input_
-    return _linear.gather_features(input_, _place(group))
+    return linear.gather_features(input_, _place(group))
 
 
-def _place(group: dist.ProcessGroup) -> _linear.Place:
-    return _linear.Place(group.group_name, group.rank(), group.size())
+def _place(group: dist.ProcessGroup) -> linear.Place:
+    return linear.Place(group.group_name, group.rank(), group.size())
 
 
 class _Sink:
@@ -132,10 +133,10 @@ class _Sink:
         """Returns what autograd is to see."""
         weight = self.weight
         if not self.into_main_grad:
-            return _local.outer(grad, x)
+            return local.outer(grad, x)
         if hasattr(weight, "__fsdp_param__"):
             weight.main_grad = weight.get_main_grad().zero_()
-        weight.main_grad.add_(_local.outer(grad, x, weight.main_grad.dtype))
+        weight.main_grad.add_(local.outer(grad, x, weight.main_grad.dtype))
         return self.placeholder()
 
     def placeholder(self) -> Tensor | None:
@@ -181,13 +182,13 @@ class _Linear(torch.autograd.Function):
             return matmul_reduce_scatter(x, weight.t(), group, bias)
         if exchange is _Exchange.SUM_OUTPUT:
             return matmul_allreduce(x, weight.t(), group, bias)
-        return _local.matmul(x, weight.t(), bias)
+        return local.matmul(x, weight.t(), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), exchange, group = ctx.saved_tensors, ctx.exchange, ctx.group
         # With sequence parallelism a row layer's is partial, and Megatron sums it.
-        grad_bias = _local.rows(grad).sum(0) if ctx.needs_input_grad[2] else None
+        grad_bias = local.rows(grad).sum(0) if ctx.needs_input_grad[2] else None
         if exchange is _Exchange.GATHER_INPUT:
             grad_x = matmul_reduce_scatter(grad, weight, group)
         elif exchange is _Exchange.SUM_INPUT_GRADIENT:
@@ -195,7 +196,7 @@ class _Linear(torch.autograd.Function):
         elif exchange is _Exchange.SCATTER_OUTPUT:
             grad_x, grad = allgather_matmul(grad, weight, group, gather_output=x is not None)
         else:
-            grad_x = _local.matmul(grad, weight)
+            grad_x = local.matmul(grad, weight)
 
         if x is None:
             grad_weight = None

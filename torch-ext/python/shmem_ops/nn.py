@@ -6,8 +6,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shmem_ops import _linear
-from shmem_ops._groups import GroupLike
+from shmem_ops._layers import linear
+from shmem_ops._runtime.groups import GroupLike
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear"]
 
@@ -30,7 +30,7 @@ class _ParallelLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         self.sequence_dim = sequence_dim
-        self._place = _linear.Place.of(f"nn.{type(self).__name__}", group)
+        self._place = linear.Place.of(f"nn.{type(self).__name__}", group)
         shape, ranks = [out_features, in_features], self._place.ranks
         if shape[self._SHARD_DIM] % ranks:
             raise ValueError(
@@ -116,8 +116,8 @@ class ColumnParallelLinear(_ParallelLinear):
         self.gather_output = gather_output
 
     def forward(self, input: Tensor) -> Tensor:
-        out = _linear.column(input, self.weight, self.bias, self._place, self.sequence_dim)
-        return _linear.gather_features(out, self._place) if self.gather_output else out
+        out = linear.column(input, self.weight, self.bias, self._place, self.sequence_dim)
+        return linear.gather_features(out, self._place) if self.gather_output else out
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -154,5 +154,5 @@ class RowParallelLinear(_ParallelLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.input_is_parallel:
-            input = _linear.split_features(input, self._place)
-        return _linear.row(input, self.weight, self.bias, self._place, self.sequence_dim)
+            input = linear.split_features(input, self._place)
+        return linear.row(input, self.weight, self.bias, self._place, self.sequence_dim)

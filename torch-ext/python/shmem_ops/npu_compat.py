@@ -9,14 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from shmem_ops import _linear, _native
-from shmem_ops._functional import (
+from shmem_ops import (
+    _native,
     all_reduce,
     allgather_matmul,
     matmul_allreduce,
     matmul_reduce_scatter,
 )
-from shmem_ops._groups import GroupLike, name_of, resolve
+from shmem_ops._layers import linear
+from shmem_ops._runtime.groups import GroupLike, name_of, resolve
 
 __all__ = ["npu_all_gather_base_mm", "npu_mm_all_reduce_base", "npu_mm_reduce_scatter_base"]
 
@@ -72,7 +73,7 @@ def npu_mm_reduce_scatter_base(
     scales = call.scale("x1_scale", x1_scale, input), call.scale("x2_scale", x2_scale, input)
     if bias is not None:
         bias = all_reduce(bias, call.group, reduce_op=reduce_op)
-        bias = _linear.with_summed_gradient(bias, call.group)
+        bias = linear.with_summed_gradient(bias, call.group)
     return matmul_reduce_scatter(
         input,
         x2,

@@ -10,8 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_module
 from torch.distributed.tensor import parallel as stock
 
-from shmem_ops import _local, _sharded
-from shmem_ops._functional import all_reduce
+from shmem_ops import all_reduce
+from shmem_ops._layers import sharded
+from shmem_ops._ops import local
 
 __all__ = ["ColwiseParallel", "RowwiseParallel", "SequenceParallel"]
 
@@ -20,9 +21,9 @@ class _Fused:
     def _apply(self: Any, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         columnwise = isinstance(self, stock.ColwiseParallel)
         (given,), (wanted,) = self.input_layouts, self.output_layouts
-        is_linear = _sharded.is_plain_linear(module)
+        is_linear = sharded.is_plain_linear(module)
         splits_vocabulary = (
-            _sharded.is_plain_embedding(module)
+            sharded.is_plain_embedding(module)
             and not columnwise
             and given.is_replicate()
             and module.num_embeddings % device_mesh.size() == 0
@@ -30,13 +31,13 @@ class _Fused:
         if is_linear or splits_vocabulary:
             partition = self._partition_linear_fn if is_linear else self._partition_embedding_fn
             distribute_module(module, device_mesh, partition)
-            _sharded.install(module, device_mesh, columnwise, given, wanted, self.use_local_output)
+            sharded.install(module, device_mesh, columnwise, given, wanted, self.use_local_output)
             return module
 
         super()._apply(module, device_mesh)  # type: ignore[misc]
         if isinstance(module, nn.Linear):
             reason = f"{type(module).__name__} has a forward method of its own"
-            _sharded.count_as_serial(module, device_mesh, columnwise, wanted, reason)
+            sharded.count_as_serial(module, device_mesh, columnwise, wanted, reason)
         return module
 
 
@@ -64,9 +65,7 @@ class SequenceParallel(stock.SequenceParallel):
 
 def _summed(grad: Tensor) -> Tensor:
     if not (
-        isinstance(grad, DTensor)
-        and grad.placements == (Partial(),)
-        and grad.dtype in _local.FLOATS
+        isinstance(grad, DTensor) and grad.placements == (Partial(),) and grad.dtype in local.FLOATS
     ):
         return grad
     total = all_reduce(grad.to_local(), grad.device_mesh)

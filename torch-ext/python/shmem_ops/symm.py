@@ -15,8 +15,9 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
-from shmem_ops import _native, _remote
-from shmem_ops._groups import GroupLike, name_of, resolve
+from shmem_ops import _native
+from shmem_ops._runtime import remote
+from shmem_ops._runtime.groups import GroupLike, name_of, resolve
 
 __all__ = [
     "atomic",
@@ -99,7 +100,7 @@ def get(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
     """
     _check_local("get", "dst", dst, src)
     theirs, allocation = _view_on("get", "src", src, pe)
-    dst.detach().copy_(_remote.get(allocation.segment, src, pe) if theirs is None else theirs)
+    dst.detach().copy_(remote.get(allocation.segment, src, pe) if theirs is None else theirs)
 
 
 def put_signal(
@@ -165,8 +166,8 @@ def barrier(group: GroupLike = None) -> None:
 def _settle(function: str, group: GroupLike) -> str:
     """Completes this thread's puts to other hosts, and returns the group's name."""
     name = name_of(f"symm.{function}", group)
-    if not _remote.is_settled():
-        _remote.settle(function, resolve(name).name)
+    if not remote.is_settled():
+        remote.settle(function, resolve(name).name)
     return name
 
 
@@ -180,10 +181,10 @@ def _put(function: str, dst: Tensor, src: Tensor, pe: int, non_blocking: bool) -
         # A fault can repeat a put, and this one may be a flag that its reader has since cleared.
         _update(function, "dst", dst, pe, "swap", value=int(src))
     elif non_blocking:
-        receipt = _remote.put(function, allocation.segment, dst, src, pe)
-        _remote.defer(function, allocation.group, receipt)
+        receipt = remote.put(function, allocation.segment, dst, src, pe)
+        remote.defer(function, allocation.group, receipt)
     else:
-        _remote.put(function, allocation.segment, dst, src, pe).wait(function)
+        remote.put(function, allocation.segment, dst, src, pe).wait(function)
 
 
 def _update(function: str, name: str, x: Tensor, pe: int, op: str, **values: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shmem_ops import _frameworks, _sharded
+from shmem_ops._layers import frameworks, sharded
 
 __all__ = ["patch"]
 
@@ -23,7 +23,7 @@ _SEAMS = {
 
 def patch() -> None:
     """Call it before ``from_pretrained``. Calling it again changes nothing."""
-    styles = _frameworks.load(
+    styles = frameworks.load(
         "transformers", "transformers", "5.27", "transformers.distributed.tensor_parallel", _SEAMS
     )
     for style, columnwise in ((styles.ColwiseParallel, True), (styles.RowwiseParallel, False)):
@@ -39,15 +39,13 @@ def _fusing(stock: Any, columnwise: bool) -> Callable[..., nn.Module]:
         mesh_1d, wanted = mesh if mesh.ndim == 1 else mesh["tp"], style.output_layouts
         if type(style) is not stock:
             reason = f"transformers' {type(style).__name__} style is not one that we fuse"
-        elif not _sharded.is_plain_linear(module) or hasattr(
-            module, "_hf_quantized_needs_local_tp"
-        ):
+        elif not sharded.is_plain_linear(module) or hasattr(module, "_hf_quantized_needs_local_tp"):
             reason = f"{type(module).__name__} is not a plain linear layer"
         else:
             given, local = style.input_layouts, style.use_local_output
-            _sharded.install(module, mesh_1d, columnwise, given, wanted, local)
+            sharded.install(module, mesh_1d, columnwise, given, wanted, local)
             return module
-        _sharded.count_as_serial(module, mesh_1d, columnwise, wanted, reason)
+        sharded.count_as_serial(module, mesh_1d, columnwise, wanted, reason)
         return install_stock(style, module, mesh, **options)
 
     vars(install_forward)["_shmem_ops"] = True

@@ -19,7 +19,7 @@ pub fn ask<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, String>
 }
 
 pub fn helpers(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
-    py.import("shmem_ops._npu")
+    py.import("shmem_ops._runtime.npu")
 }
 
 /// torch's part in one call.
@@ -63,7 +63,7 @@ impl Framework for Torch<'_> {
         ask(|py| {
             let uses = (!operand.is_output(), operand.is_writable());
             let arguments = (python::lend(py, tensor)?, shape, strides, uses, is_needed);
-            let made = helpers(py)?.call_method1("stand_in", arguments)?;
+            let made = helpers(py)?.call_method1("contiguous_copy", arguments)?;
             let Some((copy, target)) = made.extract::<Option<(Py<PyAny>, _)>>()? else {
                 return Ok(None);
             };

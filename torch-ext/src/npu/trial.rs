@@ -15,7 +15,7 @@ use crate::tensors;
 /// The ranks have only just met, so a run that takes longer has hung.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A `shmem_ops._npu.Trial`, which owns the tensors and knows the answers.
+/// A `shmem_ops._runtime.npu.KnownAnswerRun`, which owns the tensors and knows the answers.
 struct Trial(Py<PyAny>);
 
 /// A tensor's address, type, shape and strides.
@@ -28,7 +28,8 @@ pub fn run(
     device: Device,
 ) -> Result<Option<String>, String> {
     let arguments = (&python.object, device.to_string());
-    let trial = &mut Trial(ask(|py| Ok(helpers(py)?.call_method1("Trial", arguments)?.unbind()))?);
+    let trial =
+        &mut Trial(ask(|py| Ok(helpers(py)?.call_method1("KnownAnswerRun", arguments)?.unbind()))?);
     let requests = [
         Request::AllgatherMatmul {
             matmul: trial.matmul("allgather_matmul", device)?,

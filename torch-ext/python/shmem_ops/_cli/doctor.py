@@ -18,7 +18,8 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
-from shmem_ops import _native, _npu
+from shmem_ops import _native
+from shmem_ops._runtime import npu
 
 Row = tuple[str, str]
 
@@ -112,7 +113,7 @@ def _cann() -> Iterator[Row]:
 def _device_library(has_executor: bool) -> tuple[str, str | None]:
     """What was found, and why it will not do."""
     try:
-        path = _npu.library(is_twin=False)
+        path = npu.library(is_twin=False)
         ctypes.CDLL(str(path))
     except RuntimeError as error:
         return "not built", str(error)
@@ -126,7 +127,7 @@ def _devices() -> tuple[str, str | None]:
     if not importlib.util.find_spec("torch_npu"):
         return "none, as torch_npu is not installed", "torch_npu is not installed"
     try:
-        torch_npu = _npu.torch_npu()
+        torch_npu = npu.torch_npu()
         names = [torch_npu.npu.get_device_name(i) for i in range(torch_npu.npu.device_count())]
     except Exception as error:  # Its import fails in many ways without a driver.
         return "unknown", f"torch_npu failed: {error}"

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
-from shmem_ops import _npu
+from shmem_ops._runtime import npu
 
 Body = Callable[[argparse.Namespace], None]
 
@@ -136,7 +136,7 @@ def _mpi_rank_main(folder: str) -> None:
 
 def _rank_main(index: int, body: Body, options: argparse.Namespace, store: Path | None) -> None:
     if _on_npus(options):
-        _npu.torch_npu().npu.set_device(index)
+        npu.torch_npu().npu.set_device(index)
     else:
         # Before the process group starts its threads, which inherit the affinity.
         _pin(index, int(os.environ.get("LOCAL_WORLD_SIZE", rank_count(options))), options.threads)

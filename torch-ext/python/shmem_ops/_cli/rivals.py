@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops import _npu
+from shmem_ops._runtime import npu
 
 # torch is renaming these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -112,7 +112,7 @@ class Experts:
 
 def vendor(operator: str, a: Tensor, b: Tensor) -> Callable[[], object] | None:
     """torch_npu's own fused operator on these operands, if it accepts them on every rank."""
-    torch_npu, ranks = _npu.torch_npu(), dist.get_world_size()
+    torch_npu, ranks = npu.torch_npu(), dist.get_world_size()
     name, *sizes = {
         "allgather_matmul": ("npu_all_gather_base_mm", ranks),
         "matmul_reduce_scatter": ("npu_mm_reduce_scatter_base", ranks),

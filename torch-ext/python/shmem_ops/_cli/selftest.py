@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import shmem_ops
-from shmem_ops import _groups, _npu, _serial
 from shmem_ops._cli import launch, rivals
+from shmem_ops._runtime import fallback, groups, npu
 
 Arguments = dict[str, Any]
 
@@ -72,7 +72,7 @@ def _setup(device: str) -> dict[str, object]:
         "device": "the twin (a host model, not an NPU)" if launch.is_twin() else device,
     }
     if device == "npu":
-        torch_npu = _npu.torch_npu()
+        torch_npu = npu.torch_npu()
         setup |= {"device": torch_npu.npu.get_device_name(), "torch_npu": torch_npu.__version__}
     return setup | {key: value for key, value in os.environ.items() if key.startswith(_SETTINGS)}
 
@@ -81,7 +81,7 @@ def _check(operator: str, arguments: Arguments) -> tuple[str, str]:
     """How the call ran, or FAILED with what went wrong on the first rank where anything did."""
     # Each side gets its own copy of what it writes.
     caches = {name: x.clone() for name, x in arguments.items() if name.endswith("_cache")}
-    expected = _serial.answers(_groups.resolve(""), operator, arguments | caches)
+    expected = fallback.answers(groups.resolve(""), operator, arguments | caches)
 
     fused_before, flaw = shmem_ops.stats()[operator]["fused"], ""
     try:

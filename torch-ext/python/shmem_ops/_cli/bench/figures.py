@@ -1,0 +1,87 @@
+"""Races one workload, and works out the figures of its row in the benchmark."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import shmem_ops
+from shmem_ops import _native
+from shmem_ops._cli import rivals, timing
+from shmem_ops._cli.bench.workloads import Contender, Workload
+from shmem_ops._cli.timing import paired_ratio
+from shmem_ops._runtime import npu
+
+Row = dict[str, Any]
+
+
+def measure(
+    operator: str,
+    dtype: str,
+    workload: Workload,
+    libraries: Mapping[str, Contender],
+    rounds: int,
+    on_npu: bool,
+) -> Row:
+    """`libraries` are serial rivals besides the process group."""
+    fused_before = shmem_ops.stats()[operator]["fused"]
+    _check(operator, workload, libraries)
+    is_fused = shmem_ops.stats()[operator]["fused"] > fused_before
+
+    contenders = {"fused": workload.fused, "serial": workload.serial, **libraries}
+    contenders |= workload.yardsticks | workload.halves
+    if workload.weight is not None:
+        contenders["read"] = _reader(workload.weight)
+    gauges: dict[str, Callable[[], float]] = {}
+    if "matmul" in workload.yardsticks and not on_npu:
+        threads = torch.get_num_threads()
+        gauges["peak"] = lambda: workload.flops / (_native.peak_gflops(dtype) * 1e9 * threads)
+    drain = npu.torch_npu().npu.synchronize if on_npu else lambda: None
+    times = timing.race(contenders, rounds, drain, gauges)
+
+    fused = times["fused"]
+    speedups = {name: paired_ratio(times[name], fused) for name in ["serial", *libraries]}
+    row: Row = {
+        **{"operator": operator, "dtype": dtype, **workload.sizes, "fused": is_fused},
+        **{f"{name}_us": statistics.median(samples) * 1e6 for name, samples in times.items()},
+        **{f"over_{name}": paired_ratio(fused, times[name]) for name in workload.yardsticks},
+        "speedup": speedups["serial"],
+        **{f"speedup_{name}": speedups[name] for name in libraries},
+        **({"speedup_best": min(speedups.values())} if libraries else {}),
+        **{f"of_{name}": paired_ratio(times[name], fused) for name in {"peak", "read"} & {*times}},
+    }
+    row["bus_gb_s"] = workload.exchanged_bytes * _bus_factor(operator) / row["fused_us"] / 1e3
+    if workload.halves:
+        rounds_s = zip(times["compute"], times["transfer"], fused, strict=True)
+        row["overlap"] = statistics.median((c + t - f) / min(c, t) for c, t, f in rounds_s)
+    if workload.flops:
+        row["gflops"] = workload.flops / row["fused_us"] / 1e3
+    return row
+
+
+def _check(operator: str, workload: Workload, libraries: Mapping[str, Contender]) -> None:
+    def result(call: Contender) -> Tensor:
+        out = call()
+        return torch.as_tensor(out[0] if isinstance(out, tuple) else out)
+
+    expected = result(workload.serial)
+    rivals.check(operator, result(workload.fused), expected)
+    for name, call in libraries.items():
+        rivals.check(f"{name}'s {operator}", result(call).view(expected.dtype), expected)
+
+
+def _reader(weight: Tensor) -> Contender:
+    """Reads the weight's memory as fast as torch can, and does next to nothing else."""
+    words = torch.empty(0, dtype=torch.int64).set_(weight.untyped_storage())
+    return words.sum
+
+
+def _bus_factor(operator: str) -> float:
+    """The share of the exchanged bytes that a rank sends, as NCCL's and HCCL's tests count it."""
+    ranks = dist.get_world_size()
+    if operator == "kv_shuffle":
+        return float(ranks > 1)
+    return (ranks - 1) / ranks * (2 if operator in ("all_reduce", "matmul_allreduce") else 1)

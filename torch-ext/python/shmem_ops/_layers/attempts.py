@@ -1,0 +1,61 @@
+"""The operators that the compiler pass emits: the fused call, or else its two halves in turn.
+
+A rank's graph does not show whether the other ranks' weights have the same shape, as a fused call
+requires. If they do not, the call fails on every rank and leaves the group usable.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import shmem_ops
+from shmem_ops._layers import unfused
+from shmem_ops._ops import _shapes, local
+from shmem_ops._ops._rules import Call, by_name, library, shapes
+
+
+def _gather_then_multiply(call: Call) -> tuple[Tensor, Tensor]:
+    gathered = shmem_ops.all_gather(call.a, call.group, gather_dim=call.gather_dim)
+    out = local.matmul(gathered, call.b, call.bias)
+    return out, gathered if call.gather_output else gathered.new_empty(0)
+
+
+def _multiply_then_reduce(call: Call) -> Tensor:
+    part, options = local.matmul(call.a, call.b), {"reduce_op": call.reduce_op}
+    if hasattr(call, "scatter_dim"):
+        out = shmem_ops.reduce_scatter(part, call.group, scatter_dim=call.scatter_dim, **options)
+    else:
+        out = shmem_ops.all_reduce(part, call.group, **options)
+    return out if call.bias is None else out.add_(call.bias)
+
+
+def _define(name: str, shape_rule: Callable[[Call], Any], in_turn: Callable[[Call], Any]) -> Any:
+    fused = getattr(torch.ops.shmem, name).default
+
+    def attempt(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return fused(*args, **kwargs)
+        except RuntimeError as error:
+            # An NPU's error is an earlier call's, and a rank in another operator will not follow.
+            called = set(re.findall(r"called (\w+)", str(error)))
+            if "ranks disagree" not in str(error) or called != {name} or not args[0].is_cpu:
+                raise
+        call = Call(**by_name(name, args, kwargs))
+        results = in_turn(call)
+        unfused.note(call.a, call.group, name, "a compiled matmul's shape differs between ranks")
+        return results
+
+    own = library.define(str(fused._schema).replace("shmem::", "_try_", 1))
+    library.impl(own, attempt, "CompositeExplicitAutograd")
+    shapes(own)(shape_rule)
+    return getattr(torch.ops.shmem, own).default
+
+
+allgather_matmul = _define("allgather_matmul", _shapes._allgather_matmul, _gather_then_multiply)
+matmul_reduce_scatter = _define(
+    "matmul_reduce_scatter", _shapes._matmul_reduce_scatter, _multiply_then_reduce
+)
+matmul_allreduce = _define("matmul_allreduce", _shapes._matmul, _multiply_then_reduce)

@@ -1,0 +1,71 @@
+"""What the operators' backward passes share. They are fused too: gathers and scatters swap places.
+
+The conventions are Megatron's. An all-reduce's result is replicated, so its gradient passes back
+unsummed, and a bias gets this rank's part of its gradient.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shmem_ops._ops import local
+from shmem_ops._ops._rules import Call, shmem
+from shmem_ops._runtime.groups import resolve
+
+
+def keep_factors(call: Call, *_results: Tensor) -> dict[str, Any]:
+    """Each factor is needed only for the other's gradient."""
+    return {
+        "a": call.a if "b" in call.needs else None,
+        "b": call.b if "a" in call.needs else None,
+        "b_is_transposed": bool(call.b.stride(0) == 1),
+    }
+
+
+def begin(call: Call, operator: str, grad: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """The bias's gradient by name, and the product's in the factors' type."""
+    for scale in sorted(call.needs & {"a_scale", "b_scale"}):
+        raise RuntimeError(
+            f"shmem.{operator}: {scale} requires a gradient, but a quantised call has one only "
+            f"for its bias: pass {scale}.detach()"
+        )
+    found = {"bias": local.rows(grad).sum(0)} if "bias" in call.needs else {}
+    return found, grad.to(call.dtype) if call.dtype.is_floating_point else grad
+
+
+def of_one_term(call: Call, grad: Tensor) -> Tensor:
+    """The gradient of one rank's term in a sum or an average."""
+    return grad / resolve(call.group).size if getattr(call, "reduce_op", "") == "avg" else grad
+
+
+def grad_b(call: Call, a: Tensor, grad: Tensor) -> Tensor:
+    """Laid out like ``b``, so that autograd can keep it without a transposing copy."""
+    return local.outer(grad, a).t() if call.b_is_transposed else local.outer(a, grad)
+
+
+def keep_arrivals(call: Call, _out: Tensor, arrivals: Tensor | None = None) -> dict[str, Any]:
+    """The arrivals are kept in place of ``a``, if they were returned."""
+    a = arrivals if arrivals is not None and call.exchange_output else call.a
+    return {"a": a if "b" in call.needs else None, "b": call.b}
+
+
+def accumulate(found: dict[str, Tensor], name: str, term: Tensor) -> None:
+    found[name] = found[name] + term if name in found else term
+
+
+def side_by_side(call: Call, x: Tensor) -> Tensor:
+    return torch.cat(shmem.all_to_all(x, call.group).tensor_split(resolve(call.group).size), -1)
+
+
+def grad_weight(call: Call, a: Tensor, grad: Tensor) -> Tensor:
+    return local.outer(grad, a).t() if call.b.stride(-2) == 1 else local.outer(a, grad)
+
+
+def grad_experts(call: Call, a: Tensor, grad: Tensor, counts: list[int]) -> Tensor:
+    """Laid out like ``b``, so that autograd can keep it without a transposing copy."""
+    experts, transposed = len(call.b), call.b.stride(-2) == 1
+    rows = [sum(counts[expert::experts]) for expert in range(experts)]
+    left, right = (x.split(rows) for x in ((grad, a) if transposed else (a, grad)))
+    stacked = torch.stack(list(map(local.outer, left, right)))
+    return stacked.mT if transposed else stacked

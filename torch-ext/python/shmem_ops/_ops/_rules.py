@@ -1,0 +1,149 @@
+"""Tells torch about an operator: its results' shapes, its gradient, and how it is autocast.
+
+A rule reads a call's arguments by their names in the schema, with the defaults filled in.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch._subclasses.fake_tensor import FakeTensor
+
+from shmem_ops import _native
+
+Call = SimpleNamespace
+Rule = Callable[..., Any]
+Named = Mapping[str, Tensor | None]
+
+library = torch.library.Library("shmem", "FRAGMENT")
+# Operators are each other's gradients, so they call each other here and import none.
+shmem = torch.ops.shmem
+
+_AUTOCAST_KEYS = ["AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1"]
+
+
+def shapes(operator: str) -> Callable[[Rule], Rule]:
+    """Registers ``rule(call)``, which returns empty results. ``call.ranks`` is the group's size.
+
+    A rule checks nothing. A compiled call that is wrong is refused when it runs, as an eager one
+    is: with the same message, and on every rank.
+    """
+
+    def register(rule: Rule) -> Rule:
+        def fake(*args: Any, **kwargs: Any) -> Any:
+            call = Call(**by_name(operator, args, kwargs))
+            _refuse_real_tensors(operator, call)
+            if hasattr(call, "group"):
+                from shmem_ops._torch_compat import compiler
+
+                compiler.schedule_in_order(operator)
+                call.ranks = compiler.traced_ranks(call.group)
+            return rule(call)
+
+        torch.library.register_fake(f"shmem::{operator}", fake, lib=library)
+        # torch cannot do that for one that writes to its arguments: see `kv_shuffle`.
+        writes = getattr(torch.ops.shmem, operator).default._schema.is_mutable
+        if "group" in _defaults(operator) and not writes:
+            keep_in_order(operator)
+        return rule
+
+    return register
+
+
+def keep_in_order(operator: str) -> None:
+    """Makes `torch.compile` keep every call, used or not, and in the program's order."""
+    library._register_effectful_op(f"shmem::{operator}", EffectType.ORDERED)
+
+
+def gradient(operator: str, keep: Rule = lambda *_: {}) -> Callable[[Rule], Rule]:
+    """Registers ``rule(call, *grads)``, which returns the arguments' gradients by name.
+
+    ``keep(call, *results)`` returns a dict of what to add to the rule's ``call``, which has no
+    other tensors. In both, ``call.needs`` names the arguments that want a gradient, and
+    ``call.dtype`` is the first argument's type. A result that was not used has the gradient
+    ``None``.
+    """
+
+    def register(rule: Rule) -> Rule:
+        def setup(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any = None) -> None:
+            arguments = by_name(operator, inputs, keyword_only_inputs or {})
+            needs = {name for name, x in _tensors(arguments).items() if x.requires_grad}
+            call = arguments | {"needs": needs, "dtype": inputs[0].dtype}
+            kept = keep(Call(**call), *(output if isinstance(output, tuple) else [output]))
+            ctx.call = {name: x for name, x in (call | kept).items() if not isinstance(x, Tensor)}
+            ctx.saved_names = list(_tensors(kept))
+            ctx.save_for_backward(*_tensors(kept).values())
+            ctx.set_materialize_grads(False)
+
+        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            found: Named = {}
+            if any(grad is not None for grad in grads):
+                saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+                found = rule(Call(**ctx.call, **saved), *grads)
+            return tuple(map(found.get, _defaults(operator)))[: len(ctx.needs_input_grad)]
+
+        torch.library.register_autograd(
+            f"shmem::{operator}", backward, setup_context=setup, lib=library
+        )
+        return rule
+
+    return register
+
+
+def autocast(operator: str) -> None:
+    """Under `torch.autocast`, casts the operator's factors and bias as torch's matmul does."""
+    keys = functools.reduce(
+        lambda keys, key: keys | key,
+        (torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in _AUTOCAST_KEYS),
+    )
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        arguments = by_name(operator, args, kwargs)
+        if arguments["a"].is_floating_point():
+            for name in arguments.keys() & {"a", "b", "bias"}:
+                arguments[name] = autocasted(arguments[name])
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return getattr(torch.ops.shmem, operator).default(**arguments)
+
+    for key in _AUTOCAST_KEYS:
+        library.impl(operator, kernel, key)
+
+
+def autocasted(x: Any) -> Any:
+    """``x`` in the type that autocast would give a matmul's operand. ``None`` passes through."""
+    if x is None or not x.is_floating_point() or x.dtype == torch.float64 or x.is_meta:
+        return x
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+@functools.cache
+def _defaults(operator: str) -> dict[str, Any]:
+    schema = getattr(torch.ops.shmem, operator).default._schema
+    return {argument.name: argument.default_value for argument in schema.arguments}
+
+
+def by_name(operator: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments, those that the dispatcher left to their defaults included."""
+    defaults = _defaults(operator)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _tensors(values: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: x for name, x in values.items() if isinstance(x, Tensor)}
+
+
+def _refuse_real_tensors(operator: str, call: Call) -> None:
+    """One meta tensor brings a real call here, and the other ranks are waiting in it."""
+    tensors = _tensors(vars(call))
+    real = [x for x in tensors.values() if not x.is_meta and not isinstance(x, FakeTensor)]
+    meta = [name for name, x in tensors.items() if x.is_meta]
+    if real and meta:
+        reason = f"{meta[0]} is on device meta, but must be on {real[0].device} like the others"
+        if hasattr(call, "group"):
+            raise RuntimeError(_native.refuse(operator, call.group, reason))
+        raise RuntimeError(f"shmem.{operator}: {reason}")

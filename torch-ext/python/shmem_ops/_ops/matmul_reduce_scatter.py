@@ -1,0 +1,65 @@
+"""A matmul that feeds a reduce-scatter."""
+
+import torch
+from torch import Tensor
+
+from shmem_ops._ops._backward import begin, grad_b, keep_factors, of_one_term
+from shmem_ops._ops._rules import Call, Named, autocast, gradient, shmem
+from shmem_ops._runtime.groups import GroupLike, in_step, name_of
+
+
+@in_step
+def matmul_reduce_scatter(
+    a: Tensor,
+    b: Tensor,
+    group: GroupLike = None,
+    bias: Tensor | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    *,
+    scatter_dim: int = 0,
+    reduce_op: str = "sum",
+    comm_turn: int = 0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Returns this rank's chunk of the sum of every rank's ``a @ b``, plus ``bias`` once.
+
+    ``scatter_dim`` is any dimension of ``a`` but the last, and must divide by the number of ranks.
+    ``reduce_op`` is ``"sum"`` or ``"avg"``. The other arguments are as in `allgather_matmul`.
+    """
+    result: Tensor = torch.ops.shmem.matmul_reduce_scatter.default(
+        a,
+        b,
+        name_of("matmul_reduce_scatter", group),
+        bias,
+        a_scale,
+        b_scale,
+        scatter_dim=scatter_dim,
+        reduce_op=reduce_op,
+        comm_turn=comm_turn,
+        out_dtype=out_dtype,
+    )
+    return result
+
+
+@gradient("matmul_reduce_scatter", keep_factors)
+def _gradient(call: Call, grad: Tensor) -> Named:
+    found, grad = begin(call, "matmul_reduce_scatter", grad)
+    grad, dim, needs_b = of_one_term(call, grad), call.scatter_dim, "b" in call.needs
+    if "a" in call.needs:
+        found["a"], grad = shmem.allgather_matmul(
+            grad,
+            call.b.t(),
+            call.group,
+            gather_dim=dim,
+            gather_output=needs_b,
+            comm_turn=call.comm_turn,
+        )
+    elif needs_b:
+        grad = shmem.all_gather(grad, call.group, gather_dim=dim)
+    if needs_b:
+        found["b"] = grad_b(call, call.a, grad)
+    return found
+
+
+autocast("matmul_reduce_scatter")

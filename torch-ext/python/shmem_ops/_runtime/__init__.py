@@ -1,0 +1,1 @@
+"""What the extension calls in Python: process groups, stores, the fall-back and torch_npu."""

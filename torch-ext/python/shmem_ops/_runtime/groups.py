@@ -1,0 +1,213 @@
+"""Process groups, as the extension sees them."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+from shmem_ops import _native
+from shmem_ops._runtime.store import GroupStore
+
+GroupLike: TypeAlias = str | dist.ProcessGroup | DeviceMesh | None
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_HEADER_BYTES = 1024
+
+# The process groups that came with a fork. Holding them also keeps their destructors, which wait
+# for threads that only the parent has, from running.
+_inherited: set[dist.ProcessGroup] = set()
+os.register_at_fork(after_in_child=lambda: _inherited.update(c10d._world.pg_names))
+
+
+class Disagreement(RuntimeError):
+    """An error that every rank raises at the same point, so that the group stays usable."""
+
+
+def name_of(operator: str, group: GroupLike) -> str:
+    """The name that ``torch.ops.shmem`` knows ``group`` by."""
+    if group is None:
+        return ""
+    if isinstance(group, str):
+        return group
+    if isinstance(group, dist.ProcessGroup):
+        return group.group_name
+    if isinstance(group, DeviceMesh):
+        if group.ndim == 1:
+            return group.get_group().group_name
+        given = f"a {group.ndim}-D DeviceMesh (index it by a dimension's name)"
+    elif isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        given = "one that this rank is not a member of"
+    else:
+        given = repr(group)
+    raise RuntimeError(
+        f"shmem.{operator}: group is {given}, but must be one of this rank's process groups, "
+        "its name, a 1-D DeviceMesh or None"
+    )
+
+
+def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Tells the peers of a call that Python or torch's parser rejects, as of one that we refuse.
+
+    Otherwise this rank's next call would pair with the one that its peers are waiting in.
+    """
+    operator, position = (
+        function.__name__,
+        list(inspect.signature(function).parameters).index("group"),
+    )
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return function(*args, **kwargs)
+        except (RuntimeError, TypeError) as error:
+            reason = str(error).partition("\n")[0]
+            if reason.startswith((f"shmem::{operator}() ", f"{operator}() ")):
+                reason = reason.partition(" ")[2]
+            elif reason.startswith(f"Could not run 'shmem::{operator}'"):
+                reason = f"its tensors must be dense ones. {reason.partition('. ')[0]}"
+            else:
+                raise
+            group: Any = args[position] if position < len(args) else kwargs.get("group")
+            message = _native.refuse(operator, name_of(operator, group), reason)
+            raise type(error)(message) from None
+
+    return call
+
+
+def finish(work: Any, x: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Waits for an asynchronous collective on ``x``, unless a peer gives up on the group."""
+    # On a device, waiting only orders the stream.
+    while x.is_cpu and not work.is_completed():
+        try:
+            work.wait(timedelta(milliseconds=50))
+            return
+        except RuntimeError:
+            if _native.peer_gave_up(group.group_name):
+                raise RuntimeError("a peer gave up") from None
+    work.wait()
+
+
+def resolve(name: str) -> "GroupHandle":
+    """The group with this name, where ``""`` is the default group."""
+    if not dist.is_initialized():
+        raise RuntimeError(
+            f"group is {name!r}, but there is no process group: "
+            "call torch.distributed.init_process_group first"
+        )
+    groups: dict[str, dist.ProcessGroup] = {
+        known: group for group, known in list(c10d._world.pg_names.items())
+    }
+    group = groups.get(name) if name else dist.group.WORLD
+    if group is None:
+        raise RuntimeError(
+            f"group is {name!r}, but must be '' for the default group, or the group_name of a "
+            f"live process group that this rank belongs to: one of {sorted(groups)}"
+        )
+    if group in _inherited:
+        raise RuntimeError(
+            "the group belongs to the process that this one was forked from: call operators in "
+            "that process, or make a process group in this one"
+        )
+    return GroupHandle(group)
+
+
+class GroupHandle:
+    """A process group, with what the extension asks of it."""
+
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
+        # Weak, because the extension keeps this object past exit, and the destructor must run.
+        self._process_group = weakref.ref(process_group)
+        self.name = process_group.group_name
+        self.rank = process_group.rank()
+        self.size = process_group.size()
+        # How many groups of this name this rank has had in the store. Counted on first use.
+        self.generation: int | None = None
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        process_group = self._process_group()
+        if process_group is None:
+            raise RuntimeError("the group was destroyed during the call")
+        return process_group
+
+    def timeout(self) -> timedelta:
+        for device in self.process_group._device_types:
+            options = getattr(self.process_group._get_backend(device), "options", None)
+            timeout = getattr(options, "_timeout", None)
+            if isinstance(timeout, timedelta):
+                return timeout
+        return dist.constants.default_pg_timeout
+
+    def store(self) -> GroupStore:
+        return GroupStore(self)
+
+    def exchange(
+        self, valid: bool, text: str
+    ) -> tuple[dist.Work, Callable[[], list[tuple[bool, str]]]] | None:
+        """Starts to gather whether each rank's call is valid, with its fingerprint or its error.
+
+        Returns the work, and a function that reads the answers once it is done.
+        """
+        if torch.device("cpu") not in self.process_group._device_types:
+            # Reading a device's answer would stall its stream on every call.
+            return None
+        header = f"{valid} {text}".encode()
+        if len(header) > _HEADER_BYTES:
+            end = f"... (digest {hashlib.sha256(header).hexdigest()[:16]})".encode()
+            header = header[: _HEADER_BYTES - len(end)] + end
+        mine = torch.frombuffer(bytearray(header.ljust(_HEADER_BYTES)), dtype=torch.uint8)
+        headers = [torch.empty_like(mine) for _ in range(self.size)]
+
+        def read() -> list[tuple[bool, str]]:
+            parts = (bytes(n.tolist()).decode(errors="replace").partition(" ") for n in headers)
+            return [(verdict == "True", text.rstrip()) for verdict, _, text in parts]
+
+        return dist.all_gather(headers, mine, self.process_group, async_op=True), read
+
+
+def _register(process_group: dist.ProcessGroup) -> None:
+    # Making a group must never fail on our account. An operator called on it reports the error.
+    with contextlib.suppress(Exception):
+        if process_group.size() > 1:
+            _native.register_group(GroupHandle(process_group))
+
+
+def _registering(register: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(register)
+    def register_with_both(group_name: str, process_group: dist.ProcessGroup) -> None:
+        register(group_name, process_group)
+        _register(process_group)
+
+    return register_with_both
+
+
+def _releasing(unregister: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(unregister)
+    def release_and_unregister(*name: str) -> Any:
+        _native.release(name[0] if name else None)
+        return unregister(*name)
+
+    return release_and_unregister
+
+
+# torch has no hooks for a group's start and end, but every way to make or destroy one goes through
+# these three.
+vars(c10d)["_register_process_group"] = _registering(vars(c10d)["_register_process_group"])
+for _function in ("_unregister_process_group", "_unregister_all_process_groups"):
+    setattr(c10d, _function, _releasing(getattr(c10d, _function)))
+
+for _existing in list(c10d._world.pg_names):
+    _register(_existing)
+    del _existing

@@ -1,0 +1,121 @@
+"""What the Ascend back end asks of torch and torch_npu."""
+
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shmem_ops._runtime import fallback
+from shmem_ops._runtime.groups import GroupHandle
+
+# NCHW, ND and NCDHW. In torch_npu's other formats, a tensor's strides do not describe its memory.
+_PLAIN_FORMATS = (0, 2, 30)
+# Long enough to reuse each stage of L1.
+_DEPTH = 600
+
+
+def torch_npu() -> ModuleType:
+    return sys.modules.get("torch_npu") or importlib.import_module("torch_npu")
+
+
+def library(is_twin: bool) -> Path:
+    """Where the device library is. Raises if it was never built."""
+    if is_twin:
+        path, remedy = Path(sys.prefix, "lib", "libshmem_ops_twin.so"), "run `make twin`"
+    else:
+        path = Path(__file__).parents[1] / "_device" / "libshmem_ops_ascend.so"
+        remedy = "install with ASCEND_HOME_PATH and SHMEM_HOME_PATH set"
+    if not path.exists():
+        raise RuntimeError(f"the device library {path.name} is missing ({remedy})")
+    return path
+
+
+def stream(index: int) -> int:
+    """The current stream. Reading it empties torch_npu's task queue, so it is never cached."""
+    return int(torch_npu().npu.current_stream(index).npu_stream)
+
+
+def contiguous_copy(
+    tensor: Tensor, shape: list[int], strides: list[int], uses: tuple[bool, bool], is_needed: bool
+) -> tuple[Tensor, Tensor | None] | None:
+    """A contiguous copy of a view of ``tensor``, with the view itself if it is written."""
+    is_read, is_written = uses
+    is_private = (
+        tensor.device.type == "npu" and torch_npu().get_npu_format(tensor) not in _PLAIN_FORMATS
+    )
+    if not (is_needed or is_private):
+        return None
+    view = tensor.detach().as_strided(shape, strides)
+    copy = view.new_empty(shape)
+    return copy.copy_(view) if is_read else copy, view if is_written else None
+
+
+def upload(data: bytes, device: str) -> Tensor:
+    return torch.tensor(list(data), dtype=torch.uint8, device=device)
+
+
+class KnownAnswerRun:
+    """The tensors of a known-answer run, and the answers that the process group gives.
+
+    The calls are ragged, and cover the three types and both layouts of the weight. Their sums are
+    of small integers, and so are exact in any order.
+    """
+
+    def __init__(self, group: GroupHandle, device: str) -> None:
+        self._group, self._device = group, device
+        self._generator = torch.Generator().manual_seed(group.rank)
+        self._calls = {
+            "allgather_matmul": self._arguments(19, torch.bfloat16),
+            "matmul_reduce_scatter": self._arguments(19 * group.size, torch.float16),
+            "matmul_allreduce": self._arguments(19, torch.int8),
+        }
+        self._answers = [
+            (operator, answer.cpu().float())
+            for operator, arguments in self._calls.items()
+            for answer in fallback.answers(group, operator, arguments | _options(arguments))
+        ]
+        self._results: list[Tensor] = []
+
+    def operands(self, operator: str) -> list[tuple[int, str, torch.Size, tuple[int, ...]]]:
+        """``a``, ``b`` and ``bias``, then any scales."""
+        return [
+            (x.data_ptr(), str(x.dtype).removeprefix("torch."), x.shape, x.stride())
+            for x in self._calls[operator].values()
+        ]
+
+    def allocate(self, shape: list[int], dtype: str) -> int:
+        result = torch.full(shape, torch.nan, dtype=getattr(torch, dtype), device=self._device)
+        self._results.append(result)
+        return result.data_ptr()
+
+    def verdict(self, flaw: str | None) -> str | None:
+        """What went wrong, on every rank if it did on any."""
+        for result, (operator, answer) in zip(self._results, self._answers, strict=False):
+            if not torch.equal(result.cpu().float(), answer):
+                flaw = flaw or f"{operator} gave a wrong result"
+        failures = torch.tensor([float(flaw is not None)], device=self._device)
+        dist.all_reduce(failures, group=self._group.process_group)
+        if failures.item() == 0:
+            return None
+        return f"the NPU kernel failed its known-answer run: {flaw or 'another rank says how'}"
+
+    def _arguments(self, rows: int, dtype: torch.dtype) -> dict[str, Tensor]:
+        def integers(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+            values = torch.randint(-1, 2, shape, generator=self._generator, device="cpu")
+            return values.to(dtype).to(self._device)
+
+        b = integers(40, _DEPTH).t() if dtype == torch.bfloat16 else integers(_DEPTH, 40)
+        factors = {"a": integers(rows, _DEPTH), "b": b}
+        if dtype != torch.int8:
+            return factors | {"bias": integers(40)}
+        sides = {"bias": 40, "a_scale": rows, "b_scale": 40}
+        return factors | {name: 2 + integers(n, dtype=torch.float32) for name, n in sides.items()}
+
+
+def _options(arguments: dict[str, Tensor]) -> dict[str, torch.dtype]:
+    """Scaled sums are too large to be exact in 16 bits."""
+    return {"out_dtype": torch.float32} if "a_scale" in arguments else {}

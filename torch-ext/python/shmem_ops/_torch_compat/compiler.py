@@ -1,0 +1,70 @@
+"""What `torch.compile` needs, beyond an ordered effect, to keep the ranks' calls in step.
+
+Imported when an operator is first traced, because Inductor takes seconds to load.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch import partitioners
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
+
+from shmem_ops import _native
+from shmem_ops._runtime import groups
+
+_CACHE_TAG = f"|shmem-ops {_native.__version__} "
+_traced_ranks: dict[str, int] = {}
+
+
+def traced_ranks(group: str) -> int:
+    """The group's size, which thereby becomes part of the key of the compiler's disk cache.
+
+    A graph holds only the group's name, so a job with other ranks would otherwise load its code.
+    """
+    _traced_ranks[group] = groups.resolve(group).size
+    own_tag = torch.compiler.config.cache_key_tag.partition(_CACHE_TAG)[0]
+    torch.compiler.config.cache_key_tag = f"{own_tag}{_CACHE_TAG}{sorted(_traced_ranks.items())}"
+    return _traced_ranks[group]
+
+
+@functools.cache
+def schedule_in_order(name: str) -> None:
+    """Makes each call wait for the one before it: Inductor's scheduler may reorder effects."""
+    operator = getattr(torch.ops.shmem, name).default
+    fallback = lowering.fallback_handler(operator, add_to_fallback_set=False)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        graph, first_new = V.graph, len(V.graph.operations)
+        results = fallback(*args, **kwargs)
+        for kernel in graph.operations[first_new:]:
+            if isinstance(kernel, ir.FallbackKernel) and kernel.op_overload is operator:
+                vars(kernel)["has_side_effects"] = lambda: True
+                if previous := vars(graph).get("last_shmem_call"):
+                    graph.additional_buffer_deps[kernel.get_operation_name()].add(previous)
+                vars(graph)["last_shmem_call"] = kernel.get_name()
+        return results
+
+    lowering.lowerings[operator] = lower
+
+
+def _saving_our_results(clean_up: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
+    @functools.wraps(clean_up)
+    def save_and_clean_up(joint: GraphModule, **options: Any) -> GraphModule:
+        for node in joint.graph.nodes:
+            is_effect = node.target is torch.ops.higher_order.with_effects
+            if is_effect and node.args[1].namespace == "shmem" and "recompute" in node.meta:
+                del node.meta["recompute"]
+                for result in node.users:
+                    result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return clean_up(joint, **options)
+
+    return save_and_clean_up
+
+
+# Before 2.16, torch fails on an effect in a checkpointed region, by trying to recompute it.
+partitioners.cleanup_recompute_tags = _saving_our_results(partitioners.cleanup_recompute_tags)
