@@ -27,7 +27,7 @@ using Catlass::layout::RowMajor;
 // A core's on-chip buffers. Making one also resets the mask and atomic modes.
 using OnChip = Catlass::Arch::Resource<Arch>;
 
-__aicore__ inline uint32_t Least(uint32_t a, uint32_t b) { return a < b ? a : b; }
+__aicore__ inline uint32_t Smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
 
 // A matrix in global memory, with the distance between its rows, or its columns if column-major.
 struct Factor {
@@ -60,20 +60,20 @@ class BlockMatmul {
   // Starts `a @ b`, for a row-major `a` and a depth of at least 1. `Store` must follow.
   template <class T, class LayoutB>
   __aicore__ void Multiply(Factor a, Factor b, uint32_t rows, uint32_t cols, uint32_t depth) {
-    constexpr uint32_t kDeep = kL1DepthBytes / sizeof(T), kShallow = kL0DepthBytes / sizeof(T);
+    constexpr uint32_t kL1Depth = kL1DepthBytes / sizeof(T), kL0Depth = kL0DepthBytes / sizeof(T);
     rows_ = rows;
     cols_ = cols;
     AscendC::WaitFlag<Event::FIX_M>(0);
     // The scalar unit runs ahead of the pipes, so one stage loads while the other is multiplied.
-    for (uint32_t done = 0; done < depth; done += kDeep) {
-      const uint32_t part = Least(depth - done, kDeep);
+    for (uint32_t done = 0; done < depth; done += kL1Depth) {
+      const uint32_t part = Smaller(depth - done, kL1Depth);
       AscendC::WaitFlag<Event::MTE1_MTE2>(l1_stage_);
-      Fetch<T, kRows, kDeep>(L1A<T>(), a, RowMajor(rows, part, a.stride_elems), {0U, done});
-      Fetch<T, kDeep, kCols>(L1B<T>(), b, LayoutB(part, cols, b.stride_elems), {done, 0U});
+      Fetch<T, kRows, kL1Depth>(L1A<T>(), a, RowMajor(rows, part, a.stride_elems), {0U, done});
+      Fetch<T, kL1Depth, kCols>(L1B<T>(), b, LayoutB(part, cols, b.stride_elems), {done, 0U});
       AscendC::SetFlag<Event::MTE2_MTE1>(l1_stage_);
       AscendC::WaitFlag<Event::MTE2_MTE1>(l1_stage_);
-      for (uint32_t at = 0; at < part; at += kShallow) {
-        Accumulate<T, LayoutB>(at, Least(part - at, kShallow), done + at == 0);
+      for (uint32_t at = 0; at < part; at += kL0Depth) {
+        Accumulate<T, LayoutB>(at, Smaller(part - at, kL0Depth), done + at == 0);
       }
       AscendC::SetFlag<Event::MTE1_MTE2>(l1_stage_);
       l1_stage_ ^= 1;

@@ -51,7 +51,7 @@ __aicore__ inline void RunCubeLane(OnChip& chip, Lane& lane) {
     const AscendStep step = lane.Enter(index);
     if (step.kind == ASCEND_STEP_WAIT_PARTNERS) {
       AscendC::CrossCoreWaitFlag(kStartFlag);
-      gave_up = ReadFresh(relay) == lane.Stamp(kGaveUp);
+      gave_up = ReadFresh(relay) == lane.Tagged(kGaveUp);
     } else if (step.kind == ASCEND_STEP_SIGNAL_PARTNERS) {
       AscendC::CrossCoreSetFlag<kWithinBlock, PIPE_FIX>(kDoneFlag);
     } else if (!gave_up) {
@@ -62,7 +62,7 @@ __aicore__ inline void RunCubeLane(OnChip& chip, Lane& lane) {
 
 __aicore__ inline void RunVectorLane(OnChip& chip, Lane& lane) {
   Signals signals(lane);
-  Mover mover(chip, lane);
+  DataMover mover(chip, lane);
   for (uint32_t index = 0; index < lane.steps; ++index) {
     const AscendStep step = lane.Enter(index);
     switch (step.kind) {
@@ -88,7 +88,7 @@ __aicore__ inline void RunVectorLane(OnChip& chip, Lane& lane) {
         break;
       default:
         for (uint32_t region = step.dst; region <= step.dst + step.sources; ++region) {
-          signals.Meet(lane.Locate(region).rank);
+          signals.CheckHeader(lane.Locate(region).rank);
         }
         if (!signals.GaveUp()) mover.Run(step);
     }

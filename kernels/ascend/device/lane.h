@@ -27,7 +27,7 @@ struct Matrix {
 
 class Lane {
  public:
-  // Every lane runs in every call, so each can count the calls for itself.
+  // Every lane runs in every call, so each keeps its own copy of the epoch.
   __aicore__ Lane(const Arguments& arguments, uint32_t lane) : args(arguments), index(lane) {
     const uint64_t calls = args.heap.calls + index * kLineBytes;
     call = ReadConstant<uint32_t>(calls, 0) + 1;
@@ -59,7 +59,7 @@ class Lane {
   }
 
   // A signal's value in this call. The tag wraps around every 256 calls.
-  __aicore__ uint32_t Stamp(uint32_t count) const { return call << ASCEND_COUNT_BITS | count; }
+  __aicore__ uint32_t Tagged(uint32_t count) const { return call << ASCEND_COUNT_BITS | count; }
 
   __aicore__ uint64_t Counter(uint32_t lane) const {
     return args.heap.counters + lane * kLineBytes;

@@ -8,7 +8,7 @@ namespace shmem_ops {
 // Scalar caches are not coherent, so every control word has a line of this size to itself.
 constexpr uint64_t kLineBytes = 64;
 constexpr uint32_t kLanesPerBlock = 3, kBanks = 2;
-// A greeting, then the signals.
+// The call header, then the signals.
 constexpr uint32_t kInboxLines = 1 + ASCEND_SIGNALS_PER_PEER;
 
 // Device addresses within this rank's heap.
@@ -16,18 +16,18 @@ struct HeapMap {
   // A line for each lane: how many calls it has run, its progress, and why it last gave up.
   uint64_t calls, counters, reports;
   // A line for each peer: whether it has missed a call.
-  uint64_t absences;
+  uint64_t absent_flags;
   // An inbox for each bank and peer.
   uint64_t inboxes;
   // RoCE moves only what is in the heap. So there is an outbox like each inbox, and a line for each
-  // peer, in which a fetched signal lands.
-  uint64_t outboxes, landings;
+  // peer, that receives a fetched signal.
+  uint64_t outboxes, fetch_buffers;
   uint64_t banks, bank_bytes;
 };
 
 // Device addresses of the arrays of an AscendPlan.
 struct ProgramMap {
-  uint64_t lane_starts, couriers, steps, regions;
+  uint64_t lane_starts, owner_lanes, steps, regions;
 };
 
 // Nothing here counts calls, so that a graph can replay a launch.

@@ -1,9 +1,9 @@
 // An AIV's copies and scaled sums, which pass through its unified buffer (UB) a piece at a time.
 //
-//   copy:    GM --MTE2--> transit --MTE3--> GM
-//   reduce:  GM --MTE2--> arrival --V--> sum --V--> result --MTE3--> GM
+//   copy:    GM --MTE2--> copy buffer --MTE3--> GM
+//   reduce:  GM --MTE2--> input --V--> sum --V--> result --MTE3--> GM
 //
-// The transit, arrival and result buffers each have two stages, so that the pipes overlap. An event
+// The copy, input and result buffers each have two stages, so that the pipes overlap. An event
 // whose id is the stage's number hands it forward when it is full, and back when it is free.
 #pragma once
 
@@ -14,9 +14,9 @@
 
 namespace shmem_ops {
 
-class Mover {
+class DataMover {
  public:
-  __aicore__ Mover(OnChip& chip, const Lane& lane)
+  __aicore__ DataMover(OnChip& chip, const Lane& lane)
       : ub_(chip.ubBuf.GetBufferByByte<uint8_t>(0)), lane_(lane) {
     for (int32_t stage = 0; stage < kStages; ++stage) {
       AscendC::SetFlag<Event::MTE3_MTE2>(stage);
@@ -26,7 +26,7 @@ class Mover {
   }
 
   // Events outlive a kernel, so none may be left set.
-  __aicore__ ~Mover() {
+  __aicore__ ~DataMover() {
     for (int32_t stage = 0; stage < kStages; ++stage) {
       AscendC::WaitFlag<Event::MTE3_MTE2>(stage);
       AscendC::WaitFlag<Event::V_MTE2>(stage);
@@ -38,21 +38,21 @@ class Mover {
   __aicore__ void Run(const AscendStep& step) {
     const Matrix dst = lane_.Locate(step.dst);
     if (step.kind == ASCEND_STEP_ROCE_PUT) {
-      // The two stages are alike, so the gaps between rows go along.
+      // Both stages have the same stride, so one transfer takes the rows and their padding.
       const uint32_t elems = (step.rows - 1) * dst.stride_elems + step.cols;
       const uint64_t src = lane_.Locate(step.dst + 1).address;
       return Transfer(Roce::kPut, dst.address, src, elems * dst.elem_bytes, dst.rank);
     }
     const bool copies = step.kind == ASCEND_STEP_COPY;
-    const uint32_t room_elems = copies ? kTransitBytes / dst.elem_bytes : kSumElems;
+    const uint32_t room_elems = copies ? kCopyBytes / dst.elem_bytes : kSumElems;
     // Rows start at whole UB blocks, in every type that the piece takes.
     const uint32_t granule_elems = kBlockBytes / (copies ? dst.elem_bytes : sizeof(half));
     Piece piece;
     for (piece.col = 0; piece.col < step.cols; piece.col += piece.cols) {
-      piece.cols = Least(step.cols - piece.col, room_elems);
+      piece.cols = Smaller(step.cols - piece.col, room_elems);
       piece.pitch_elems = RoundUp(piece.cols, granule_elems);
       for (piece.row = 0; piece.row < step.rows; piece.row += piece.rows) {
-        piece.rows = Least(step.rows - piece.row, room_elems / piece.pitch_elems);
+        piece.rows = Smaller(step.rows - piece.row, room_elems / piece.pitch_elems);
         copies ? Copy(step, dst, piece) : Reduce(step, dst, piece);
       }
     }
@@ -70,33 +70,33 @@ class Mover {
     uint32_t row, col, rows, cols, pitch_elems;
   };
 
-  enum class Way { kIn, kOut };
+  enum class Direction { kIn, kOut };
 
   static constexpr auto kNearestEven = AscendC::RoundMode::CAST_RINT;
   static constexpr int32_t kStages = 2;
-  static constexpr uint32_t kBlockBytes = 32, kTransitBytes = 32 << 10;
+  static constexpr uint32_t kBlockBytes = 32, kCopyBytes = 32 << 10;
   static constexpr uint32_t kBlockFloats = kBlockBytes / sizeof(float), kRepeatBlocks = 8;
   static constexpr uint32_t kSumElems = 5 << 10, kSumBytes = kSumElems * sizeof(float);
   // Where the buffers start.
-  static constexpr uint32_t kTransit = 0;
-  static constexpr uint32_t kArrival = kTransit + kStages * kTransitBytes;
-  static constexpr uint32_t kResult = kArrival + kStages * kSumBytes;
+  static constexpr uint32_t kCopy = 0;
+  static constexpr uint32_t kInput = kCopy + kStages * kCopyBytes;
+  static constexpr uint32_t kResult = kInput + kStages * kSumBytes;
   static constexpr uint32_t kSum = kResult + kStages * kSumBytes;
   static constexpr uint32_t kTerm = kSum + kSumBytes;
-  static constexpr uint32_t kSpread = kTerm + kSumBytes;
-  static_assert(kSpread + ASCEND_TILE_ROWS * kBlockBytes <= kRoceScratch);
+  static constexpr uint32_t kRowScales = kTerm + kSumBytes;
+  static_assert(kRowScales + ASCEND_TILE_ROWS * kBlockBytes <= kRoceScratch);
   static_assert(ASCEND_TILE_ROWS <= 255 && ASCEND_TILE_COLS / kBlockFloats <= 255,
                 "repeats and their strides have 8 bits");
-  static_assert(kTransitBytes / kBlockBytes <= 4095, "a copy has at most 4095 rows");
+  static_assert(kCopyBytes / kBlockBytes <= 4095, "a copy has at most 4095 rows");
 
   __aicore__ void Copy(const AscendStep& step, const Matrix& dst, const Piece& piece) {
-    const int32_t stage = transit_stage_ ^= 1;
-    const Bytes transit = ub_[kTransit + stage * kTransitBytes];
+    const int32_t stage = copy_stage_ ^= 1;
+    const Bytes buffer = ub_[kCopy + stage * kCopyBytes];
     AscendC::WaitFlag<Event::MTE3_MTE2>(stage);
-    Move<Way::kIn>(transit, lane_.Locate(step.dst + 1), piece);
+    Move<Direction::kIn>(buffer, lane_.Locate(step.dst + 1), piece);
     AscendC::SetFlag<Event::MTE2_MTE3>(stage);
     AscendC::WaitFlag<Event::MTE2_MTE3>(stage);
-    Move<Way::kOut>(transit, dst, piece);
+    Move<Direction::kOut>(buffer, dst, piece);
     AscendC::SetFlag<Event::MTE3_MTE2>(stage);
   }
 
@@ -131,13 +131,13 @@ class Mover {
     AscendC::Add(sum, sum, term, int32_t(piece.rows * piece.pitch_elems));
   }
 
-  // Fills a block with each row's scale, for all the blocks of that row to share.
+  // Mul broadcasts only whole 32-byte blocks, so each row's scale first fills one.
   __aicore__ void ScaleRows(const Matrix& scales, const Piece& piece) {
     LoadScales(scales, piece.row, piece.rows);
     AscendC::PipeBarrier<PIPE_V>();
     const uint8_t repeats = CeilDiv(piece.rows, kRepeatBlocks);
-    AscendC::Brcb(FloatsAt(kSpread), FloatsAt(kTerm), repeats, {1, kRepeatBlocks});
-    Scale(piece, FloatsAt(kSpread), 0, 1);
+    AscendC::Brcb(FloatsAt(kRowScales), FloatsAt(kTerm), repeats, {1, kRepeatBlocks});
+    Scale(piece, FloatsAt(kRowScales), 0, 1);
   }
 
   __aicore__ void ScaleCols(const Matrix& scales, const Piece& piece) {
@@ -150,7 +150,8 @@ class Mover {
     Widen(FloatsAt(kTerm), scales, {0, first, 1, count, RoundUp(count, kBlockFloats)});
   }
 
-  // Multiplies the sum by factors that move on by so many blocks with each of its blocks and rows.
+  // Multiplies the sum by `factors`, whose address advances by `across` 32-byte blocks for each
+  // block of a row, and by `down` for each row.
   __aicore__ void Scale(const Piece& piece, const Floats& factors, uint8_t across, uint8_t down) {
     constexpr uint32_t kRepeatElems = kRepeatBlocks * kBlockFloats;
     const uint8_t pitch_blocks = piece.pitch_elems / kBlockFloats;
@@ -159,7 +160,7 @@ class Mover {
     // Each instruction takes a strip of columns, with a repeat for each row.
     for (uint32_t col = 0; col < piece.cols; col += kRepeatElems) {
       const Floats strip = FloatsAt(kSum)[col];
-      const uint64_t cols = Least(piece.cols - col, kRepeatElems);
+      const uint64_t cols = Smaller(piece.cols - col, kRepeatElems);
       AscendC::Mul(strip, strip, factors[col * across], cols, piece.rows, strides);
     }
   }
@@ -170,22 +171,22 @@ class Mover {
 
   // Loads a piece of `src` as fp32.
   __aicore__ void Widen(const Floats& wide, const Matrix& src, const Piece& piece) {
-    const int32_t stage = arrival_stage_ ^= 1, elems = piece.rows * piece.pitch_elems;
-    const Bytes arrival = ub_[kArrival + stage * kSumBytes];
+    const int32_t stage = input_stage_ ^= 1, elems = piece.rows * piece.pitch_elems;
+    const Bytes input = ub_[kInput + stage * kSumBytes];
     AscendC::WaitFlag<Event::V_MTE2>(stage);
-    Move<Way::kIn>(arrival, src, piece);
+    Move<Direction::kIn>(input, src, piece);
     AscendC::SetFlag<Event::MTE2_V>(stage);
     AscendC::WaitFlag<Event::MTE2_V>(stage);
     AscendC::PipeBarrier<PIPE_V>();
     constexpr auto kExact = AscendC::RoundMode::CAST_NONE;
     if (src.elem == ASCEND_ELEM_F16) {
-      AscendC::Cast(wide, arrival.ReinterpretCast<half>(), kExact, elems);
+      AscendC::Cast(wide, input.ReinterpretCast<half>(), kExact, elems);
     } else if (src.elem == ASCEND_ELEM_BF16) {
-      AscendC::Cast(wide, arrival.ReinterpretCast<bfloat16_t>(), kExact, elems);
+      AscendC::Cast(wide, input.ReinterpretCast<bfloat16_t>(), kExact, elems);
     } else if (src.elem == ASCEND_ELEM_I32) {
-      AscendC::Cast(wide, arrival.ReinterpretCast<int32_t>(), kNearestEven, elems);
+      AscendC::Cast(wide, input.ReinterpretCast<int32_t>(), kNearestEven, elems);
     } else {
-      AscendC::Muls(wide, arrival.ReinterpretCast<float>(), 1.0F, elems);
+      AscendC::Muls(wide, input.ReinterpretCast<float>(), 1.0F, elems);
     }
     AscendC::SetFlag<Event::V_MTE2>(stage);
   }
@@ -205,12 +206,12 @@ class Mover {
     }
     AscendC::SetFlag<Event::V_MTE3>(stage);
     AscendC::WaitFlag<Event::V_MTE3>(stage);
-    Move<Way::kOut>(result, dst, piece);
+    Move<Direction::kOut>(result, dst, piece);
     AscendC::SetFlag<Event::MTE3_V>(stage);
   }
 
   // Moves a piece between UB and the memory of any rank on this server.
-  template <Way kWay>
+  template <Direction kDirection>
   __aicore__ void Move(const Bytes& ub, const Matrix& matrix, const Piece& piece) const {
     const uint32_t row_bytes = piece.cols * matrix.elem_bytes;
     const uint32_t pitch_bytes = piece.pitch_elems * matrix.elem_bytes;
@@ -224,26 +225,26 @@ class Mover {
     for (uint32_t row = 0; row < piece.rows; row += rows) {
       AscendC::GlobalTensor<uint8_t> gm;
       gm.SetGlobalBuffer(matrix.At(piece.row + row, piece.col));
-      const Bytes near = ub[row * pitch_bytes];
-      if (kWay == Way::kIn && remote) {
+      const Bytes rows_in_ub = ub[row * pitch_bytes];
+      if (kDirection == Direction::kIn && remote) {
         const non_contiguous_copy_param shape{rows, row_bytes, gm_bytes, pitch_bytes};
-        aclshmemx_mte_get_nbi(near, gm, shape, matrix.rank, 0);
-      } else if (kWay == Way::kIn) {
+        aclshmemx_mte_get_nbi(rows_in_ub, gm, shape, matrix.rank, 0);
+      } else if (kDirection == Direction::kIn) {
         const AscendC::DataCopyExtParams shape(rows, row_bytes, gap_bytes, gap_blocks, 0);
-        AscendC::DataCopyPad(near, gm, shape, AscendC::DataCopyPadExtParams<uint8_t>());
+        AscendC::DataCopyPad(rows_in_ub, gm, shape, AscendC::DataCopyPadExtParams<uint8_t>());
       } else if (remote) {
         const non_contiguous_copy_param shape{rows, row_bytes, pitch_bytes, gm_bytes};
-        aclshmemx_mte_put_nbi(gm, near, shape, matrix.rank, 0);
+        aclshmemx_mte_put_nbi(gm, rows_in_ub, shape, matrix.rank, 0);
       } else {
         const AscendC::DataCopyExtParams shape(rows, row_bytes, gap_blocks, gap_bytes, 0);
-        AscendC::DataCopyPad(gm, near, shape);
+        AscendC::DataCopyPad(gm, rows_in_ub, shape);
       }
     }
   }
 
   const Bytes ub_;
   const Lane& lane_;
-  int32_t transit_stage_ = 0, arrival_stage_ = 0, result_stage_ = 0;
+  int32_t copy_stage_ = 0, input_stage_ = 0, result_stage_ = 0;
 };
 
 }  // namespace shmem_ops

@@ -1,7 +1,7 @@
 // An AIV's transfers to and from another server, through SHMEM's RoCE engine.
 //
 // Both ends must be in the symmetric heap. A pair of ranks has one queue pair, which two cores must
-// never use at once. So in each call one lane, that peer's courier, makes all such transfers.
+// never use at once. So in each call one lane, the queue pair's owner, makes all such transfers.
 #pragma once
 
 #include "block_matmul.h"
@@ -16,7 +16,7 @@ static_assert(kRoceScratch + kRoceScratchBytes <= Arch::UB_SIZE);
 enum class Roce { kPut, kGet };
 
 // The peer's end is named by the same place in our heap. Returns once the bytes have arrived, or
-// the link has failed, after which nothing more arrives, so that no signal vouches for them.
+// the link has failed, after which nothing more arrives, so that no signal announces lost data.
 __aicore__ inline void Transfer(Roce way, uint64_t dst, uint64_t src, uint32_t size_bytes,
                                 uint32_t peer) {
   // It is MTE3_S, which nobody leaves set.

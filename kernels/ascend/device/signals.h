@@ -1,15 +1,15 @@
-// An AIV's greetings, signals and bounded waits.
+// An AIV's call headers, signals and bounded waits.
 //
-// 1. A signal holds a tag and a count, and only this call's tag satisfies a wait. Every signal is
-//    rewritten long before its tag comes round again.
-// 2. Each rank greets each peer with the call's fingerprint. No lane touches a peer's stages, or
-//    believes its signals, before it has met that peer: seen its greeting, and found it the same.
-// 3. A call ends only when every peer has greeted it, and so has left the call before. Calls
-//    alternate between two banks of stages and of inboxes, so they need no barrier.
+// 1. A signal holds an epoch tag and a count, and only this call's tag satisfies a wait. Every
+//    signal is rewritten long before its tag wraps around.
+// 2. Each rank sends each peer a call header, which holds the call's fingerprint. No lane touches a
+//    peer's stages, or trusts its signals, before it has seen that the peer's header matches.
+// 3. A call ends only when every peer's header has arrived, which shows that the peer has left the
+//    call before. Calls alternate between two banks of stages and inboxes, so they need no barrier.
 // 4. A lane that gives up does no more work, and sends kGaveUp in place of its counts, so that
 //    all who depend on it give up too.
-// 5. Only a peer's courier can reach it on another server. Any other lane leaves its signal in the
-//    outbox, and the peer's own courier fetches it from there.
+// 5. Each peer has an owner lane, which sends it the header. On another server, only that lane
+//    can reach it. Any other lane leaves its signal in the outbox, from which the peer fetches it.
 #pragma once
 
 #include "lane.h"
@@ -22,22 +22,23 @@ class Signals {
  public:
   __aicore__ explicit Signals(Lane& lane)
       : lane_(lane), args_(lane.args), start_cycles_(AscendC::GetSystemCycle()) {
-    met_ = uint64_t{1} << args_.rank;
+    matched_ = uint64_t{1} << args_.rank;
     SignalLane(0);
     for (uint32_t peer = 0; peer < args_.ranks; ++peer) {
-      if (IsCourier(peer)) Send(peer, lane_.call, kGreeting, args_.call.fingerprint);
+      if (Owns(peer)) Send(peer, lane_.call, kHeader, args_.call.fingerprint);
     }
   }
 
   __aicore__ ~Signals() {
     for (uint32_t peer = 0; peer < args_.ranks; ++peer) {
-      if (!IsCourier(peer)) continue;
-      const uint32_t cause = Greeted(peer);
+      if (!Owns(peer)) continue;
+      const uint32_t cause = AwaitHeader(peer);
       if (cause == ASCEND_CAUSE_PEER_ABSENT) {
         // The calls queued behind this one need not wait for it again.
-        Publish(Absence(peer), uint32_t{1});
+        Publish(AbsentFlag(peer), uint32_t{1});
       } else {
-        // The peer has left the last call, so nobody reads the other inbox or outbox (rule 1).
+        // Rewrites one signal of the other bank, so that none keeps an old tag (rule 1). The peer
+        // has left the last call, so nobody is reading it.
         const uint32_t turn = lane_.call / kBanks % ASCEND_SIGNALS_PER_PEER;
         Send(peer, lane_.call + 1, kFirstSignal + turn, 0);
       }
@@ -47,14 +48,14 @@ class Signals {
 
   __aicore__ bool GaveUp() const { return gave_up_; }
 
-  // Says whether the lane may go on with `peer`.
-  __aicore__ bool Meet(uint32_t peer) {
-    if (!gave_up_) GiveUpIf(Greeted(peer), peer);
+  // Gives up unless the call header of `peer` matches. Returns whether the lane may go on.
+  __aicore__ bool CheckHeader(uint32_t peer) {
+    if (!gave_up_) GiveUpIf(AwaitHeader(peer), peer);
     return !gave_up_;
   }
 
   __aicore__ void WaitPeer(const AscendStep& step) {
-    if (!Meet(step.rank)) return;
+    if (!CheckHeader(step.rank)) return;
     const uint32_t line = kFirstSignal + step.index;
     const Source source = step.kind == ASCEND_STEP_FETCH_SIGNAL
                               ? Source{Outbox(args_.rank, lane_.call, line), step.rank}
@@ -68,7 +69,7 @@ class Signals {
     if (gave_up_) return;
     const uint32_t seen =
         Await(Here(lane_.Counter(step.index)), step.count, AscendC::GetSystemCycle());
-    // That lane has said why.
+    // That lane has reported the cause.
     if (seen == kGaveUp) Stop();
     if (seen == kLate) GiveUpIf(ASCEND_CAUSE_LANE_LATE, args_.rank, step.index, step.count);
   }
@@ -76,18 +77,18 @@ class Signals {
   __aicore__ void SignalPeer(const AscendStep& step) {
     const uint32_t line = kFirstSignal + step.index, count = gave_up_ ? kGaveUp : step.count;
     if (step.kind == ASCEND_STEP_LEAVE_SIGNAL) {
-      Publish(Outbox(step.rank, lane_.call, line), lane_.Stamp(count));
+      Publish(Outbox(step.rank, lane_.call, line), lane_.Tagged(count));
     } else {
       Send(step.rank, lane_.call, line, count);
     }
   }
 
   __aicore__ void SignalLane(uint32_t count) {
-    if (!gave_up_) Publish(lane_.Counter(lane_.index), lane_.Stamp(count));
+    if (!gave_up_) Publish(lane_.Counter(lane_.index), lane_.Tagged(count));
   }
 
  private:
-  static constexpr uint32_t kGreeting = 0, kFirstSignal = 1, kLate = ~0U;
+  static constexpr uint32_t kHeader = 0, kFirstSignal = 1, kLate = ~0U;
 
   // A word in some rank's heap.
   struct Source {
@@ -99,34 +100,34 @@ class Signals {
 
   __aicore__ uint32_t Read(Source source) const {
     if (source.rank == args_.rank) return ReadFresh(source.word);
-    const uint64_t landing = args_.heap.landings + source.rank * kLineBytes;
-    Transfer(Roce::kGet, landing, source.word, sizeof(uint32_t), source.rank);
-    return ReadFresh(landing);
+    const uint64_t buffer = args_.heap.fetch_buffers + source.rank * kLineBytes;
+    Transfer(Roce::kGet, buffer, source.word, sizeof(uint32_t), source.rank);
+    return ReadFresh(buffer);
   }
 
-  __aicore__ bool IsCourier(uint32_t peer) const {
+  __aicore__ bool Owns(uint32_t peer) const {
     return peer != args_.rank &&
-           ReadConstant<uint32_t>(args_.program.couriers, peer) == lane_.index;
+           ReadConstant<uint32_t>(args_.program.owner_lanes, peer) == lane_.index;
   }
 
-  // Waits for the greeting of `peer`, and says what is wrong with it.
-  __aicore__ uint32_t Greeted(uint32_t peer) {
-    if (met_ >> peer & 1) return ASCEND_CAUSE_NONE;
-    if (ReadFresh(Absence(peer)) != 0) return ASCEND_CAUSE_PEER_ABSENT;
-    const uint32_t theirs = Await(Here(Inbox(peer, lane_.call, kGreeting)), 0, start_cycles_);
+  // Waits for the call header of `peer`. Returns the ASCEND_CAUSE of any mismatch.
+  __aicore__ uint32_t AwaitHeader(uint32_t peer) {
+    if (matched_ >> peer & 1) return ASCEND_CAUSE_NONE;
+    if (ReadFresh(AbsentFlag(peer)) != 0) return ASCEND_CAUSE_PEER_ABSENT;
+    const uint32_t theirs = Await(Here(Inbox(peer, lane_.call, kHeader)), 0, start_cycles_);
     const uint32_t ours = args_.call.fingerprint;
     if (theirs == kLate) return ASCEND_CAUSE_PEER_ABSENT;
     if (theirs != ours && ours != ASCEND_REFUSAL) {
       return theirs == ASCEND_REFUSAL ? ASCEND_CAUSE_PEER_REFUSED : ASCEND_CAUSE_PEER_DISAGREES;
     }
-    met_ |= uint64_t{1} << peer;
+    matched_ |= uint64_t{1} << peer;
     return ASCEND_CAUSE_NONE;
   }
 
   // The only wait: the word's count once it has reached `count` in this call, or else kLate.
   __aicore__ uint32_t Await(Source source, uint32_t count, int64_t since_cycles) const {
     do {
-      const uint32_t seen = Read(source) ^ lane_.Stamp(0);
+      const uint32_t seen = Read(source) ^ lane_.Tagged(0);
       if (seen >= count && seen <= kGaveUp) return seen;
     } while (uint64_t(AscendC::GetSystemCycle() - since_cycles) < args_.timeout_cycles);
     return kLate;
@@ -136,11 +137,11 @@ class Signals {
   __aicore__ void Send(uint32_t peer, uint32_t call, uint32_t line, uint32_t count) const {
     const uint64_t inbox = Inbox(args_.rank, call, line), outbox = Outbox(peer, call, line);
     if (args_.distant_ranks >> peer & 1) {
-      Publish(outbox, lane_.Stamp(count));
+      Publish(outbox, lane_.Tagged(count));
       return Transfer(Roce::kPut, inbox, outbox, sizeof(uint32_t), peer);
     }
     auto* signal = reinterpret_cast<__gm__ int32_t*>(inbox);
-    aclshmemx_signal_op(signal, int32_t(lane_.Stamp(count)), ACLSHMEM_SIGNAL_SET, peer);
+    aclshmemx_signal_op(signal, int32_t(lane_.Tagged(count)), ACLSHMEM_SIGNAL_SET, peer);
   }
 
   __aicore__ void GiveUpIf(uint32_t cause, uint32_t rank, uint32_t index = 0, uint32_t count = 0) {
@@ -167,15 +168,15 @@ class Signals {
     return Inbox(reader, call, line) - args_.heap.inboxes + args_.heap.outboxes;
   }
 
-  __aicore__ uint64_t Absence(uint32_t peer) const {
-    return args_.heap.absences + peer * kLineBytes;
+  __aicore__ uint64_t AbsentFlag(uint32_t peer) const {
+    return args_.heap.absent_flags + peer * kLineBytes;
   }
 
   Lane& lane_;
   const Arguments& args_;
   const int64_t start_cycles_;
-  // A bit for each rank.
-  uint64_t met_;
+  // A bit for each rank whose header matches.
+  uint64_t matched_;
   uint32_t cause_ = ASCEND_CAUSE_NONE;
   bool gave_up_ = false;
 };

@@ -26,19 +26,19 @@ HeapMap MapHeap(uint64_t base, const AscendConfig& config) {
   map.calls = base;
   map.counters = map.calls + lanes_bytes;
   map.reports = map.counters + lanes_bytes;
-  map.absences = map.reports + lanes_bytes;
-  map.inboxes = map.absences + config.ranks * kLineBytes;
+  map.absent_flags = map.reports + lanes_bytes;
+  map.inboxes = map.absent_flags + config.ranks * kLineBytes;
   const uint64_t boxes_bytes = config.ranks * kBanks * kInboxLines * kLineBytes;
   map.outboxes = map.inboxes + boxes_bytes;
-  map.landings = map.outboxes + boxes_bytes;
-  const uint64_t end = map.landings + config.ranks * kLineBytes;
+  map.fetch_buffers = map.outboxes + boxes_bytes;
+  const uint64_t end = map.fetch_buffers + config.ranks * kLineBytes;
   map.banks = base + AlignUp(end - base, kBankAlignBytes);
   map.bank_bytes = AlignUp(config.bank_bytes, kBankAlignBytes);
   return map;
 }
 
 template <class Body>
-const char* Catching(Body body) {
+const char* CatchErrors(Body body) {
   thread_local std::string message;
   try {
     body();
@@ -57,14 +57,14 @@ struct AscendProgram {
   bool in_graph = false;
 };
 
-struct AscendGroup {
-  explicit AscendGroup(const AscendConfig& given) : config(given) {
+struct AscendContext {
+  explicit AscendContext(const AscendConfig& given) : config(given) {
     void *memory = nullptr, *event = nullptr;
     CHECK_ACL(aclrtMallocHost(&memory, ReportsBytes()));
     reports.reset(memory);
     memset(memory, 0, ReportsBytes());
     CHECK_ACL(aclrtCreateEventExWithFlag(&event, ACL_EVENT_SYNC));
-    handover.reset(event);
+    stream_switch.reset(event);
     void* flag_base = nullptr;
     CHECK_ACL(aclrtGetHardwareSyncAddr(&flag_base));
     arguments.flag_base = reinterpret_cast<uint64_t>(flag_base);
@@ -91,7 +91,7 @@ struct AscendGroup {
     const InstanceScope scope;
     CHECK_SHMEM(aclshmemx_init_attr(ACLSHMEMX_INIT_WITH_UNIQUEID, &attributes));
 
-    // It returns once every rank has zeroed its heap, so no greeting can be wiped out.
+    // It returns once every rank has zeroed its heap, so no call header can be wiped out.
     void* heap = aclshmem_calloc(1, heap_bytes);
     if (!heap) throw std::runtime_error("aclshmem_calloc found no room for the workspace");
     arguments.heap = MapHeap(reinterpret_cast<uint64_t>(heap), config);
@@ -101,8 +101,8 @@ struct AscendGroup {
     const bool capturing = IsCapturing(stream);
     // Calls share the heap, so they must run in order even across streams.
     if (last_stream && *last_stream != stream && !capturing) {
-      CHECK_ACL(aclrtRecordEvent(handover.get(), *last_stream));
-      CHECK_ACL(aclrtStreamWaitEvent(stream, handover.get()));
+      CHECK_ACL(aclrtRecordEvent(stream_switch.get(), *last_stream));
+      CHECK_ACL(aclrtStreamWaitEvent(stream, stream_switch.get()));
     }
     last_stream = stream;
     program.in_graph |= capturing;
@@ -126,16 +126,16 @@ struct AscendGroup {
     return true;
   }
 
-  // The best explanation of the latest failure that has not been told yet.
-  AscendReport News() const {
+  // The most informative report of the latest failure that has not been returned yet.
+  AscendReport LatestReport() const {
     const auto weight = [&](const AscendReport& report) {
-      return std::pair(int32_t(report.call - told_call), report.cause);
+      return std::pair(int32_t(report.call - reported_call), report.cause);
     };
     AscendReport best{}, report{};
-    best.call = told_call;
+    best.call = reported_call;
     for (uint64_t offset = 0; offset < ReportsBytes(); offset += kLineBytes) {
       memcpy(&report, static_cast<const char*>(reports.get()) + offset, sizeof(report));
-      const bool is_new = report.cause != ASCEND_CAUSE_NONE && report.call != told_call;
+      const bool is_new = report.cause != ASCEND_CAUSE_NONE && report.call != reported_call;
       if (is_new && weight(report) > weight(best)) best = report;
     }
     return best;
@@ -150,13 +150,13 @@ struct AscendGroup {
   std::list<AscendProgram> programs;
   // A copy of the lanes' reports, which the stream refreshes after each call.
   PinnedMemory reports;
-  uint32_t told_call = 0;
-  StreamEvent handover;
+  uint32_t reported_call = 0;
+  StreamEvent stream_switch;
   std::optional<aclrtStream> last_stream;
 };
 
 const char* shmem_ops_describe(int32_t device, AscendDevice* description) {
-  return Catching([&] {
+  return CatchErrors([&] {
     const DeviceScope scope(device);
     int64_t cubes = 0;
     CHECK_ACL(aclrtGetDeviceInfo(device, ACL_DEV_ATTR_CUBE_CORE_NUM, &cubes));
@@ -171,7 +171,7 @@ const char* shmem_ops_describe(int32_t device, AscendDevice* description) {
 }
 
 const char* shmem_ops_unique_id(AscendUniqueId* id) {
-  return Catching([&] {
+  return CatchErrors([&] {
     aclshmemx_uniqueid_t made{};
     static_assert(sizeof(made) <= sizeof(*id));
     CHECK_SHMEM(aclshmemx_get_uniqueid(&made));
@@ -179,17 +179,18 @@ const char* shmem_ops_unique_id(AscendUniqueId* id) {
   });
 }
 
-const char* shmem_ops_connect(const AscendConfig* config, AscendGroup** group) {
-  return Catching([&] {
+const char* shmem_ops_connect(const AscendConfig* config, AscendContext** context) {
+  return CatchErrors([&] {
     const DeviceScope scope(config->device);
-    auto made = std::make_unique<AscendGroup>(*config);
+    auto made = std::make_unique<AscendContext>(*config);
     made->Connect();
-    *group = made.release();
+    *context = made.release();
   });
 }
 
-const char* shmem_ops_upload(AscendGroup* group, const AscendPlan* plan, AscendProgram** program) {
-  return Catching([&] {
+const char* shmem_ops_upload(AscendContext* context, const AscendPlan* plan,
+                             AscendProgram** program) {
+  return CatchErrors([&] {
     std::vector<char> image;
     const auto append = [&](const auto* array, uint64_t count) {
       const uint64_t offset = image.size(), size_bytes = count * sizeof(*array);
@@ -197,12 +198,12 @@ const char* shmem_ops_upload(AscendGroup* group, const AscendPlan* plan, AscendP
       std::copy_n(reinterpret_cast<const char*>(array), size_bytes, image.data() + offset);
       return offset;
     };
-    const uint32_t lanes = group->config.blocks * kLanesPerBlock;
+    const uint32_t lanes = context->config.blocks * kLanesPerBlock;
     const ProgramMap offsets{
-        append(plan->lane_starts, lanes + 1), append(plan->couriers, group->config.ranks),
+        append(plan->lane_starts, lanes + 1), append(plan->owner_lanes, context->config.ranks),
         append(plan->steps, plan->lane_starts[lanes]), append(plan->regions, plan->region_count)};
 
-    const DeviceScope scope(group->config.device);
+    const DeviceScope scope(context->config.device);
     const RelaxedCapture relaxed;
     void* data = nullptr;
     CHECK_ACL(aclrtMalloc(&data, image.size(), ACL_MEM_MALLOC_HUGE_FIRST));
@@ -210,48 +211,48 @@ const char* shmem_ops_upload(AscendGroup* group, const AscendPlan* plan, AscendP
     CHECK_ACL(
         aclrtMemcpy(data, image.size(), image.data(), image.size(), ACL_MEMCPY_HOST_TO_DEVICE));
     const auto base = reinterpret_cast<uint64_t>(data);
-    const ProgramMap map{base + offsets.lane_starts, base + offsets.couriers, base + offsets.steps,
-                         base + offsets.regions};
-    *program = &group->programs.emplace_back(AscendProgram{std::move(memory), map});
+    const ProgramMap map{base + offsets.lane_starts, base + offsets.owner_lanes,
+                         base + offsets.steps, base + offsets.regions};
+    *program = &context->programs.emplace_back(AscendProgram{std::move(memory), map});
   });
 }
 
-const char* shmem_ops_discard(AscendGroup* group, AscendProgram* program) {
-  return Catching([&] {
-    const DeviceScope scope(group->config.device);
-    if (program->in_graph || !group->Drain()) return;
-    group->programs.remove_if([&](const AscendProgram& other) { return &other == program; });
+const char* shmem_ops_discard(AscendContext* context, AscendProgram* program) {
+  return CatchErrors([&] {
+    const DeviceScope scope(context->config.device);
+    if (program->in_graph || !context->Drain()) return;
+    context->programs.remove_if([&](const AscendProgram& other) { return &other == program; });
   });
 }
 
-const char* shmem_ops_launch(AscendGroup* group, AscendProgram* program, const AscendCall* call,
+const char* shmem_ops_launch(AscendContext* context, AscendProgram* program, const AscendCall* call,
                              void* stream) {
-  return Catching([&] {
-    const DeviceScope scope(group->config.device);
-    group->Run(*program, *call, stream);
+  return CatchErrors([&] {
+    const DeviceScope scope(context->config.device);
+    context->Run(*program, *call, stream);
   });
 }
 
-const char* shmem_ops_status(AscendGroup* group, int32_t wait, AscendReport* report) {
-  return Catching([&] {
+const char* shmem_ops_status(AscendContext* context, int32_t wait, AscendReport* report) {
+  return CatchErrors([&] {
     *report = {};
     // The stream may be halfway through its copy, so a first look is only a hint.
-    if (!wait && group->News().cause == ASCEND_CAUSE_NONE) return;
-    const DeviceScope scope(group->config.device);
-    if (!group->Drain()) return;
-    *report = group->News();
-    group->told_call = report->call;
+    if (!wait && context->LatestReport().cause == ASCEND_CAUSE_NONE) return;
+    const DeviceScope scope(context->config.device);
+    if (!context->Drain()) return;
+    *report = context->LatestReport();
+    context->reported_call = report->call;
   });
 }
 
-const char* shmem_ops_release(AscendGroup* group, int32_t abandon) {
-  return Catching([&] {
-    const DeviceScope scope(group->config.device);
-    const std::unique_ptr<AscendGroup> owner(group);
+const char* shmem_ops_release(AscendContext* context, int32_t abandon) {
+  return CatchErrors([&] {
+    const DeviceScope scope(context->config.device);
+    const std::unique_ptr<AscendContext> owner(context);
     // Graphs replay on streams that we have never seen.
     CHECK_ACL(aclrtSynchronizeDevice());
     if (abandon) return;
     const InstanceScope instance;
-    CHECK_SHMEM(aclshmemx_finalize(group->config.instance));
+    CHECK_SHMEM(aclshmemx_finalize(context->config.instance));
   });
 }

@@ -30,7 +30,7 @@ inline void CheckShmem(int status, const char* call) {
 #define CHECK_ACL(call) shmem_ops::CheckAcl(call, #call)
 #define CHECK_SHMEM(call) shmem_ops::CheckShmem(call, #call)
 
-// A destructor has no caller to tell.
+// For destructors, which cannot throw.
 inline void WarnUnlessOk(int status, const char* what) {
   if (status != 0) fprintf(stderr, "shmem-ops: could not %s: status %d\n", what, status);
 }

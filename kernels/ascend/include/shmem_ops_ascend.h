@@ -62,7 +62,7 @@ enum {
   ASCEND_CAUSE_PEER_ABSENT,
 };
 
-// The corner of a block of a matrix. Its step gives the size.
+// The first element of a block of a matrix. Its step gives the size.
 typedef struct {
   uint64_t row, col;
   // For a stage: where it starts in the bank, and the distance between its rows.
@@ -89,9 +89,9 @@ typedef struct {
 typedef struct {
   // 3B + 1 indices into `steps`.
   const uint32_t* lane_starts;
-  // For each rank, the AIV's lane that greets it. If the rank is on another server, no other lane
-  // puts to it, signals it or fetches from it.
-  const uint32_t* couriers;
+  // For each rank, the AIV's lane that sends it the call header. If the rank is on another server,
+  // that lane owns the queue pair: no other puts to it, signals it or fetches from it.
+  const uint32_t* owner_lanes;
   const AscendStep* steps;
   const AscendRegion* regions;
   uint64_t region_count;
@@ -101,7 +101,7 @@ typedef struct {
   uint64_t address;
   // The distance between its rows, or between its columns if it is column-major.
   uint64_t stride_elems;
-  // Only a matmul's right factor may be.
+  // Only a matmul's right factor may be column-major.
   uint64_t column_major;
 } AscendOperand;
 
@@ -146,7 +146,7 @@ typedef struct {
   uint64_t timeout_s;
 } AscendConfig;
 
-typedef struct AscendGroup AscendGroup;
+typedef struct AscendContext AscendContext;
 typedef struct AscendProgram AscendProgram;
 
 // Every function returns null, or an error that lasts until the thread's next call.
@@ -156,21 +156,22 @@ const char* shmem_ops_describe(int32_t device, AscendDevice* description);
 
 // One rank makes the id, and all connect with it.
 const char* shmem_ops_unique_id(AscendUniqueId* id);
-const char* shmem_ops_connect(const AscendConfig* config, AscendGroup** group);
+const char* shmem_ops_connect(const AscendConfig* config, AscendContext** context);
 
-const char* shmem_ops_upload(AscendGroup* group, const AscendPlan* plan, AscendProgram** program);
-// A program that a graph may replay is kept until the group is released.
-const char* shmem_ops_discard(AscendGroup* group, AscendProgram* program);
+const char* shmem_ops_upload(AscendContext* context, const AscendPlan* plan,
+                             AscendProgram** program);
+// A program that a graph may replay is kept until the context is released.
+const char* shmem_ops_discard(AscendContext* context, AscendProgram* program);
 
 // Queues a call on an `aclrtStream`, and returns at once.
-const char* shmem_ops_launch(AscendGroup* group, AscendProgram* program, const AscendCall* call,
+const char* shmem_ops_launch(AscendContext* context, AscendProgram* program, const AscendCall* call,
                              void* stream);
 
 // Reports the latest failure, once. Unless `wait` is set or there is one, it does not block.
-const char* shmem_ops_status(AscendGroup* group, int32_t wait, AscendReport* report);
+const char* shmem_ops_status(AscendContext* context, int32_t wait, AscendReport* report);
 
 // Waits for the peers, unless `abandon` says that they may never come. That leaks the heap.
-const char* shmem_ops_release(AscendGroup* group, int32_t abandon);
+const char* shmem_ops_release(AscendContext* context, int32_t abandon);
 
 #pragma GCC visibility pop
 

@@ -49,14 +49,14 @@ impl Library {
         unsafe { check(self.0.shmem_ops_unique_id(&mut id)) }.map(|()| id)
     }
 
-    /// Meets the other ranks, and maps their heaps.
-    pub fn connect(self, config: &sys::AscendConfig) -> Result<Link> {
-        let mut group = null_mut();
+    /// Connects to the other ranks, and maps their heaps.
+    pub fn connect(self, config: &sys::AscendConfig) -> Result<DeviceContext> {
+        let mut handle = null_mut();
         // SAFETY: it only reads the configuration, and sets the pointer.
-        unsafe { check(self.0.shmem_ops_connect(config, &mut group)) }?;
-        Ok(Link {
+        unsafe { check(self.0.shmem_ops_connect(config, &mut handle)) }?;
+        Ok(DeviceContext {
             library: self,
-            group: NonNull::new(group).expect("it succeeded"),
+            handle: NonNull::new(handle).expect("it succeeded"),
             blocks: config.blocks as usize,
             ranks: config.ranks as usize,
             process_id: std::process::id(),
@@ -70,15 +70,15 @@ impl Library {
 pub struct Image {
     /// Where each lane's steps start, then where the last one's end.
     pub lane_starts: Vec<u32>,
-    /// For each rank, the lane that greets it, and that alone reaches it over RoCE.
-    pub couriers: Vec<u32>,
+    /// For each rank, the lane that sends it the call header, and owns the RoCE queue pair to it.
+    pub owner_lanes: Vec<u32>,
     /// Every lane's steps.
     pub steps: Vec<sys::AscendStep>,
     /// What the steps read and write.
     pub regions: Vec<sys::AscendRegion>,
 }
 
-/// A plan in device memory. It lasts until it is discarded, or its link is dropped.
+/// A plan in device memory. It lasts until it is discarded, or its context is dropped.
 pub struct Program {
     handle: NonNull<sys::AscendProgram>,
     /// How much device memory it takes.
@@ -86,9 +86,9 @@ pub struct Program {
 }
 
 /// A rank's connection to the others' devices.
-pub struct Link {
+pub struct DeviceContext {
     library: Library,
-    group: NonNull<sys::AscendGroup>,
+    handle: NonNull<sys::AscendContext>,
     blocks: usize,
     ranks: usize,
     process_id: u32,
@@ -97,11 +97,11 @@ pub struct Link {
 }
 
 // SAFETY: the library selects the device in each call, so any one thread at a time may make them.
-unsafe impl Send for Link {}
-// SAFETY: it is only a handle, which only its link uses.
+unsafe impl Send for DeviceContext {}
+// SAFETY: it is only a handle, which only its context uses.
 unsafe impl Send for Program {}
 
-impl Link {
+impl DeviceContext {
     /// Whether this process is a fork of the one that connected, and so has no device.
     pub fn is_forked(&self) -> bool {
         self.process_id != std::process::id()
@@ -109,19 +109,21 @@ impl Link {
 
     /// Copies a plan to the device.
     pub fn upload(&mut self, image: &Image) -> Result<Program> {
-        let Image { lane_starts, couriers, steps, regions } = image;
-        assert_eq!(couriers.len(), self.ranks);
+        let Image { lane_starts, owner_lanes, steps, regions } = image;
+        assert_eq!(owner_lanes.len(), self.ranks);
         assert_eq!(lane_starts.get(3 * self.blocks..), Some(&[steps.len() as u32][..]));
         let plan = sys::AscendPlan {
             lane_starts: lane_starts.as_ptr(),
-            couriers: couriers.as_ptr(),
+            owner_lanes: owner_lanes.as_ptr(),
             steps: steps.as_ptr(),
             regions: regions.as_ptr(),
             region_count: regions.len() as u64,
         };
         let mut handle = null_mut();
-        // SAFETY: the group is live, and the arrays are as long as the library takes them to be.
-        unsafe { check(self.library.0.shmem_ops_upload(self.group.as_ptr(), &plan, &mut handle)) }?;
+        // SAFETY: the context is live, and the arrays are as long as the library takes them to be.
+        unsafe {
+            check(self.library.0.shmem_ops_upload(self.handle.as_ptr(), &plan, &mut handle))
+        }?;
         let size_bytes =
             size_of_val(&**lane_starts) + size_of_val(&**steps) + size_of_val(&**regions);
         Ok(Program { handle: NonNull::new(handle).expect("it succeeded"), size_bytes })
@@ -130,17 +132,17 @@ impl Link {
     /// Frees a program, once the calls so far are done.
     ///
     /// # Safety
-    /// It must be one of this link's.
+    /// It must be one of this context's.
     pub unsafe fn discard(&mut self, program: Program) -> Result<()> {
-        let (group, program) = (self.group.as_ptr(), program.handle.as_ptr());
+        let (context, program) = (self.handle.as_ptr(), program.handle.as_ptr());
         // SAFETY: both are live, and nothing can use the program again.
-        unsafe { check(self.library.0.shmem_ops_discard(group, program)) }
+        unsafe { check(self.library.0.shmem_ops_discard(context, program)) }
     }
 
     /// Queues a call on an `aclrtStream`.
     ///
     /// # Safety
-    /// The program must be one of this link's, made from a plan that the verifier accepts. The
+    /// The program must be one of this context's, made from a plan that the verifier accepts. The
     /// operands must fit that plan, and stay valid until the stream has run it.
     pub unsafe fn launch(
         &mut self,
@@ -148,29 +150,29 @@ impl Link {
         call: &sys::AscendCall,
         stream: *mut c_void,
     ) -> Result<()> {
-        let (group, program) = (self.group.as_ptr(), program.handle.as_ptr());
-        // SAFETY: the group is live, and the caller vouches for the rest.
-        unsafe { check(self.library.0.shmem_ops_launch(group, program, call, stream)) }
+        let (context, program) = (self.handle.as_ptr(), program.handle.as_ptr());
+        // SAFETY: the context is live, and the caller vouches for the rest.
+        unsafe { check(self.library.0.shmem_ops_launch(context, program, call, stream)) }
     }
 
-    /// The latest failure not yet told, among the finished calls, or with `wait`, among all.
+    /// The latest failure not yet returned, among the finished calls, or with `wait`, among all.
     pub fn status(&mut self, wait: bool) -> Result<Option<sys::AscendReport>> {
-        let (group, mut report) = (self.group.as_ptr(), sys::AscendReport::default());
-        // SAFETY: the group is live.
-        unsafe { check(self.library.0.shmem_ops_status(group, wait.into(), &mut report)) }?;
+        let (context, mut report) = (self.handle.as_ptr(), sys::AscendReport::default());
+        // SAFETY: the context is live.
+        unsafe { check(self.library.0.shmem_ops_status(context, wait.into(), &mut report)) }?;
         Ok((report.cause != sys::ASCEND_CAUSE_NONE).then_some(report))
     }
 }
 
-impl Drop for Link {
+impl Drop for DeviceContext {
     fn drop(&mut self) {
         if self.is_forked() {
             return;
         }
-        let (group, abandon) = (self.group.as_ptr(), self.is_abandoned.into());
-        // SAFETY: the group is live, and this is its last use.
-        if let Err(error) = unsafe { check(self.library.0.shmem_ops_release(group, abandon)) } {
-            eprintln!("shmem-ops: could not release an NPU group: {error}");
+        let (context, abandon) = (self.handle.as_ptr(), self.is_abandoned.into());
+        // SAFETY: the context is live, and this is its last use.
+        if let Err(error) = unsafe { check(self.library.0.shmem_ops_release(context, abandon)) } {
+            eprintln!("shmem-ops: could not release an NPU context: {error}");
         }
     }
 }

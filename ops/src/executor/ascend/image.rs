@@ -16,12 +16,12 @@ const SIZE_LIMIT: usize = 1 << 31;
 /// The most that one RoCE transfer takes.
 const TRANSFER_LIMIT_BYTES: usize = 1 << 30;
 
-/// The image of a plan that does nothing but greet the peers.
+/// The image of a plan that does nothing but exchange call headers.
 pub fn empty(profile: &Profile) -> Image {
     let blocks = profile.cube_lanes;
     // The lanes that relay for the cube cores have the least to do, so they share out the peers.
-    let couriers = (0..profile.ranks).map(|peer| (2 * blocks + peer % blocks) as u32).collect();
-    Image { lane_starts: vec![0; 3 * blocks + 1], couriers, ..Image::default() }
+    let owner_lanes = (0..profile.ranks).map(|peer| (2 * blocks + peer % blocks) as u32).collect();
+    Image { lane_starts: vec![0; 3 * blocks + 1], owner_lanes, ..Image::default() }
 }
 
 pub fn of(plan: &Plan, profile: &Profile, rank: usize) -> Result<Image, String> {
@@ -35,7 +35,7 @@ pub fn of(plan: &Plan, profile: &Profile, rank: usize) -> Result<Image, String> 
                     index,
                     "two lanes share a queue pair"
                 );
-                image.couriers[peer] = index as u32;
+                image.owner_lanes[peer] = index as u32;
             }
             let lowered = lower(step, plan, rank, is_distant, &mut image.regions)?;
             image.steps.push(lowered);
@@ -53,19 +53,19 @@ fn lower(
     regions: &mut Vec<sys::AscendRegion>,
 ) -> Result<sys::AscendStep, String> {
     use sys::*;
-    let is_couriers = step.recipient().is_some_and(&is_distant);
+    let uses_roce = step.recipient().is_some_and(&is_distant);
     let size = |value| below(SIZE_LIMIT, value);
     let is_tile = |dst: Region| {
         dst.height() <= ASCEND_TILE_ROWS as usize && dst.width() <= ASCEND_TILE_COLS as usize
     };
     let work = match *step {
         Step::Wait(event) => {
-            let peer = if is_couriers { ASCEND_STEP_FETCH_SIGNAL } else { ASCEND_STEP_WAIT_PEER };
+            let peer = if uses_roce { ASCEND_STEP_FETCH_SIGNAL } else { ASCEND_STEP_WAIT_PEER };
             return synchronise(event, [peer, ASCEND_STEP_WAIT_LANE, ASCEND_STEP_WAIT_PARTNERS]);
         }
         Step::Signal(event) => {
             let peer = match event.flag {
-                Flag::Peer { rank, .. } if is_distant(rank) && !is_couriers => {
+                Flag::Peer { rank, .. } if is_distant(rank) && !uses_roce => {
                     ASCEND_STEP_LEAVE_SIGNAL
                 }
                 _ => ASCEND_STEP_SIGNAL_PEER,
@@ -80,7 +80,7 @@ fn lower(
             assert!(is_tile(dst) && only_multiplies, "the profile is not an NPU's");
             AscendStep { kind: ASCEND_STEP_MATMUL, depth: size(a.width())?, ..Default::default() }
         }
-        Step::Copy { dst, .. } if is_couriers => {
+        Step::Copy { dst, .. } if uses_roce => {
             below(TRANSFER_LIMIT_BYTES, dst.in_heap().map_or(0, |(_, bytes)| bytes.len))?;
             AscendStep { kind: ASCEND_STEP_ROCE_PUT, ..Default::default() }
         }

@@ -14,7 +14,7 @@ use lru::LruCache;
 pub use operands::Framework;
 use operands::Operands;
 pub use shmem_ascend::Library;
-use shmem_ascend::{Link, Program, sys};
+use shmem_ascend::{DeviceContext, Program, sys};
 use shmem_cpu::Elem;
 use shmem_symm::{Error, Result};
 
@@ -29,7 +29,7 @@ const PROGRAM_CACHE_BYTES: usize = 64 << 20;
 pub struct Group {
     /// The longest that a lane waits.
     pub timeout: Duration,
-    link: Link,
+    link: DeviceContext,
     instance: u8,
     rank: usize,
     profile: Profile,
@@ -47,7 +47,7 @@ pub struct Group {
 
 impl Group {
     fn new(
-        link: Link,
+        link: DeviceContext,
         instance: u8,
         rank: usize,
         target: Target,
