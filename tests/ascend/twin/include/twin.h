@@ -1,4 +1,4 @@
-// The twin's own vocabulary. kernel_operator.h and shmem.h translate the vendor's calls into it.
+// The twin's primitives, into which kernel_operator.h and shmem.h translate the vendor's calls.
 #pragma once
 
 #include <cstdint>

@@ -38,7 +38,7 @@ Core::Core(int index) : index(index), stack_(kStackBytes) {
 
 Core* Core::Running() { return running; }
 
-void Core::Start(Run& launch) {
+void Core::Start(KernelRun& launch) {
   run = &launch;
   step = 0;
   returned = has_flag_base = polling = false;
@@ -112,7 +112,7 @@ void Core::CheckClean() const {
       }
     }
   }
-  for (const auto& flag : tokens) {
+  for (const auto& flag : flag_sets) {
     for (const auto& sets : flag) {
       if (!sets.empty())
         throw Fault(Where() + ": the kernel ends with a cross-core flag still set");
@@ -129,13 +129,13 @@ bool Core::Skips(Site site) const {
   return std::count(run->skipped.begin(), run->skipped.end(), place) > 0;
 }
 
-std::string Core::Where() const { return Text(Who().Name(), ", step ", step); }
+std::string Core::Where() const { return Text(Id().Name(), ", step ", step); }
 
-Clock Core::Knowledge(const Ticks& own) const {
+Clock Core::ClockWith(const Ticks& own) const {
   Clock clock = others;
   if (clock.empty()) return clock;
   for (const pipe_t pipe : {PIPE_MTE2, IsCube() ? PIPE_FIX : PIPE_MTE3, PIPE_NIC}) {
-    uint32_t& entry = clock[Who().ClockIndex(pipe)];
+    uint32_t& entry = clock[Id().ClockIndex(pipe)];
     entry = std::max(entry, own[pipe]);
   }
   return clock;
@@ -191,12 +191,12 @@ uint8_t* Instruction::Use(Local at, Space space, uint64_t size_bytes, uint64_t a
 }
 
 uint8_t* Instruction::Touch(Global at, Footprint bytes, bool stores) {
-  const Backing backing = Reach(core, at, bytes.End());
+  const Backing backing = ResolveGlobal(core, at, bytes.End());
   if (backing.heaps) {
     bytes.start_bytes = backing.offset_bytes;
     const int pe = at.pe == Global::kHere ? backing.heaps->rank : at.pe;
-    const Access access{bytes, core.Who(), pipe_, tick_, core.step, stores};
-    backing.heaps->Record(pe, access, core.Knowledge(core.known[pipe_]));
+    const Access access{bytes, core.Id(), pipe_, tick_, core.step, stores};
+    backing.heaps->Record(pe, access, core.ClockWith(core.known[pipe_]));
   }
   return backing.data;
 }
@@ -214,7 +214,7 @@ void Instruction::Queue(std::function<void()> effect) {
   if (core.run->random() % 16 == 0) core.Await("its turn", nullptr);
 }
 
-Backing Reach(Core& core, Global at, uint64_t size_bytes) {
+Backing ResolveGlobal(Core& core, Global at, uint64_t size_bytes) {
   Backing backing = Resolve(at.address, size_bytes);
   Heaps* heaps = core.run->heaps;
   Require(!backing.heaps || (backing.heaps == heaps && !core.others.empty()),

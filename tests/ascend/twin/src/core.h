@@ -31,7 +31,7 @@ const char* NameOf(pipe_t pipe);
 struct Core;
 
 // What the cores of one launch share.
-struct Run {
+struct KernelRun {
   uint64_t number;
   std::vector<Core*> cores;
   std::function<void()> kernel;
@@ -43,7 +43,7 @@ struct Run {
   // The core that uses the queue pair to each rank.
   std::map<int, const Core*> queue_pairs;
   // How often the scheduler has slept because every core was polling.
-  uint64_t naps = 0;
+  uint64_t sleeps = 0;
 };
 
 // An on-chip buffer, with the latest accesses to each of its blocks.
@@ -58,14 +58,14 @@ struct Buffer {
 };
 
 struct Event {
-  // What its waiter will know, if it is set.
+  // If it is set: the instructions that are complete once a wait for it ends.
   std::optional<Ticks> carried;
   // The tick of its last wait, on the waiter's pipe.
   uint32_t cleared = 0;
 };
 
 // One set of a cross-core flag. It lands when the setter's pipe gets to it.
-struct Token {
+struct FlagSet {
   Clock carried;
   bool landed = false;
 };
@@ -82,7 +82,7 @@ struct Core {
   static Core* Running();
   static Core& Current() { return *Running(); }
 
-  void Start(Run& launch);
+  void Start(KernelRun& launch);
   // Does one thing that can be done now, and says whether there was one.
   bool Advance();
   bool IsDone() const { return returned && retired == issued; }
@@ -99,13 +99,13 @@ struct Core {
 
   bool IsCube() const { return index % kCoresPerBlock == 0; }
   bool Skips(Site site) const;
-  Actor Who() const { return {run->heaps ? run->heaps->rank : 0, index}; }
+  CoreId Id() const { return {run->heaps ? run->heaps->rank : 0, index}; }
   std::string Where() const;
-  // What the next instruction of a pipe knows of all ranks, given what it knows of this core.
-  Clock Knowledge(const Ticks& own) const;
+  // The vector clock over all ranks of an instruction that comes after `own` on this core.
+  Clock ClockWith(const Ticks& own) const;
 
   const int index;
-  Run* run = nullptr;
+  KernelRun* run = nullptr;
   uint32_t step = 0;
   bool returned = true, has_flag_base = false, polling = false;
   const char* awaited = "";
@@ -118,18 +118,18 @@ struct Core {
   Ticks issued{}, retired{};
   // What is sure to be complete before each pipe's next instruction starts.
   Ticks known[PIPE_ALL]{};
-  // What the scalar unit has learnt of other cores, and so passes on to all that it issues.
+  // The other cores' instructions that are complete before whatever the scalar unit issues next.
   Clock others;
 
   Buffer buffers[int(Space::kUnmodelled)];
   Event events[PIPE_ALL][PIPE_ALL][kEventIds];
   // By flag, and by the setter's place in the block.
-  std::deque<std::shared_ptr<Token>> tokens[kCrossFlagIds][kCoresPerBlock];
+  std::deque<std::shared_ptr<FlagSet>> flag_sets[kCrossFlagIds][kCoresPerBlock];
   // It outlives a kernel, and never evicts.
   std::map<uint64_t, CacheLine> cache;
   // The address and value of the last scalar load, now and when the time was last asked.
   std::pair<uint64_t, uint32_t> last_load, last_poll;
-  uint32_t doorbell = 0;
+  uint32_t wake_count = 0;
   int roce_peer = 0;
 
  private:
@@ -167,6 +167,6 @@ class Instruction {
 };
 
 // The bytes of `at`, on whichever rank it names.
-Backing Reach(Core& core, Global at, uint64_t size_bytes);
+Backing ResolveGlobal(Core& core, Global at, uint64_t size_bytes);
 
 }  // namespace twin

@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 // Runs kernels. Cores are coroutines, so sixty of them cost one thread, and a wait costs nothing.
 class Chip {
  public:
-  void Execute(Run run, uint32_t blocks, int available) {
+  void Execute(KernelRun run, uint32_t blocks, int available) {
     // Each block may wait for any other, so all must be resident at once.
     Require(blocks >= 1 && int(blocks) <= available, "deadlock: a launch of ", blocks,
             " blocks on a device with ", available);
@@ -35,17 +35,18 @@ class Chip {
       throw;
     }
     for (const Core* core : run.cores) {
-      if (!core->others.empty()) Join(run.heaps->inherited, core->Knowledge(core->issued).data());
+      if (!core->others.empty())
+        Join(run.heaps->last_kernel_clock, core->ClockWith(core->issued).data());
     }
   }
 
  private:
-  static void Schedule(Run& run) {
+  static void Schedule(KernelRun& run) {
     std::vector<Core*> live = run.cores;
     const auto is_done = [](const Core* core) { return core->IsDone(); };
     const auto polls = [](const Core* core) { return core->polling; };
     while (!live.empty()) {
-      const uint32_t doorbell = run.heaps ? run.heaps->Doorbell() : 0;
+      const uint32_t wake_count = run.heaps ? run.heaps->WakeCount() : 0;
       std::shuffle(live.begin(), live.end(), run.random);
       bool moved = false;
       for (Core* core : live) {
@@ -57,8 +58,8 @@ class Chip {
         Fail(live[0]->Where(), ": deadlock: it waits for ", live[0]->awaited, " for ever");
       }
       run.heaps->CheckAborted();
-      run.heaps->Sleep(doorbell, 20ms);
-      ++run.naps;
+      run.heaps->Sleep(wake_count, 20ms);
+      ++run.sleeps;
     }
   }
 
@@ -119,7 +120,7 @@ std::string Server() {
 
 void Launch(uint32_t blocks, void*, std::function<void()> kernel) {
   static std::atomic<uint32_t> launches;
-  Run run{};
+  KernelRun run{};
   run.kernel = std::move(kernel);
   run.random.seed(atoi(Setting("TWIN_SEED", "0")) * 1'000'003 + launches++);
   run.mute_step = atoi(Setting("TWIN_MUTE_STEP", "-1"));

@@ -22,13 +22,13 @@ std::string Text(const Parts&... parts) {
 [[noreturn]] void Raise(const std::string& fault);
 
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void Fail(Parts... complaint) {
-  Raise(Text(complaint...));
+[[noreturn, gnu::cold, gnu::noinline]] void Fail(Parts... message) {
+  Raise(Text(message...));
 }
 
 template <class... Parts>
-[[gnu::always_inline]] inline void Require(bool condition, Parts... complaint) {
-  if (!condition) Fail(complaint...);
+[[gnu::always_inline]] inline void Require(bool condition, Parts... message) {
+  if (!condition) Fail(message...);
 }
 
 }  // namespace twin

@@ -50,21 +50,21 @@ struct Heaps::Header {
 struct Heaps::Line {
   // From 1, so that 0 is a free entry.
   uint64_t number, launch;
-  Actor writer;
+  CoreId writer;
 };
 
 // It is followed by a clock for each line, then by the heap.
-struct Heaps::Ledger {
+struct Heaps::RankState {
   SharedLock lock;
-  std::atomic<uint32_t> doorbell;
+  std::atomic<uint32_t> wake_count;
   // A bit for each rank that has fetched a line from this one since it last wrote any.
-  std::atomic<uint64_t> watchers;
+  std::atomic<uint64_t> remote_pollers;
   uint64_t server_hash, accesses;
   Access recent[kRecentAccesses];
   Line lines[kScalarLines];
 };
 
-std::string Actor::Name() const {
+std::string CoreId::Name() const {
   const int place = core % kCoresPerBlock;
   const std::string kind = place == 0 ? "AIC" : Text("AIV ", place - 1);
   return Text("rank ", rank, ", block ", core / kCoresPerBlock, ", ", kind);
@@ -90,57 +90,58 @@ bool Footprint::Overlaps(const Footprint& other) const {
 }
 
 Heaps::Heaps(int file, int rank, int ranks, uint64_t heap_bytes, bool has_roce,
-             std::chrono::seconds patience)
+             std::chrono::seconds timeout)
     : rank(rank),
       ranks(ranks),
       heap_bytes(heap_bytes),
       has_roce(has_roce),
-      inherited(Actor{ranks, 0}.ClockIndex(PIPE_MTE2)),
-      patience_(patience) {
+      last_kernel_clock(CoreId{ranks, 0}.ClockIndex(PIPE_MTE2)),
+      timeout_(timeout) {
   static_assert(sizeof(Header) <= kHeaderBytes);
   const uint64_t size_bytes = kHeaderBytes + ranks * RankBytes();
   Require(ftruncate(file, size_bytes) == 0, "cannot size the heaps: ", strerror(errno));
   void* mapping = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   Require(mapping != MAP_FAILED, "cannot map the heaps: ", strerror(errno));
   header_ = static_cast<Header*>(mapping);
-  LedgerOf(rank).server_hash = std::hash<std::string>()(Server());
+  StateOf(rank).server_hash = std::hash<std::string>()(Server());
 }
 
 Heaps::~Heaps() { munmap(header_, kHeaderBytes + ranks * RankBytes()); }
 
 uint64_t Heaps::RankBytes() const {
-  return sizeof(Ledger) + kScalarLines * inherited.size() * sizeof(uint32_t) + heap_bytes;
+  return sizeof(RankState) + kScalarLines * last_kernel_clock.size() * sizeof(uint32_t) +
+         heap_bytes;
 }
 
-Heaps::Ledger& Heaps::LedgerOf(int pe) const {
-  char* ledgers = reinterpret_cast<char*>(header_) + kHeaderBytes;
-  return *reinterpret_cast<Ledger*>(ledgers + pe * RankBytes());
+Heaps::RankState& Heaps::StateOf(int pe) const {
+  char* states = reinterpret_cast<char*>(header_) + kHeaderBytes;
+  return *reinterpret_cast<RankState*>(states + pe * RankBytes());
 }
 
 uint8_t* Heaps::Bytes(int pe) const {
-  return reinterpret_cast<uint8_t*>(&LedgerOf(pe)) + RankBytes() - heap_bytes;
+  return reinterpret_cast<uint8_t*>(&StateOf(pe)) + RankBytes() - heap_bytes;
 }
 
 bool Heaps::SharesServerWith(int pe) const {
-  return LedgerOf(pe).server_hash == LedgerOf(rank).server_hash;
+  return StateOf(pe).server_hash == StateOf(rank).server_hash;
 }
 
 Heaps::Line& Heaps::LineAt(int pe, uint64_t offset_bytes) const {
   const uint64_t number = offset_bytes / kLineBytes + 1;
   for (uint64_t probe = 0; probe < kScalarLines; ++probe) {
-    Line& line = LedgerOf(pe).lines[(number + probe) % kScalarLines];
+    Line& line = StateOf(pe).lines[(number + probe) % kScalarLines];
     if (line.number == 0 || line.number == number) return line;
   }
   Fail("scalar units have written more lines than the twin has room for");
 }
 
 uint32_t* Heaps::ClockOf(int pe, const Line& line) const {
-  Ledger& ledger = LedgerOf(pe);
-  return reinterpret_cast<uint32_t*>(&ledger + 1) + (&line - ledger.lines) * inherited.size();
+  RankState& state = StateOf(pe);
+  return reinterpret_cast<uint32_t*>(&state + 1) + (&line - state.lines) * last_kernel_clock.size();
 }
 
 bool Heaps::Barrier() {
-  const auto deadline = std::chrono::steady_clock::now() + patience_;
+  const auto deadline = std::chrono::steady_clock::now() + timeout_;
   ++header_->arrivals;
   for (++barriers_; header_->arrivals < barriers_ * ranks; std::this_thread::sleep_for(1ms)) {
     if (header_->aborted || std::chrono::steady_clock::now() > deadline) return false;
@@ -149,32 +150,32 @@ bool Heaps::Barrier() {
 }
 
 void Heaps::Record(int pe, const Access& access, const Clock& clock) {
-  Ledger& ledger = LedgerOf(pe);
-  std::unique_lock held(ledger.lock);
-  for (uint64_t index = 0; index < std::min(ledger.accesses, kRecentAccesses); ++index) {
-    const Access& other = ledger.recent[index];
-    const bool ordered = clock[other.actor.ClockIndex(other.pipe)] >= other.tick;
+  RankState& state = StateOf(pe);
+  std::unique_lock held(state.lock);
+  for (uint64_t index = 0; index < std::min(state.accesses, kRecentAccesses); ++index) {
+    const Access& other = state.recent[index];
+    const bool ordered = clock[other.core.ClockIndex(other.pipe)] >= other.tick;
     if (ordered || !(access.stores || other.stores) || !access.bytes.Overlaps(other.bytes))
       continue;
-    const Access rival = other;
+    const Access conflict = other;
     held.unlock();
     Fail("race: it ", access.stores ? "writes" : "reads", " bytes of rank ", pe, "'s heap that ",
-         rival.actor.Name(), ", step ", rival.step, " may still be ",
-         rival.stores ? "writing" : "reading",
+         conflict.core.Name(), ", step ", conflict.step, " may still be ",
+         conflict.stores ? "writing" : "reading",
          ": a wait is missing, or a signal was set before its data had drained");
   }
-  ledger.recent[ledger.accesses++ % kRecentAccesses] = access;
+  state.recent[state.accesses++ % kRecentAccesses] = access;
 }
 
-void Heaps::Store(Place at, const uint8_t* bytes, uint64_t size_bytes, Actor writer,
+void Heaps::Store(Place at, const uint8_t* bytes, uint64_t size_bytes, CoreId writer,
                   uint64_t launch, const Clock& clock) {
-  std::unique_lock held(LedgerOf(at.pe).lock);
+  std::unique_lock held(StateOf(at.pe).lock);
   Line& line = LineAt(at.pe, at.offset_bytes);
   const bool in_turn = line.writer.rank == writer.rank && line.launch != launch;
   if (line.number != 0 && !in_turn && !(line.writer == writer)) {
-    const Actor rival = line.writer;
+    const CoreId conflict = line.writer;
     held.unlock();
-    Fail("two writers of one cache line: ", rival.Name(), " also writes byte ", at.offset_bytes,
+    Fail("two writers of one cache line: ", conflict.Name(), " also writes byte ", at.offset_bytes,
          " of rank ", at.pe, "'s heap");
   }
   line = {at.offset_bytes / kLineBytes + 1, launch, writer};
@@ -183,49 +184,49 @@ void Heaps::Store(Place at, const uint8_t* bytes, uint64_t size_bytes, Actor wri
 }
 
 void Heaps::Wake(int pe) {
-  std::atomic<uint32_t>& doorbell = LedgerOf(pe).doorbell;
-  ++doorbell;
-  if (pe != rank) syscall(SYS_futex, &doorbell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  std::atomic<uint32_t>& wake_count = StateOf(pe).wake_count;
+  ++wake_count;
+  if (pe != rank) syscall(SYS_futex, &wake_count, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void Heaps::WriteLine(int pe, uint64_t offset_bytes, const uint8_t* bytes, Actor writer,
+void Heaps::WriteLine(int pe, uint64_t offset_bytes, const uint8_t* bytes, CoreId writer,
                       uint64_t launch, const Clock& clock) {
   Store({pe, offset_bytes}, bytes, kLineBytes, writer, launch, clock);
-  const uint64_t woken = LedgerOf(pe).watchers.exchange(0) | uint64_t{1} << pe;
+  const uint64_t woken = StateOf(pe).remote_pollers.exchange(0) | uint64_t{1} << pe;
   for (int other = 0; other < ranks; ++other) {
     if (woken >> other & 1) Wake(other);
   }
 }
 
-void Heaps::Transfer(Place to, Place from, uint64_t size_bytes, Actor mover, uint64_t launch) {
+void Heaps::Transfer(Place to, Place from, uint64_t size_bytes, CoreId writer, uint64_t launch) {
   const uint8_t* source = Bytes(from.pe) + from.offset_bytes;
-  if (from.pe != rank) LedgerOf(from.pe).watchers |= uint64_t{1} << rank;
-  std::unique_lock held(LedgerOf(from.pe).lock);
+  if (from.pe != rank) StateOf(from.pe).remote_pollers |= uint64_t{1} << rank;
+  std::unique_lock held(StateOf(from.pe).lock);
   const Line& line = LineAt(from.pe, from.offset_bytes);
   if (line.number == 0 || size_bytes > kLineBytes) {
     memcpy(Bytes(to.pe) + to.offset_bytes, source, size_bytes);
     return;
   }
   const std::vector bytes(source, source + size_bytes);
-  const Clock clock(ClockOf(from.pe, line), ClockOf(from.pe, line) + inherited.size());
+  const Clock clock(ClockOf(from.pe, line), ClockOf(from.pe, line) + last_kernel_clock.size());
   held.unlock();
-  Store(to, bytes.data(), size_bytes, mover, launch, clock);
+  Store(to, bytes.data(), size_bytes, writer, launch, clock);
   // A core that polls by fetching would never sleep if that woke it.
   if (to.pe != rank) Wake(to.pe);
 }
 
 void Heaps::ReadLine(uint64_t offset_bytes, uint8_t* bytes, Clock& clock) {
-  const std::lock_guard held(LedgerOf(rank).lock);
+  const std::lock_guard held(StateOf(rank).lock);
   const Line& line = LineAt(rank, offset_bytes);
   if (line.number != 0) Join(clock, ClockOf(rank, line));
   memcpy(bytes, Bytes(rank) + offset_bytes, kLineBytes);
 }
 
-uint32_t Heaps::Doorbell() const { return LedgerOf(rank).doorbell; }
+uint32_t Heaps::WakeCount() const { return StateOf(rank).wake_count; }
 
-void Heaps::Sleep(uint32_t doorbell, std::chrono::milliseconds at_most) const {
+void Heaps::Sleep(uint32_t wake_count, std::chrono::milliseconds at_most) const {
   const timespec timeout{0, std::chrono::nanoseconds(at_most).count()};
-  syscall(SYS_futex, &LedgerOf(rank).doorbell, FUTEX_WAIT, doorbell, &timeout, nullptr, 0);
+  syscall(SYS_futex, &StateOf(rank).wake_count, FUTEX_WAIT, wake_count, &timeout, nullptr, 0);
 }
 
 void Heaps::Abort(const std::string& fault) {

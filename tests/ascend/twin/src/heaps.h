@@ -14,10 +14,10 @@ constexpr int kMaxBlocks = 25, kCoresPerBlock = 3, kMaxCores = kMaxBlocks * kCor
 constexpr uint64_t kLineBytes = 64;
 
 // A core of some rank. Each block has an AIC, then two AIVs.
-struct Actor {
+struct CoreId {
   int rank, core;
 
-  bool operator==(Actor other) const { return rank == other.rank && core == other.core; }
+  bool operator==(CoreId other) const { return rank == other.rank && core == other.core; }
   std::string Name() const;
   // A Clock has an entry for a core's loads, one for its stores, and one for its RoCE transfers.
   size_t ClockIndex(pipe_t pipe) const {
@@ -39,7 +39,7 @@ struct Footprint {
 
 struct Access {
   Footprint bytes;
-  Actor actor;
+  CoreId core;
   pipe_t pipe;
   uint32_t tick, step;
   bool stores;
@@ -53,7 +53,7 @@ class Heaps {
   };
 
   Heaps(int file, int rank, int ranks, uint64_t heap_bytes, bool has_roce,
-        std::chrono::seconds patience);
+        std::chrono::seconds timeout);
   Heaps(const Heaps&) = delete;
   ~Heaps();
 
@@ -65,44 +65,44 @@ class Heaps {
   // Faults unless `clock` orders the access after each recent one that it conflicts with.
   void Record(int pe, const Access& access, const Clock& clock);
 
-  // A scalar cache's write-back, which tells its readers all that `clock` knows. Faults if another
+  // A scalar cache's write-back, whose readers are then ordered after `clock`. Faults if another
   // core has written the line in the same launch, or another rank ever has.
-  void WriteLine(int pe, uint64_t offset_bytes, const uint8_t* line, Actor writer, uint64_t launch,
+  void WriteLine(int pe, uint64_t offset_bytes, const uint8_t* line, CoreId writer, uint64_t launch,
                  const Clock& clock);
   void ReadLine(uint64_t offset_bytes, uint8_t* line, Clock& clock);
 
-  // A RoCE transfer. One that reads a line which a scalar unit wrote passes on what that unit knew.
-  void Transfer(Place to, Place from, uint64_t size_bytes, Actor mover, uint64_t launch);
+  // A RoCE transfer. If it reads a line that a scalar unit wrote, that write's clock goes along.
+  void Transfer(Place to, Place from, uint64_t size_bytes, CoreId writer, uint64_t launch);
 
   // It changes whenever a line of this rank's is written back, or one of a rank that it polls.
-  uint32_t Doorbell() const;
-  void Sleep(uint32_t doorbell, std::chrono::milliseconds at_most) const;
+  uint32_t WakeCount() const;
+  void Sleep(uint32_t wake_count, std::chrono::milliseconds at_most) const;
 
-  // A fault stops every rank, so that none sits out its timeout.
+  // A fault stops every rank, so that none has to wait for its timeout.
   void Abort(const std::string& fault);
   void CheckAborted() const;
 
   const int rank, ranks;
   const uint64_t heap_bytes;
   const bool has_roce;
-  // What this rank knew at the end of its last kernel.
-  Clock inherited;
+  // This rank's vector clock at the end of its last kernel.
+  Clock last_kernel_clock;
 
  private:
   struct Header;
-  struct Ledger;
+  struct RankState;
   struct Line;
 
   // WriteLine, for the start of a line, and without waking anybody.
-  void Store(Place at, const uint8_t* bytes, uint64_t size_bytes, Actor writer, uint64_t launch,
+  void Store(Place at, const uint8_t* bytes, uint64_t size_bytes, CoreId writer, uint64_t launch,
              const Clock& clock);
   void Wake(int pe);
-  Ledger& LedgerOf(int pe) const;
+  RankState& StateOf(int pe) const;
   Line& LineAt(int pe, uint64_t offset_bytes) const;
   uint32_t* ClockOf(int pe, const Line& line) const;
   uint64_t RankBytes() const;
 
-  const std::chrono::seconds patience_;
+  const std::chrono::seconds timeout_;
   Header* header_;
   uint32_t barriers_ = 0;
 };

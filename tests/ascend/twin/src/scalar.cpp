@@ -15,7 +15,7 @@ uint64_t LineOf(uint64_t address) {
 CacheLine& Cached(Core& core, uint64_t address) {
   const auto [entry, missed] = core.cache.try_emplace(LineOf(address));
   if (missed) {
-    const Backing memory = Reach(core, {entry->first}, kLineBytes);
+    const Backing memory = ResolveGlobal(core, {entry->first}, kLineBytes);
     uint8_t* bytes = entry->second.bytes.data();
     if (memory.heaps) {
       memory.heaps->ReadLine(memory.offset_bytes, bytes, core.others);
@@ -27,11 +27,11 @@ CacheLine& Cached(Core& core, uint64_t address) {
 }
 
 void WriteBack(Core& core, Global at, const uint8_t* line) {
-  const Backing memory = Reach(core, at, kLineBytes);
+  const Backing memory = ResolveGlobal(core, at, kLineBytes);
   Require(memory.heaps, "scalar stores are modelled only in the heap");
   const int pe = at.pe == Global::kHere ? memory.heaps->rank : at.pe;
-  memory.heaps->WriteLine(pe, memory.offset_bytes, line, core.Who(), core.run->number,
-                          core.Knowledge(core.known[PIPE_S]));
+  memory.heaps->WriteLine(pe, memory.offset_bytes, line, core.Id(), core.run->number,
+                          core.ClockWith(core.known[PIPE_S]));
 }
 
 }  // namespace
@@ -44,15 +44,15 @@ void OutOfRange(const char* what) { Fail(what, " is outside its range"); }
 
 int64_t Cycles() {
   Core& core = Core::Current();
-  Run& run = *core.run;
+  KernelRun& run = *core.run;
   // A core that asks the time twice after the same load is polling, and may as well sleep.
   if (run.heaps && core.last_load == core.last_poll) {
     core.polling = true;
-    core.Await("a signal", [&core, &run, naps = run.naps] {
-      return run.heaps->Doorbell() != core.doorbell || run.naps != naps;
+    core.Await("a signal", [&core, &run, sleeps = run.sleeps] {
+      return run.heaps->WakeCount() != core.wake_count || run.sleeps != sleeps;
     });
     core.polling = false;
-    core.doorbell = run.heaps->Doorbell();
+    core.wake_count = run.heaps->WakeCount();
   }
   core.last_poll = core.last_load;
   using Cycle = std::chrono::duration<int64_t, std::ratio<1, 50'000'000>>;
@@ -96,7 +96,7 @@ void SetSignal(Global signal, uint32_t value, Site site) {
   if (core.Skips(site) || core.step >= core.run->mute_step) return;
   const Global start{LineOf(signal.address), signal.pe};
   uint8_t line[kLineBytes];
-  memcpy(line, Reach(core, start, kLineBytes).data, kLineBytes);
+  memcpy(line, ResolveGlobal(core, start, kLineBytes).data, kLineBytes);
   memcpy(line + signal.address % kLineBytes, &value, sizeof(value));
   WriteBack(core, start, line);
 }

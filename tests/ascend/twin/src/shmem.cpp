@@ -58,9 +58,9 @@ int aclshmemx_init_attr(aclshmemx_bootstrap_t, aclshmemx_init_attr_t* attributes
   const auto& id = *static_cast<aclshmemx_uniqueid_t*>(attributes->comm_args);
   const int file = open(Text("/proc/", id.process, "/fd/", id.file).c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0) return ACLSHMEM_INVALID_PARAM;
-  const std::chrono::seconds patience(attributes->option_attr.control_operation_timeout);
+  const std::chrono::seconds timeout(attributes->option_attr.control_operation_timeout);
   auto heaps = std::make_unique<Heaps>(file, attributes->my_pe, attributes->n_pes, heap_bytes,
-                                       has_roce, patience);
+                                       has_roce, timeout);
   close(file);
   const bool met = heaps->Barrier();
   if (id.process == getpid()) close(id.file);
@@ -90,8 +90,8 @@ int aclshmemx_instance_ctx_set(uint64_t number) {
   if (Core* core = Core::Running()) {
     Require(instance, "there is no SHMEM instance ", number);
     core->run->heaps = instance->heaps.get();
-    core->others = instance->heaps->inherited;
-    core->doorbell = instance->heaps->Doorbell();
+    core->others = instance->heaps->last_kernel_clock;
+    core->wake_count = instance->heaps->WakeCount();
     return ACLSHMEM_SUCCESS;
   }
   if (number != 0 && !instance) return ACLSHMEM_INVALID_PARAM;

@@ -13,7 +13,7 @@ Event& EventOf(Core& core, pipe_t from, pipe_t to, int32_t id) {
   return core.events[from][to][id];
 }
 
-// What is complete once all of `pipe`'s instructions so far are.
+// What is complete once all of `pipe`'s instructions so gm_bytes are.
 Ticks Drained(const Core& core, pipe_t pipe) {
   Ticks ticks = core.known[pipe];
   ticks[pipe] = core.issued[pipe];
@@ -74,21 +74,21 @@ void SetCrossFlag(int mode, pipe_t pipe, uint16_t id, Site site) {
   Instruction set(pipe, "CrossCoreSetFlag");
   set.Limit("the mode", mode, 2, 2);
   Core& core = set.core;
-  const auto token = std::make_shared<Token>(Token{core.Knowledge(Drained(core, pipe))});
+  const auto flag_set = std::make_shared<FlagSet>(FlagSet{core.ClockWith(Drained(core, pipe))});
   for (Core* partner : Partners(core, id)) {
-    auto& sets = partner->tokens[id][core.index % kCoresPerBlock];
+    auto& sets = partner->flag_sets[id][core.index % kCoresPerBlock];
     Require(sets.size() < kCrossFlagLimit, "cross-core flag ", id, " is set past its count of ",
             kCrossFlagLimit);
-    sets.push_back(token);
+    sets.push_back(flag_set);
   }
-  set.Queue([token] { token->landed = true; });
+  set.Queue([flag_set] { flag_set->landed = true; });
 }
 
 void WaitCrossFlag(uint16_t id, Site site) {
   Core& core = Core::Current();
   if (core.Skips(site)) return;
   for (const Core* partner : Partners(core, id)) {
-    auto& sets = core.tokens[id][partner->index % kCoresPerBlock];
+    auto& sets = core.flag_sets[id][partner->index % kCoresPerBlock];
     core.Await("a cross-core flag", [&sets] { return !sets.empty() && sets.front()->landed; });
     const Clock& carried = sets.front()->carried;
     if (!carried.empty()) Join(core.others, carried.data());

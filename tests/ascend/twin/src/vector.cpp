@@ -23,16 +23,16 @@ void CopyRows(Local ub, Global gm, Rows rows, bool to_gm) {
   const uint64_t padded_bytes = (rows.row_bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
   const uint64_t pitch_bytes = padded_bytes + rows.ub_gap_blocks * kBlockBytes;
   const uint64_t stride_bytes = uint64_t{rows.row_bytes} + rows.gm_gap_bytes;
-  uint8_t* near = nullptr;
+  uint8_t* ub_bytes = nullptr;
   for (uint64_t row = rows.count; row-- > 0;) {
     const Local at = ub + row * pitch_bytes;
-    near =
+    ub_bytes =
         to_gm ? copy.Read(at, Space::kUb, padded_bytes) : copy.Write(at, Space::kUb, padded_bytes);
   }
-  uint8_t* far = copy.Touch(gm, {0, rows.row_bytes, stride_bytes, rows.count}, to_gm);
+  uint8_t* gm_bytes = copy.Touch(gm, {0, rows.row_bytes, stride_bytes, rows.count}, to_gm);
   copy.Queue([=] {
     for (uint64_t row = 0; row < rows.count; ++row) {
-      uint8_t *in_ub = near + row * pitch_bytes, *in_gm = far + row * stride_bytes;
+      uint8_t *in_ub = ub_bytes + row * pitch_bytes, *in_gm = gm_bytes + row * stride_bytes;
       // The hardware fills the rest of the last block with values of its own choosing.
       if (!to_gm) memset(in_ub + rows.row_bytes, 0xFF, padded_bytes - rows.row_bytes);
       memcpy(to_gm ? in_gm : in_ub, to_gm ? in_ub : in_gm, rows.row_bytes);
