@@ -117,12 +117,18 @@ __schedmode__(1) __global__ __mix__(1, 2) void shmem_ops_run_plan(shmem_ops::Arg
   }
 }
 
-void shmem_ops::Launch(const Arguments& arguments, void* stream) {
 #ifdef SHMEM_OPS_TWIN
+void shmem_ops::Launch(const Arguments& arguments, void* stream) {
   twin::Launch(arguments.blocks, stream, [arguments] { shmem_ops_run_plan(arguments); });
+}
+
+bool shmem_ops::LaunchIsSynchronous() { return twin::IsSynchronous(); }
 #else
+void shmem_ops::Launch(const Arguments& arguments, void* stream) {
   // clang-format off: it would split the closing chevrons, which are one token.
   shmem_ops_run_plan<<<arguments.blocks, nullptr, stream>>>(arguments);
   // clang-format on
-#endif
 }
+
+bool shmem_ops::LaunchIsSynchronous() { return false; }
+#endif

@@ -40,5 +40,6 @@ struct Arguments {
 };
 
 void Launch(const Arguments& arguments, void* stream);
+bool LaunchIsSynchronous();
 
 }  // namespace shmem_ops

@@ -100,6 +100,7 @@ class DataMover {
     AscendC::SetFlag<Event::MTE3_MTE2>(stage);
   }
 
+  // A piece is stored only after all its parts are loaded, so the result may replace one of them.
   // Vector instructions overlap, so one that needs the one before it comes after a barrier.
   __aicore__ void Reduce(const AscendStep& step, const Matrix& dst, const Piece& piece) {
     const Floats sum = FloatsAt(kSum), term = FloatsAt(kTerm);
@@ -111,7 +112,7 @@ class DataMover {
     } else {
       Widen(sum, lane_.Locate(source++), piece);
     }
-    while (source <= step.dst + step.parts) Add(lane_.Locate(source++), piece);
+    while (source <= step.dst + step.parts) Combine(step.reduction, lane_.Locate(source++), piece);
     if (step.scales_rows) ScaleRows(lane_.Locate(source++), piece);
     if (step.scales_cols) ScaleCols(lane_.Locate(source++), piece);
     if (step.divisor > 1) {
@@ -120,15 +121,23 @@ class DataMover {
       AscendC::PipeBarrier<PIPE_V>();
       AscendC::Div(sum, sum, term, elems);
     }
-    if (source <= step.dst + step.sources) Add(lane_.Locate(source), piece);
+    if (source <= step.dst + step.sources)
+      Combine(ASCEND_REDUCTION_SUM, lane_.Locate(source), piece);
     Narrow(dst, sum, piece);
   }
 
-  __aicore__ void Add(const Matrix& src, const Piece& piece) {
+  __aicore__ void Combine(uint32_t reduction, const Matrix& src, const Piece& piece) {
     const Floats sum = FloatsAt(kSum), term = FloatsAt(kTerm);
     Widen(term, src, piece);
     AscendC::PipeBarrier<PIPE_V>();
-    AscendC::Add(sum, sum, term, int32_t(piece.rows * piece.pitch_elems));
+    const int32_t elems = piece.rows * piece.pitch_elems;
+    if (reduction == ASCEND_REDUCTION_MAX) {
+      AscendC::Max(sum, sum, term, elems);
+    } else if (reduction == ASCEND_REDUCTION_MIN) {
+      AscendC::Min(sum, sum, term, elems);
+    } else {
+      AscendC::Add(sum, sum, term, elems);
+    }
   }
 
   // Mul broadcasts only whole 32-byte blocks, so each row's scale first fills one.

@@ -225,6 +225,8 @@ const char* shmem_ops_discard(AscendContext* context, AscendProgram* program) {
   });
 }
 
+int32_t shmem_ops_is_synchronous() { return LaunchIsSynchronous(); }
+
 const char* shmem_ops_launch(AscendContext* context, AscendProgram* program, const AscendCall* call,
                              void* stream) {
   return CatchErrors([&] {

@@ -51,6 +51,13 @@ enum {
   ASCEND_STEP_FETCH_SIGNAL,
 };
 
+// How a reduce step combines its parts. A NaN in any part makes the result NaN.
+enum {
+  ASCEND_REDUCTION_SUM = 0,
+  ASCEND_REDUCTION_MAX,
+  ASCEND_REDUCTION_MIN,
+};
+
 // Why a lane gave up. Of two causes in one call, the later in this list explains more.
 enum {
   ASCEND_CAUSE_NONE,
@@ -80,9 +87,11 @@ typedef struct {
   uint32_t rows, cols, depth;
   // The result is region `dst`, and the `sources` regions after it are read.
   uint32_t dst, sources;
-  // A reduction sums its first `parts` sources. If it is no larger than a tile, the next ones may
-  // be contiguous scales for its rows, then for its columns. It divides, and adds any last source.
+  // A reduce step combines its first `parts` sources. If it is no larger than a tile, the next ones
+  // may be contiguous scales for its rows, then for its columns. It divides, and adds any last
+  // source. Its result may be the very region of a part, but must not otherwise overlap one.
   uint32_t parts, scales_rows, scales_cols, divisor;
+  uint32_t reduction;
 } AscendStep;
 
 // With B blocks, lane b is block b's AIC, and lanes B + b and 2B + b are its AIVs.
@@ -149,7 +158,7 @@ typedef struct {
 typedef struct AscendContext AscendContext;
 typedef struct AscendProgram AscendProgram;
 
-// Every function returns null, or an error that lasts until the thread's next call.
+// A function that can fail returns null, or an error that lasts until the thread's next call.
 #pragma GCC visibility push(default)
 
 const char* shmem_ops_describe(int32_t device, AscendDevice* description);
@@ -163,7 +172,10 @@ const char* shmem_ops_upload(AscendContext* context, const AscendPlan* plan,
 // A program that a graph may replay is kept until the context is released.
 const char* shmem_ops_discard(AscendContext* context, AscendProgram* program);
 
-// Queues a call on an `aclrtStream`, and returns at once.
+// Whether a launch returns only once its call has ended. That is never so on an NPU.
+int32_t shmem_ops_is_synchronous(void);
+
+// Queues a call on an `aclrtStream`.
 const char* shmem_ops_launch(AscendContext* context, AscendProgram* program, const AscendCall* call,
                              void* stream);
 

@@ -107,6 +107,12 @@ impl DeviceContext {
         self.process_id != std::process::id()
     }
 
+    /// Whether a launch returns only once its call has ended, as on the twin with CPU tensors.
+    pub fn is_synchronous(&self) -> bool {
+        // SAFETY: it takes nothing, and only reads a setting.
+        unsafe { self.library.0.shmem_ops_is_synchronous() != 0 }
+    }
+
     /// Copies a plan to the device.
     pub fn upload(&mut self, image: &Image) -> Result<Program> {
         let Image { lane_starts, owner_lanes, steps, regions } = image;

@@ -108,8 +108,7 @@ pub fn connect(
     };
     let mut link = link.expect("every rank's outcome was good");
     link.is_abandoned = false;
-    // The host reads the twin's results directly. Tests of late errors ask it not to wait anyway.
-    let waits = settings.backend == Backend::Twin && std::env::var_os("TWIN_QUEUES").is_none();
+    let waits = link.is_synchronous();
     let mut group = Group::new(link, instance, rank, target, timeout, waits);
     group.trace = Trace::open(&settings, rank, cards.len());
     Ok(Ok(group))

@@ -35,7 +35,7 @@ pub struct Group {
     profile: Profile,
     tuner: Tuner,
     trace: Option<Trace>,
-    /// Whether each call waits for the device, as it must if the host reads its results directly.
+    /// Whether each launch returns only once its call has ended.
     waits: bool,
     /// `None` is the problem of a call that only takes its turn.
     programs: LruCache<Option<Problem>, Program>,
@@ -111,7 +111,7 @@ impl Group {
         unsafe { self.launch(&problem, operands, digest(&call.fingerprint), framework) }?;
         // Only now, because the peers may not know of a failure yet, and will make this call.
         match obstacle {
-            None => self.status(self.waits, &call.fingerprint)?,
+            None => self.status(false, &call.fingerprint)?,
             Some(_) => self.confirm(&call.fingerprint)?,
         }
         framework.copy_back().map_err(Error::Local).map(|()| obstacle)

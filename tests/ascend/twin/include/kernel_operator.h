@@ -126,6 +126,12 @@ using Floats = const LocalTensor<float>&;
 inline void Add(Floats dst, Floats a, Floats b, int32_t count) {
   twin::Compute("Add", twin::Math::kAdd, dst.Vector(), a.Vector(), b.Vector(), 0, count);
 }
+inline void Max(Floats dst, Floats a, Floats b, int32_t count) {
+  twin::Compute("Max", twin::Math::kMax, dst.Vector(), a.Vector(), b.Vector(), 0, count);
+}
+inline void Min(Floats dst, Floats a, Floats b, int32_t count) {
+  twin::Compute("Min", twin::Math::kMin, dst.Vector(), a.Vector(), b.Vector(), 0, count);
+}
 inline void Div(Floats dst, Floats a, Floats b, int32_t count) {
   twin::Compute("Div", twin::Math::kDivide, dst.Vector(), a.Vector(), b.Vector(), 0, count);
 }

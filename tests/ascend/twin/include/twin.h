@@ -50,6 +50,8 @@ struct Site {
 };
 
 void Launch(uint32_t blocks, void* stream, std::function<void()> kernel);
+// Whether the host waits for each launch and copy, so that it can use CPU tensors as device memory.
+bool IsSynchronous();
 
 bool OnCube();
 int64_t Block();
@@ -88,7 +90,7 @@ struct Vector {
   Local at;
   Type type;
 };
-enum class Math { kCopy, kAdd, kDivide, kScale, kFill };
+enum class Math { kCopy, kAdd, kMax, kMin, kDivide, kScale, kFill };
 void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, float scalar,
              int64_t count);
 

@@ -11,6 +11,7 @@
 #include "device.h"
 #include "fault.h"
 #include "memory.h"
+#include "twin.h"
 
 using namespace twin;
 
@@ -53,9 +54,9 @@ Task Copy(void* dst, size_t room_bytes, const void* src, size_t size_bytes, aclr
 const char* aclGetRecentErrMsg() { return recent_error.c_str(); }
 const char* aclrtGetSocName() { return Setting("TWIN_SOC", "Ascend910B4"); }
 
-// A launch faults only once it runs, which the next synchronisation reports.
+// A queued launch faults only once it runs, which the next synchronisation reports.
 aclError aclrtGetLastError(aclrtLastErrLevel) {
-  return Status([] {});
+  return IsSynchronous() && !IsCapturing() ? aclrtSynchronizeDevice() : Status([] {});
 }
 
 aclError aclrtSetDevice(int32_t device) {

@@ -118,6 +118,8 @@ std::string Server() {
   return pod ? Text("pod ", pod) : Setting("TWIN_SERVER", Setting("SHMEM_OPS_HOST", ""));
 }
 
+bool IsSynchronous() { return !Setting("TWIN_QUEUES", nullptr); }
+
 void Launch(uint32_t blocks, void*, std::function<void()> kernel) {
   static std::atomic<uint32_t> launches;
   KernelRun run{};
@@ -131,10 +133,11 @@ void Launch(uint32_t blocks, void*, std::function<void()> kernel) {
 
 void Submit(Task task) {
   Device& device = TheDevice();
-  const std::lock_guard held(device.mutex);
+  std::unique_lock held(device.mutex);
   if (device.capture) return device.capture->push_back(std::move(task));
   device.queue.push_back(std::move(task));
   device.changed.notify_all();
+  if (IsSynchronous()) device.changed.wait(held, [&] { return device.queue.empty(); });
 }
 
 void Synchronize() {

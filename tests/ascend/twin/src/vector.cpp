@@ -14,6 +14,13 @@ Local BlockOf(Strided operand, uint64_t repeat, uint64_t block) {
              kBlockBytes;
 }
 
+// As the vendor's table of special values has it: a NaN wins, and -0 is less than 0.
+float Extreme(Math math, float a, float b) {
+  if (std::isnan(a) || std::isnan(b)) return NAN;
+  const bool a_is_less = a < b || (a == b && std::signbit(a));
+  return a_is_less == (math == Math::kMin) ? a : b;
+}
+
 }  // namespace
 
 void CopyRows(Local ub, Global gm, Rows rows, bool to_gm) {
@@ -59,6 +66,8 @@ void Compute(const char* name, Math math, Vector dst, Vector left, Vector right,
     for (int64_t index = 0; index < count; ++index) {
       float value = math == Math::kFill ? scalar : Widen(left.type, a, index);
       if (math == Math::kAdd) value += Widen(right.type, b, index);
+      if (math == Math::kMax || math == Math::kMin)
+        value = Extreme(math, value, Widen(right.type, b, index));
       if (math == Math::kDivide) value /= Widen(right.type, b, index);
       if (math == Math::kScale) value *= scalar;
       Narrow(dst.type, result, index, value);
