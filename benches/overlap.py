@@ -20,7 +20,7 @@ import torch.distributed as dist
 import shmem_ops
 from shmem_ops._cli import rivals, timing
 from shmem_ops._cli.explain import explain
-from shmem_ops._ops import local
+from shmem_ops._ops import _cases, local
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support import network, ranks
@@ -34,10 +34,10 @@ CHUNKS = [4, 8]
 
 def serial(operator, matmul, a, b):
     if operator == "allgather_matmul":
-        return [matmul(rivals.all_gather(a), b)]
+        return [matmul(_cases.all_gather(a), b)]
     product = matmul(a, b)
     if operator == "matmul_reduce_scatter":
-        return [rivals.reduce_scatter(product)]
+        return [_cases.reduce_scatter(product)]
     dist.all_reduce(product)
     return [product]
 

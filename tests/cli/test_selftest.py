@@ -43,7 +43,10 @@ def test_the_report_says_that_the_twin_is_no_npu():
 def test_a_wrong_result_or_nothing_fused_does_not_pass(backend, cause):
     def body(rank):
         if rank == 1 and backend == "auto":
-            fallback._biased = lambda x, bias: x
+            right = fallback.answers
+            fallback.answers = lambda group, operator, arguments: right(
+                group, operator, arguments | ({"bias": None} if operator in DENSE else {})
+            )
         report = io.StringIO()
         with contextlib.redirect_stdout(report), pytest.raises(RuntimeError, match=cause):
             selftest._selftest(argparse.Namespace(device="cpu"))

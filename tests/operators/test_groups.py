@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import shmem_ops
+from shmem_ops import _torch_compat
 from support import ranks
 from support.cases import every_operator
 from support.reference import DENSE, PLAIN
@@ -118,3 +119,26 @@ def test_a_group_that_cannot_fuse_runs_serially_and_says_why():
         assert heaps_mapped() == 0
 
     ranks.run(2, body, env=lambda rank: {"BACKEND": ["auto", "serial"][rank]})
+
+
+def test_our_wrappers_survive_new_signatures_of_c10ds_private_functions(monkeypatch):
+    def body(_rank):
+        group, seen = dist.new_group(), []
+        c10d = dist.distributed_c10d
+        monkeypatch.setattr(c10d, "_register_process_group", lambda *, pg, name, new: new)
+        monkeypatch.setattr(c10d, "_unregister_process_group", lambda new, group=None: new)
+        monkeypatch.setattr(c10d, "_unregister_all_process_groups", lambda new: new)
+        _torch_compat.watch_process_groups(seen.append, seen.append)
+
+        assert c10d._register_process_group(pg=group, name="a", new=1) == 1
+        assert c10d._unregister_process_group(2, group="a") == 2
+        assert c10d._unregister_process_group(3, group) == 3
+        assert c10d._unregister_process_group(4) == 4
+        assert c10d._unregister_all_process_groups(5) == 5
+        assert seen == [group, "a", group.group_name, None]
+
+        monkeypatch.delattr(c10d, "_register_process_group")
+        _torch_compat.watch_process_groups(seen.append, seen.append)
+        assert not hasattr(c10d, "_register_process_group")
+
+    ranks.run(1, body)

@@ -17,7 +17,11 @@ from torch import Tensor
 
 import shmem_ops
 from shmem_ops._cli import launch, rivals
+from shmem_ops._ops import OPERATORS
+from shmem_ops._ops import _cases as cases
+from shmem_ops._ops._rules import written
 from shmem_ops._runtime import fallback, groups, npu
+from shmem_ops._torch_compat import schema
 
 Arguments = dict[str, Any]
 
@@ -48,7 +52,7 @@ def _selftest(options: argparse.Namespace) -> None:
     counts = dict.fromkeys(["fused", "serial", "FAILED"], 0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for operator, label, arguments in _cases(options.device):
+        for operator, label, arguments in _calls(options.device):
             path, flaw = _check(operator, arguments)
             counts[path] += 1
             launch.say(f"{path:>8}  {operator:<26}{label}{flaw}")
@@ -80,7 +84,7 @@ def _setup(device: str) -> dict[str, object]:
 def _check(operator: str, arguments: Arguments) -> tuple[str, str]:
     """How the call ran, or FAILED with what went wrong on the first rank where anything did."""
     # Each side gets its own copy of what it writes.
-    caches = {name: x.clone() for name, x in arguments.items() if name.endswith("_cache")}
+    caches = {name: arguments[name].clone() for name in written(operator)}
     expected = fallback.answers(groups.resolve(""), operator, arguments | caches)
 
     fused_before, flaw = shmem_ops.stats()[operator]["fused"], ""
@@ -98,14 +102,19 @@ def _check(operator: str, arguments: Arguments) -> tuple[str, str]:
     return "fused" if shmem_ops.stats()[operator]["fused"] > fused_before else "serial", ""
 
 
-def _cases(device: str) -> Iterator[tuple[str, str, Arguments]]:
+def _calls(device: str) -> Iterator[tuple[str, str, Arguments]]:
     for (m, k, n), dtype in itertools.product(_SHAPES, [torch.bfloat16, torch.float16]):
         label = f"{str(dtype).removeprefix('torch.')} {m},{k},{n}"
-        for operator, arguments in _calls(m, k, n, torch.empty(0, dtype=dtype, device=device)):
-            yield operator, label, arguments
+        for operator in OPERATORS:
+            yield (
+                operator,
+                label,
+                _call(operator, m, k, n, torch.empty(0, dtype=dtype, device=device)),
+            )
 
     like = torch.empty(0, dtype=torch.bfloat16, device=device)
-    for operator, arguments in itertools.islice(_calls(33, 130, 67, like), 3):
+    for operator in (name for name, one in OPERATORS.items() if one.is_dense):
+        arguments = _call(operator, 33, 130, 67, like)
         a, b = arguments["a"], arguments["b"]
         yield operator, "no bias, row-major weight", {"a": a, "b": b.contiguous()}
         yield operator, "8 chunks", arguments | {"comm_turn": 8}
@@ -117,29 +126,11 @@ def _cases(device: str) -> Iterator[tuple[str, str, Arguments]]:
         yield operator, "int8 33,130,67", arguments | int8 | scales
 
 
-def _calls(m: int, k: int, n: int, like: Tensor) -> Iterator[tuple[str, Arguments]]:
-    """A call of each operator, with `m` rows for each rank."""
-    ranks = dist.get_world_size()
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape).to(like)
-
-    def matmul(rows: int, depth: int = k, cols: int = n) -> Arguments:
-        weight = random(cols, depth) / depth**0.5
-        return {"a": random(rows, k), "b": weight.t(), "bias": random(cols)}
-
-    yield "allgather_matmul", matmul(m)
-    yield "matmul_reduce_scatter", matmul(ranks * m)
-    yield "matmul_allreduce", matmul(ranks * m)
-    yield "alltoall_matmul", matmul(ranks * m, depth=ranks * k)
-    yield "matmul_alltoall", matmul(m, cols=ranks * n)
-    for operator in ("all_gather", "reduce_scatter", "all_reduce", "all_to_all"):
-        yield operator, {"x": random(ranks * m, k)}
-    counts = {"send_counts": [m, 1] * ranks, "recv_counts": [m, 1] * ranks}
-    for operator in ("alltoallv_grouped_matmul", "grouped_matmul_alltoallv"):
-        yield operator, {"a": random(ranks * (m + 1), k), "b": random(2, k, n) / k**0.5, **counts}
-    # Each even rank sends to the next, if there is one.
-    table = [[rank ^ 1 if rank ^ 1 < ranks else -1, rank % 2] for rank in range(ranks)]
-    lists = {"shuffle_table": table, "src_blocks": [0, 2], "dst_blocks": [3, 1]}
-    caches = {"k_cache": random(4, m, k), "v_cache": random(4, m, n)}
-    yield "kv_shuffle", caches | {name: torch.tensor(values) for name, values in lists.items()}
+def _call(name: str, m: int, k: int, n: int, like: Tensor) -> Arguments:
+    """The operator's case with `m` rows for each rank, and with a bias if it takes one."""
+    operator, rows = OPERATORS[name], m * dist.get_world_size()
+    shape = (rows, k, n) if operator.flops else (rows, k)
+    arguments = operator.case(shape, like, **operator.variants[-1]).arguments
+    if any(argument.name == "bias" for argument in schema(name).arguments):
+        arguments["bias"] = cases.random(like, arguments["b"].shape[-1])
+    return arguments

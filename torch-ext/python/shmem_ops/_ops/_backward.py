@@ -19,7 +19,7 @@ def keep_factors(call: Call, *_results: Tensor) -> dict[str, Any]:
     return {
         "a": call.a if "b" in call.needs else None,
         "b": call.b if "a" in call.needs else None,
-        "b_is_transposed": bool(call.b.stride(0) == 1),
+        "b_is_transposed": bool(call.b.stride(-2) == 1),
     }
 
 
@@ -47,7 +47,7 @@ def grad_b(call: Call, a: Tensor, grad: Tensor) -> Tensor:
 def keep_arrivals(call: Call, _out: Tensor, arrivals: Tensor | None = None) -> dict[str, Any]:
     """The arrivals are kept in place of ``a``, if they were returned."""
     a = arrivals if arrivals is not None and call.exchange_output else call.a
-    return {"a": a if "b" in call.needs else None, "b": call.b}
+    return keep_factors(call) | {"a": a if "b" in call.needs else None, "b": call.b}
 
 
 def accumulate(found: dict[str, Tensor], name: str, term: Tensor) -> None:
@@ -56,16 +56,3 @@ def accumulate(found: dict[str, Tensor], name: str, term: Tensor) -> None:
 
 def side_by_side(call: Call, x: Tensor) -> Tensor:
     return torch.cat(shmem.all_to_all(x, call.group).tensor_split(resolve(call.group).size), -1)
-
-
-def grad_weight(call: Call, a: Tensor, grad: Tensor) -> Tensor:
-    return local.outer(grad, a).t() if call.b.stride(-2) == 1 else local.outer(a, grad)
-
-
-def grad_experts(call: Call, a: Tensor, grad: Tensor, counts: list[int]) -> Tensor:
-    """Laid out like ``b``, so that autograd can keep it without a transposing copy."""
-    experts, transposed = len(call.b), call.b.stride(-2) == 1
-    rows = [sum(counts[expert::experts]) for expert in range(experts)]
-    left, right = (x.split(rows) for x in ((grad, a) if transposed else (a, grad)))
-    stacked = torch.stack(list(map(local.outer, left, right)))
-    return stacked.mT if transposed else stacked

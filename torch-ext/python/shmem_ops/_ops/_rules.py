@@ -6,14 +6,14 @@ A rule reads a call's arguments by their names in the schema, with the defaults 
 import functools
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
-from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.forward_ad import unpack_dual
 
-from shmem_ops import _native
+from shmem_ops import _native, _torch_compat
+from shmem_ops._torch_compat import FakeTensor, schema
 
 Call = SimpleNamespace
 Rule = Callable[..., Any]
@@ -22,8 +22,6 @@ Named = Mapping[str, Tensor | None]
 library = torch.library.Library("shmem", "FRAGMENT")
 # Operators are each other's gradients, so they call each other here and import none.
 shmem = torch.ops.shmem
-
-_AUTOCAST_KEYS = ["AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1"]
 
 
 def shapes(operator: str) -> Callable[[Rule], Rule]:
@@ -36,7 +34,7 @@ def shapes(operator: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         def fake(*args: Any, **kwargs: Any) -> Any:
             call = Call(**by_name(operator, args, kwargs))
-            _refuse_real_tensors(operator, call)
+            _refuse_real_tensors(operator, args)
             if hasattr(call, "group"):
                 from shmem_ops._torch_compat import compiler
 
@@ -46,17 +44,11 @@ def shapes(operator: str) -> Callable[[Rule], Rule]:
 
         torch.library.register_fake(f"shmem::{operator}", fake, lib=library)
         # torch cannot do that for one that writes to its arguments: see `kv_shuffle`.
-        writes = getattr(torch.ops.shmem, operator).default._schema.is_mutable
-        if "group" in _defaults(operator) and not writes:
-            keep_in_order(operator)
+        if "group" in _defaults(operator) and not schema(operator).is_mutable:
+            _torch_compat.register_ordered_effect(library, operator)
         return rule
 
     return register
-
-
-def keep_in_order(operator: str) -> None:
-    """Makes `torch.compile` keep every call, used or not, and in the program's order."""
-    library._register_effectful_op(f"shmem::{operator}", EffectType.ORDERED)
 
 
 def gradient(operator: str, keep: Rule = lambda *_: {}) -> Callable[[Rule], Rule]:
@@ -86,30 +78,47 @@ def gradient(operator: str, keep: Rule = lambda *_: {}) -> Callable[[Rule], Rule
                 found = rule(Call(**ctx.call, **saved), *grads)
             return tuple(map(found.get, _defaults(operator)))[: len(ctx.needs_input_grad)]
 
-        torch.library.register_autograd(
-            f"shmem::{operator}", backward, setup_context=setup, lib=library
-        )
+        differentiate = _torch_compat.autograd_kernel(operator, backward, setup)
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            refuse_tangents(operator, args)
+            return differentiate(keys, *args, **kwargs)
+
+        library.impl(operator, kernel, "Autograd", with_keyset=True)
         return rule
 
     return register
 
 
+def refuse_tangents(operator: str, args: tuple[Any, ...]) -> None:
+    """torch would take an operator without a forward rule to have a tangent of zero."""
+    if _torch_compat.is_forward_ad_active():
+        for name, x in _tensors(by_name(operator, args, {})).items():
+            if unpack_dual(x).tangent is not None:
+                rule = "forward-mode differentiation is not supported: use backward mode"
+                refuse(operator, args, f"{name} has a tangent, but {rule}")
+
+
+def refuse(operator: str, args: tuple[Any, ...], reason: str) -> NoReturn:
+    """Raises, and makes the other ranks raise in their call, unless this one is only traced."""
+    group = by_name(operator, args, {}).get("group")
+    if group is None or isinstance(args[0], FakeTensor):
+        raise RuntimeError(f"shmem.{operator}: {reason}")
+    raise RuntimeError(_native.refuse(operator, group, reason))
+
+
 def autocast(operator: str) -> None:
     """Under `torch.autocast`, casts the operator's factors and bias as torch's matmul does."""
-    keys = functools.reduce(
-        lambda keys, key: keys | key,
-        (torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in _AUTOCAST_KEYS),
-    )
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         arguments = by_name(operator, args, kwargs)
         if arguments["a"].is_floating_point():
             for name in arguments.keys() & {"a", "b", "bias"}:
                 arguments[name] = autocasted(arguments[name])
-        with torch._C._ExcludeDispatchKeyGuard(keys):
+        with _torch_compat.without_autocast():
             return getattr(torch.ops.shmem, operator).default(**arguments)
 
-    for key in _AUTOCAST_KEYS:
+    for key in _torch_compat.AUTOCAST_KEYS:
         library.impl(operator, kernel, key)
 
 
@@ -123,8 +132,7 @@ def autocasted(x: Any) -> Any:
 
 @functools.cache
 def _defaults(operator: str) -> dict[str, Any]:
-    schema = getattr(torch.ops.shmem, operator).default._schema
-    return {argument.name: argument.default_value for argument in schema.arguments}
+    return {argument.name: argument.default_value for argument in schema(operator).arguments}
 
 
 def by_name(operator: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -133,17 +141,20 @@ def by_name(operator: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
+def written(operator: str) -> list[str]:
+    """The arguments that the operator writes to."""
+    return [one.name for one in schema(operator).arguments if one.alias_info]
+
+
 def _tensors(values: dict[str, Any]) -> dict[str, Tensor]:
     return {name: x for name, x in values.items() if isinstance(x, Tensor)}
 
 
-def _refuse_real_tensors(operator: str, call: Call) -> None:
+def _refuse_real_tensors(operator: str, args: tuple[Any, ...]) -> None:
     """One meta tensor brings a real call here, and the other ranks are waiting in it."""
-    tensors = _tensors(vars(call))
+    tensors = _tensors(by_name(operator, args, {}))
     real = [x for x in tensors.values() if not x.is_meta and not isinstance(x, FakeTensor)]
     meta = [name for name, x in tensors.items() if x.is_meta]
     if real and meta:
         reason = f"{meta[0]} is on device meta, but must be on {real[0].device} like the others"
-        if hasattr(call, "group"):
-            raise RuntimeError(_native.refuse(operator, call.group, reason))
-        raise RuntimeError(f"shmem.{operator}: {reason}")
+        refuse(operator, args, reason)

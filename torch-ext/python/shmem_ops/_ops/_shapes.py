@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmem_ops._ops._rules import Call, shapes
+from shmem_ops._ops._rules import Call, Rule, shapes
 
 
-@shapes("allgather_matmul")
+def empty_results(operator: str, call: Call) -> list[Tensor]:
+    """Uninitialised results for a call that has its group's size as ``ranks``."""
+    results = _RULES[operator](call)
+    return [results] if isinstance(results, Tensor) else list(results or [])
+
+
 def _allgather_matmul(call: Call) -> tuple[Tensor, Tensor]:
     if call.gather_index == 1:
         shard, shard_dim, out_dim = call.b, -1, -1
@@ -19,58 +24,43 @@ def _allgather_matmul(call: Call) -> tuple[Tensor, Tensor]:
     return _result(call, _gathered(_product(call), out_dim, call.ranks)), call.a.new_empty(kept)
 
 
-@shapes("matmul_reduce_scatter")
 def _matmul_reduce_scatter(call: Call) -> Tensor:
     return _result(call, _scattered(_product(call), call.scatter_dim, call.ranks))
 
 
-@shapes("matmul_allreduce")
-@shapes("_matmul")
 def _matmul(call: Call) -> Tensor:
     return _result(call, _product(call))
 
 
-@shapes("all_gather")
 def _all_gather(call: Call) -> Tensor:
     x: Tensor = call.x
     return x.new_empty(_gathered(x.shape, call.gather_dim, call.ranks))
 
 
-@shapes("reduce_scatter")
 def _reduce_scatter(call: Call) -> Tensor:
     x: Tensor = call.x
     return x.new_empty(_scattered(x.shape, call.scatter_dim, call.ranks))
 
 
-@shapes("all_reduce")
-def _all_reduce(call: Call) -> Tensor:
+def _like_x(call: Call) -> Tensor:
     x: Tensor = call.x
     return x.new_empty(x.shape)
 
 
-@shapes("all_to_all")
-def _all_to_all_shape(call: Call) -> Any:
-    return call.x.new_empty(call.x.shape)
-
-
-@shapes("alltoall_matmul")
 def _alltoall_matmul_shapes(call: Call) -> tuple[Tensor, Tensor]:
     rows = [call.a.shape[0] // call.ranks, *call.a.shape[1:-1]]
     return _with_arrivals(call, rows, call.a.shape[-1] * call.ranks)
 
 
-@shapes("matmul_alltoall")
 def _matmul_alltoall_shape(call: Call) -> Any:
     rows = [call.a.shape[0] * call.ranks, *call.a.shape[1:-1]]
     return call.a.new_empty([*rows, call.b.shape[-1] // call.ranks])
 
 
-@shapes("alltoallv_grouped_matmul")
 def _alltoallv_grouped_matmul_shapes(call: Call) -> tuple[Tensor, Tensor]:
     return _with_arrivals(call, [sum(call.recv_counts)], call.a.shape[-1])
 
 
-@shapes("grouped_matmul_alltoallv")
 def _grouped_matmul_alltoallv_shape(call: Call) -> Any:
     return call.a.new_empty([sum(call.recv_counts), call.b.shape[-1]])
 
@@ -78,9 +68,6 @@ def _grouped_matmul_alltoallv_shape(call: Call) -> Any:
 def _with_arrivals(call: Call, rows: list[int], depth: int) -> tuple[Tensor, Tensor]:
     kept = [*rows, depth] if call.exchange_output else [0]
     return call.a.new_empty([*rows, call.b.shape[-1]]), call.a.new_empty(kept)
-
-
-shapes("kv_shuffle")(lambda _call: None)
 
 
 def _product(call: Call) -> list[int]:
@@ -99,3 +86,22 @@ def _gathered(shape: Sequence[int], dim: int, ranks: int) -> list[int]:
 
 def _scattered(shape: Sequence[int], dim: int, ranks: int) -> list[int]:
     return [n // ranks if dim in (i, i - len(shape)) else n for i, n in enumerate(shape)]
+
+
+_RULES: dict[str, Rule] = {
+    "allgather_matmul": _allgather_matmul,
+    "matmul_reduce_scatter": _matmul_reduce_scatter,
+    "matmul_allreduce": _matmul,
+    "_matmul": _matmul,
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
+    "all_reduce": _like_x,
+    "all_to_all": _like_x,
+    "alltoall_matmul": _alltoall_matmul_shapes,
+    "matmul_alltoall": _matmul_alltoall_shape,
+    "alltoallv_grouped_matmul": _alltoallv_grouped_matmul_shapes,
+    "grouped_matmul_alltoallv": _grouped_matmul_alltoallv_shape,
+    "kv_shuffle": lambda _call: None,
+}
+for _operator, _rule in _RULES.items():
+    shapes(_operator)(_rule)

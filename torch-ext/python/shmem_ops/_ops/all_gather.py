@@ -1,23 +1,26 @@
 """The plain all-gather."""
 
-import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops._ops import local
-from shmem_ops._ops._rules import Call, Named, gradient, shmem
+from shmem_ops._ops import _cases, local
+from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._operator import Operator
+from shmem_ops._ops._pipeline import shards
+from shmem_ops._ops._rules import Call, Named, shmem
+from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of, resolve
 
 
 @in_step
 def all_gather(x: Tensor, group: GroupLike = None, *, gather_dim: int = 0) -> Tensor:
     """Returns every rank's ``x``, of any type, joined along ``gather_dim``."""
-    result: Tensor = torch.ops.shmem.all_gather.default(
+    result: Tensor = shmem.all_gather.default(
         x, name_of("all_gather", group), gather_dim=gather_dim
     )
     return result
 
 
-@gradient("all_gather")
 def _gradient(call: Call, grad: Tensor) -> Named:
     dim = call.gather_dim % grad.dim()
     if grad.dtype in local.FLOATS:
@@ -29,3 +32,15 @@ def _gradient(call: Call, grad: Tensor) -> Named:
     group = resolve(call.group)
     total = shmem.all_gather(grad.unsqueeze(0), call.group).sum(0)
     return {"x": total.tensor_split(group.size, dim)[group.rank]}
+
+
+def _on_process_group(call: Call, collectives: Collectives, out: Tensor) -> None:
+    collectives.gather(call.x, shards(out, call.gather_dim, collectives.size))()
+
+
+def _case(shape: Shape, like: Tensor) -> Case:
+    x = _cases.random(like, shape[0] // dist.get_world_size(), *shape[1:])
+    return _cases.plain(x, _cases.all_gather, x.nbytes * dist.get_world_size())
+
+
+Operator(all_gather, _on_process_group, _case, gradient=_gradient).register()

@@ -1,13 +1,29 @@
 """An all-gather that feeds a matmul."""
 
+import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops._ops import local
+from shmem_ops._ops import _cases, local
 from shmem_ops._ops._backward import begin, grad_b, keep_factors
-from shmem_ops._ops._rules import Call, Named, autocast, gradient, shmem
+from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._operator import Operator, flops_after_exchange
+from shmem_ops._ops._pipeline import (
+    ALL,
+    by_rank,
+    chunks,
+    factor,
+    is_int8,
+    multiply,
+    part,
+    scale,
+    shards,
+)
+from shmem_ops._ops._rules import Call, Named, shmem
+from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of
 
 
@@ -42,7 +58,7 @@ def allgather_matmul(
         comm_turn: How many chunks each rank's rows travel in. 0 lets the planner choose.
         out_dtype: The first result's type, if not the operands' (for int8, bfloat16).
     """
-    results: tuple[Tensor, Tensor] = torch.ops.shmem.allgather_matmul.default(
+    results: tuple[Tensor, Tensor] = shmem.allgather_matmul.default(
         a,
         b,
         name_of("allgather_matmul", group),
@@ -66,7 +82,6 @@ def _keep_gathered(call: Call, _out: Tensor, gathered: Tensor) -> dict[str, Any]
     return kept
 
 
-@gradient("allgather_matmul", _keep_gathered)
 def _gradient(call: Call, grad: Tensor | None, grad_gathered: Tensor | None) -> Named:
     name, dim = ("b", 1) if call.gather_index == 1 else ("a", call.gather_dim)
     direct = None
@@ -100,4 +115,73 @@ def _gradient(call: Call, grad: Tensor | None, grad_gathered: Tensor | None) -> 
     return found
 
 
-autocast("allgather_matmul")
+def _on_process_group(call: Call, collectives: Collectives, out: Tensor, gathered: Tensor) -> None:
+    """Multiplies this rank's own shard while the others' chunks arrive, and then each of those."""
+    ranks, rank, index, dim = collectives.size, collectives.rank, call.gather_index, call.gather_dim
+    a, b = call.a, call.b
+    scales = [scale(call.a_scale, *a.shape[:-1], 1), scale(call.b_scale, 1, b.shape[1])]
+    if index == 0:
+        shard, b = by_rank(a, dim, 1)[0], factor(b, out.dtype)
+        split = functools.partial(by_rank, dim=dim, ranks=ranks)
+    else:
+        shard, a, out = b, factor(a.flatten(0, -2), out.dtype), out.flatten(0, -2)
+        scales[0] = scale(call.a_scale, len(a), 1)
+        split = functools.partial(shards, dim=-1, ranks=ranks)
+    # Both have the ranks first, and the dimension to cut third.
+    whole = split(gathered) if call.gather_output else shard.new_empty(ranks, *shard.shape)
+    products, scales_arrive = split(out), None
+    if (own := scales[index]) is not None:
+        own = own if index else by_rank(own, dim, 1)[0]
+        scales[index] = all_scales = own.new_empty(ranks, *own.shape)
+        scales_arrive = collectives.gather(own, all_scales)
+
+    def multiply_part(sources: slice, cut: slice) -> None:
+        if index == 0:
+            at = (sources, ALL, cut)
+            used = [part(scales[0], *at), scales[1]] if is_int8(call) else []
+            multiply(products[at], whole[at], b, call.bias, used)
+            return
+        biases = None if call.bias is None else split(call.bias)
+        for source in range(ranks)[sources]:
+            used = [scales[0], part(scales[1], source, ALL, cut)] if is_int8(call) else []
+            bias = part(biases, source, cut)
+            multiply(products[source, :, cut], a, whole[source, :, cut], bias, used)
+
+    lines = (ranks - 1) * (shard.shape[1] if index else shard.shape[0] * shard.shape[1])
+    cuts = chunks(call, collectives, shard.shape[1], lines, (ranks - 1) * shard.nbytes)
+    arrivals = [collectives.gather(shard[:, cut], whole[:, :, cut]) for cut in cuts]
+    if scales_arrive:
+        scales_arrive()
+    parts = [ALL]
+    if cuts != [ALL]:
+        whole[rank].copy_(shard)
+        multiply_part(slice(rank, rank + 1), ALL)
+        parts = [one for one in (slice(0, rank), slice(rank + 1, ranks)) if one.start < one.stop]
+    for cut, arrive in zip(cuts, arrivals, strict=True):
+        arrive()
+        for sources in parts:
+            multiply_part(sources, cut)
+
+
+def stock(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    gathered = _cases.all_gather(a)
+    return torch.matmul(gathered, b), gathered
+
+
+def _case(shape: Shape, like: Tensor) -> Case:
+    whole = _cases.random(like, *shape[:2])
+    a = whole[: len(whole) // dist.get_world_size()]
+    halves = (whole, "all_gather", a)
+    return _cases.product(a, shape[2], stock, halves, _cases.to_peers(whole.nbytes))
+
+
+Operator(
+    allgather_matmul,
+    _on_process_group,
+    _case,
+    gradient=_gradient,
+    keep=_keep_gathered,
+    flops=flops_after_exchange,
+    is_dense=True,
+    explain_flags=["bias", "comm_turn", "no_gather_output"],
+).register()

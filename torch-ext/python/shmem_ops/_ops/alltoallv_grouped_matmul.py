@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from shmem_ops._ops._backward import accumulate, grad_experts, keep_arrivals
-from shmem_ops._ops._rules import Call, Named, autocast, gradient, shmem
-from shmem_ops._runtime.groups import GroupLike, in_step, name_of, resolve
+from shmem_ops._ops import _experts
+from shmem_ops._ops._backward import accumulate, keep_arrivals
+from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._operator import Operator, flops_after_exchange
+from shmem_ops._ops._rules import Call, Named, shmem
+from shmem_ops._runtime.collectives import Collectives
+from shmem_ops._runtime.groups import GroupLike, in_step, name_of
 
 
 @in_step
@@ -33,13 +36,12 @@ def alltoallv_grouped_matmul(
         exchange_output: With ``False``, the second result is empty.
     """
     name = name_of("alltoallv_grouped_matmul", group)
-    results: tuple[Tensor, Tensor] = torch.ops.shmem.alltoallv_grouped_matmul.default(
+    results: tuple[Tensor, Tensor] = shmem.alltoallv_grouped_matmul.default(
         a, b, send_counts, recv_counts, name, exchange_output=exchange_output
     )
     return results
 
 
-@gradient("alltoallv_grouped_matmul", keep_arrivals)
 def _gradient(call: Call, grad: Tensor | None, grad_arrivals: Tensor | None) -> Named:
     found, there = {}, (call.send_counts, call.recv_counts, call.group)
     back = (call.recv_counts, call.send_counts, call.group)
@@ -53,23 +55,43 @@ def _gradient(call: Call, grad: Tensor | None, grad_arrivals: Tensor | None) -> 
         arrivals = call.a
         if not call.exchange_output:
             _, arrivals = shmem.alltoallv_grouped_matmul(call.a, call.b[..., :0], *there)
-        found["b"] = grad_experts(call, arrivals, grad, call.recv_counts)
+        found["b"] = _experts.grad_b(call, arrivals, grad, call.recv_counts)
     return found
 
 
 def _reverse_exchange(call: Call, arrivals: Tensor) -> Tensor:
-    """Undoes the exchange of `alltoallv_grouped_matmul`."""
-    experts, ranks = len(call.b), resolve(call.group).size
-    runs = arrivals.split([n for first in range(experts) for n in call.recv_counts[first::experts]])
-    by_rank = torch.cat([run for first in range(ranks) for run in runs[first::ranks]])
-    sent, received = (
-        [sum(counts[rank * experts : (rank + 1) * experts]) for rank in range(ranks)]
-        for counts in (call.recv_counts, call.send_counts)
-    )
+    experts, empty = len(call.b), call.b[:1, :, :0]
+    rows = _experts.by_rank(arrivals, call.recv_counts, experts)
+    counts = (_experts.sums(side, experts)[0] for side in (call.recv_counts, call.send_counts))
     # One expert without columns leaves only the exchange, in rank order.
-    empty = call.b[:1, :, :0]
-    back: Tensor = shmem.alltoallv_grouped_matmul(by_rank, empty, sent, received, call.group)[1]
+    back: Tensor = shmem.alltoallv_grouped_matmul(rows, empty, *counts, call.group)[1]
     return back
 
 
-autocast("alltoallv_grouped_matmul")
+def _on_process_group(call: Call, collectives: Collectives, out: Tensor, arrivals: Tensor) -> None:
+    rows, experts = _experts.exchange(call, collectives, call.a), len(call.b)
+    kept = arrivals if call.exchange_output else None
+    rows = _experts.by_expert(rows, call.recv_counts, experts, kept)
+    _experts.multiply(rows, call.b, _experts.sums(call.recv_counts, experts)[1], out)
+
+
+def _case(shape: Shape, like: Tensor, routing: str) -> Case:
+    routes = _experts.Routing(shape, like, routing)
+
+    def stock(a: Tensor, b: Tensor, *counts: list[int]) -> tuple[Tensor, Tensor]:
+        arrivals = routes.exchange(a, *counts).index_select(0, routes.order)
+        return routes.multiply(arrivals, b), arrivals
+
+    return routes.case(routes.sent, routes.received, shape[1], stock)
+
+
+Operator(
+    alltoallv_grouped_matmul,
+    _on_process_group,
+    _case,
+    _experts.ROUTINGS,
+    gradient=_gradient,
+    keep=keep_arrivals,
+    flops=flops_after_exchange,
+    explain_flags=["experts", "no_gather_output"],
+).register()

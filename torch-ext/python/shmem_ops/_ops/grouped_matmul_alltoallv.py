@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from shmem_ops._ops._backward import grad_experts, keep_arrivals
-from shmem_ops._ops._rules import Call, Named, autocast, gradient, shmem
+from shmem_ops._ops import _experts
+from shmem_ops._ops._backward import keep_arrivals
+from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._operator import Operator, flops_before_exchange
+from shmem_ops._ops._rules import Call, Named, shmem
+from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of
 
 
@@ -23,13 +26,12 @@ def grouped_matmul_alltoallv(
     ``a`` is ordered like the results of `alltoallv_grouped_matmul`, whose two lists of counts swap
     places here. The result has the order in which the rows first left this rank.
     """
-    result: Tensor = torch.ops.shmem.grouped_matmul_alltoallv.default(
+    result: Tensor = shmem.grouped_matmul_alltoallv.default(
         a, b, send_counts, recv_counts, name_of("grouped_matmul_alltoallv", group)
     )
     return result
 
 
-@gradient("grouped_matmul_alltoallv", keep_arrivals)
 def _gradient(call: Call, grad: Tensor) -> Named:
     # Experts without columns leave only the exchange.
     weights = call.b.mT if "a" in call.needs else call.b.mT[..., :0]
@@ -38,8 +40,33 @@ def _gradient(call: Call, grad: Tensor) -> Named:
     )
     return {
         "a": grad_a if "a" in call.needs else None,
-        "b": grad_experts(call, call.a, grad, call.send_counts) if "b" in call.needs else None,
+        "b": _experts.grad_b(call, call.a, grad, call.send_counts) if "b" in call.needs else None,
     }
 
 
-autocast("grouped_matmul_alltoallv")
+def _on_process_group(call: Call, collectives: Collectives, out: Tensor) -> None:
+    experts, products = len(call.b), out.new_empty(len(call.a), out.shape[1])
+    _experts.multiply(call.a, call.b, _experts.sums(call.send_counts, experts)[1], products)
+    rows = _experts.by_rank(products, call.send_counts, experts)
+    _experts.exchange(call, collectives, rows, out)
+
+
+def _case(shape: Shape, like: Tensor, routing: str) -> Case:
+    routes = _experts.Routing(shape, like, routing)
+
+    def stock(a: Tensor, b: Tensor, *counts: list[int]) -> Tensor:
+        return routes.exchange(routes.multiply(a, b).index_select(0, routes.order_back), *counts)
+
+    return routes.case(routes.received, routes.sent, shape[2], stock)
+
+
+Operator(
+    grouped_matmul_alltoallv,
+    _on_process_group,
+    _case,
+    _experts.ROUTINGS,
+    gradient=_gradient,
+    keep=keep_arrivals,
+    flops=flops_before_exchange,
+    explain_flags=["experts"],
+).register()

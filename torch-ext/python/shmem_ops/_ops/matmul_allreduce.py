@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from shmem_ops._ops import local
+from shmem_ops._ops import _cases, local
 from shmem_ops._ops._backward import begin, grad_b, keep_factors, of_one_term
-from shmem_ops._ops._rules import Call, Named, autocast, gradient
+from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._operator import Operator, count_flops, flops_before_exchange
+from shmem_ops._ops._pipeline import multiply_and_reduce
+from shmem_ops._ops._rules import Call, Named, gradient, shmem
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of
 
 
@@ -27,7 +30,7 @@ def matmul_allreduce(
     Every rank gets the same bits. ``reduce_op`` is ``"sum"`` or ``"avg"``. The other arguments are
     as in `allgather_matmul`.
     """
-    result: Tensor = torch.ops.shmem.matmul_allreduce.default(
+    result: Tensor = shmem.matmul_allreduce.default(
         a,
         b,
         name_of("matmul_allreduce", group),
@@ -41,8 +44,6 @@ def matmul_allreduce(
     return result
 
 
-@gradient("matmul_allreduce", keep_factors)
-@gradient("_matmul", keep_factors)
 def _gradient(call: Call, grad: Tensor) -> Named:
     found, grad = begin(call, "matmul_allreduce", grad)
     grad = of_one_term(call, grad)
@@ -53,4 +54,27 @@ def _gradient(call: Call, grad: Tensor) -> Named:
     return found
 
 
-autocast("matmul_allreduce")
+def stock(a: Tensor, b: Tensor) -> Tensor:
+    return _cases.all_reduce_in_place(torch.matmul(a, b))
+
+
+def _case(shape: Shape, like: Tensor) -> Case:
+    (m, k, n), terms = shape, like.new_ones(shape[0] * shape[2])
+    a = _cases.random(like, m, k)
+    return _cases.product(a, n, stock, (a, "all_reduce", terms), 2 * _cases.to_peers(terms.nbytes))
+
+
+Operator(
+    matmul_allreduce,
+    multiply_and_reduce,
+    _case,
+    gradient=_gradient,
+    keep=keep_factors,
+    flops=flops_before_exchange,
+    is_dense=True,
+    explain_flags=["bias", "comm_turn"],
+).register()
+
+# The local matmul is this operator on a group of one rank.
+gradient("_matmul", keep_factors)(_gradient)
+count_flops("_matmul", flops_before_exchange)

@@ -1,11 +1,16 @@
 """A matmul that feeds an all-to-all."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops._ops import local
-from shmem_ops._ops._backward import grad_weight, keep_arrivals, side_by_side
-from shmem_ops._ops._rules import Call, Named, autocast, gradient, shmem
+from shmem_ops._ops import _cases, local
+from shmem_ops._ops._backward import grad_b, keep_arrivals, side_by_side
+from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._operator import Operator, flops_before_exchange
+from shmem_ops._ops._pipeline import Steps, chunks, in_flight, multiply, run, shards
+from shmem_ops._ops._rules import Call, Named, shmem
+from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of
 
 
@@ -18,13 +23,10 @@ def matmul_alltoall(
     With W ranks, ``a`` is ``[M, ..., K]`` and ``b`` is ``[K, W * N]``. The arrivals are stacked in
     rank order, ``[W * M, ..., N]``.
     """
-    result: Tensor = torch.ops.shmem.matmul_alltoall.default(
-        a, b, name_of("matmul_alltoall", group), bias
-    )
+    result: Tensor = shmem.matmul_alltoall.default(a, b, name_of("matmul_alltoall", group), bias)
     return result
 
 
-@gradient("matmul_alltoall", keep_arrivals)
 def _gradient(call: Call, grad: Tensor) -> Named:
     found = {}
     if "a" in call.needs:
@@ -32,10 +34,41 @@ def _gradient(call: Call, grad: Tensor) -> Named:
     else:
         grad = side_by_side(call, grad)
     if "b" in call.needs:
-        found["b"] = grad_weight(call, call.a, grad)
+        found["b"] = grad_b(call, call.a, grad)
     if "bias" in call.needs:
         found["bias"] = local.rows(grad).sum(0)
     return found
 
 
-autocast("matmul_alltoall")
+def _on_process_group(call: Call, collectives: Collectives, out: Tensor) -> None:
+    a, ranks = call.a.flatten(0, -2), collectives.size
+    out = out.view(ranks, len(a), out.shape[-1])
+
+    def steps(rows: slice) -> Steps:
+        product = multiply(a.new_empty(len(a[rows]), call.b.shape[1]), a[rows], call.b, call.bias)
+        arrive = collectives.all_to_all(shards(product, 1, ranks), out[:, rows])
+        yield from in_flight()
+        arrive()
+
+    run(map(steps, chunks(call, collectives, len(a), len(a), out.nbytes)))
+
+
+def _stock(a: Tensor, b: Tensor) -> Tensor:
+    return _cases.all_to_all(torch.cat(torch.matmul(a, b).chunk(dist.get_world_size(), 1)))
+
+
+def _case(shape: Shape, like: Tensor) -> Case:
+    a, n = _cases.random(like, *shape[:2]), _cases.even(shape[2])
+    blocks = like.new_ones(len(a) * n)
+    return _cases.product(a, n, _stock, (a, "all_to_all", blocks), _cases.to_peers(blocks.nbytes))
+
+
+Operator(
+    matmul_alltoall,
+    _on_process_group,
+    _case,
+    gradient=_gradient,
+    keep=keep_arrivals,
+    flops=flops_before_exchange,
+    explain_flags=["bias"],
+).register()

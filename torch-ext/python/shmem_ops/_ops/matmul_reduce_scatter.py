@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor
 
+from shmem_ops._ops import _cases
 from shmem_ops._ops._backward import begin, grad_b, keep_factors, of_one_term
-from shmem_ops._ops._rules import Call, Named, autocast, gradient, shmem
+from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._operator import Operator, flops_before_exchange
+from shmem_ops._ops._pipeline import multiply_and_reduce
+from shmem_ops._ops._rules import Call, Named, shmem
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of
 
 
@@ -27,7 +31,7 @@ def matmul_reduce_scatter(
     ``scatter_dim`` is any dimension of ``a`` but the last, and must divide by the number of ranks.
     ``reduce_op`` is ``"sum"`` or ``"avg"``. The other arguments are as in `allgather_matmul`.
     """
-    result: Tensor = torch.ops.shmem.matmul_reduce_scatter.default(
+    result: Tensor = shmem.matmul_reduce_scatter.default(
         a,
         b,
         name_of("matmul_reduce_scatter", group),
@@ -42,7 +46,6 @@ def matmul_reduce_scatter(
     return result
 
 
-@gradient("matmul_reduce_scatter", keep_factors)
 def _gradient(call: Call, grad: Tensor) -> Named:
     found, grad = begin(call, "matmul_reduce_scatter", grad)
     grad, dim, needs_b = of_one_term(call, grad), call.scatter_dim, "b" in call.needs
@@ -62,4 +65,23 @@ def _gradient(call: Call, grad: Tensor) -> Named:
     return found
 
 
-autocast("matmul_reduce_scatter")
+def stock(a: Tensor, b: Tensor) -> Tensor:
+    return _cases.reduce_scatter(torch.matmul(a, b))
+
+
+def _case(shape: Shape, like: Tensor) -> Case:
+    (m, k, n), terms = shape, like.new_ones(shape[0] * shape[2])
+    a = _cases.random(like, m, k)
+    return _cases.product(a, n, stock, (a, "reduce_scatter", terms), _cases.to_peers(terms.nbytes))
+
+
+Operator(
+    matmul_reduce_scatter,
+    multiply_and_reduce,
+    _case,
+    gradient=_gradient,
+    keep=keep_factors,
+    flops=flops_before_exchange,
+    is_dense=True,
+    explain_flags=["bias", "comm_turn"],
+).register()

@@ -12,10 +12,9 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from shmem_ops import _native
+from shmem_ops import _native, _torch_compat
 from shmem_ops._runtime.store import GroupStore
 
 GroupLike: TypeAlias = str | dist.ProcessGroup | DeviceMesh | None
@@ -28,7 +27,9 @@ _HEADER_BYTES = 1024
 # The process groups that came with a fork. Holding them also keeps their destructors, which wait
 # for threads that only the parent has, from running.
 _inherited: set[dist.ProcessGroup] = set()
-os.register_at_fork(after_in_child=lambda: _inherited.update(c10d._world.pg_names))
+os.register_at_fork(
+    after_in_child=lambda: _inherited.update(_torch_compat.process_groups().values())
+)
 
 
 class Disagreement(RuntimeError):
@@ -106,9 +107,7 @@ def resolve(name: str) -> "GroupHandle":
             f"group is {name!r}, but there is no process group: "
             "call torch.distributed.init_process_group first"
         )
-    groups: dict[str, dist.ProcessGroup] = {
-        known: group for group, known in list(c10d._world.pg_names.items())
-    }
+    groups = _torch_compat.process_groups()
     group = groups.get(name) if name else dist.group.WORLD
     if group is None:
         raise RuntimeError(
@@ -143,12 +142,7 @@ class GroupHandle:
         return process_group
 
     def timeout(self) -> timedelta:
-        for device in self.process_group._device_types:
-            options = getattr(self.process_group._get_backend(device), "options", None)
-            timeout = getattr(options, "_timeout", None)
-            if isinstance(timeout, timedelta):
-                return timeout
-        return dist.constants.default_pg_timeout
+        return _torch_compat.timeout(self.process_group)
 
     def store(self) -> GroupStore:
         return GroupStore(self)
@@ -160,7 +154,7 @@ class GroupHandle:
 
         Returns the work, and a function that reads the answers once it is done.
         """
-        if torch.device("cpu") not in self.process_group._device_types:
+        if torch.device("cpu") not in _torch_compat.device_types(self.process_group):
             # Reading a device's answer would stall its stream on every call.
             return None
         header = f"{valid} {text}".encode()
@@ -184,30 +178,7 @@ def _register(process_group: dist.ProcessGroup) -> None:
             _native.register_group(GroupHandle(process_group))
 
 
-def _registering(register: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(register)
-    def register_with_both(group_name: str, process_group: dist.ProcessGroup) -> None:
-        register(group_name, process_group)
-        _register(process_group)
-
-    return register_with_both
-
-
-def _releasing(unregister: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(unregister)
-    def release_and_unregister(*name: str) -> Any:
-        _native.release(name[0] if name else None)
-        return unregister(*name)
-
-    return release_and_unregister
-
-
-# torch has no hooks for a group's start and end, but every way to make or destroy one goes through
-# these three.
-vars(c10d)["_register_process_group"] = _registering(vars(c10d)["_register_process_group"])
-for _function in ("_unregister_process_group", "_unregister_all_process_groups"):
-    setattr(c10d, _function, _releasing(getattr(c10d, _function)))
-
-for _existing in list(c10d._world.pg_names):
+_torch_compat.watch_process_groups(_register, _native.release)
+for _existing in _torch_compat.process_groups().values():
     _register(_existing)
     del _existing

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
-
     from shmem_ops._runtime.groups import GroupHandle
+    from shmem_ops._torch_compat import Store
 
 
 class GroupStore:

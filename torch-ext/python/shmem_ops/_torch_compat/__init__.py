@@ -1,4 +1,120 @@
 """Every use of torch's private interfaces, each with the releases that need it.
 
-What takes seconds to import has a submodule of its own, which is imported on first use.
+"All" is every release from 2.10 to 2.13: none has a public way. What takes seconds to import has
+a submodule of its own, which is imported on first use.
 """
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+# All, for these five.
+from torch._library.autograd import Info, make_autograd_impl
+from torch._library.effects import EffectType
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.distributed import distributed_c10d as c10d
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store as Store
+
+AUTOCAST_KEYS = ["AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1"]
+_AUTOCAST = functools.reduce(
+    lambda keys, key: keys | key,
+    (torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in AUTOCAST_KEYS),
+)
+
+# Context managers that skip parts of the dispatcher. All.
+without_autocast = functools.partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST)
+below_version_counting = torch._C._AutoDispatchBelowADInplaceOrView
+
+# 2.13 renamed these two, and warns about the old names.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@functools.cache
+def schema(operator: str) -> Any:
+    """The `torch.FunctionSchema` of one of our operators. All."""
+    return getattr(torch.ops.shmem, operator).default._schema
+
+
+def register_ordered_effect(library: torch.library.Library, operator: str) -> None:
+    """Makes `torch.compile` keep every call, used or not, and in the program's order. All."""
+    library._register_effectful_op(f"shmem::{operator}", EffectType.ORDERED)
+
+
+def autograd_kernel(operator: str, backward: Callable[..., Any], setup: Callable[..., Any]) -> Any:
+    """The kernel that `torch.library.register_autograd` registers, which drops tangents. All."""
+    return make_autograd_impl(getattr(torch.ops.shmem, operator).default, Info(backward, setup))
+
+
+def is_forward_ad_active() -> bool:
+    """Whether any tensor can have a tangent, at far less cost than asking each. All."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def process_groups() -> dict[str, dist.ProcessGroup]:
+    """This rank's live process groups, by name. All."""
+    return {name: group for group, name in list(c10d._world.pg_names.items())}
+
+
+def device_types(group: dist.ProcessGroup) -> list[torch.device]:
+    """The devices that the group has a back end for. All."""
+    return group._device_types
+
+
+def backend(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """The group's back end for the device. All."""
+    return group._get_backend(device)
+
+
+def timeout(group: dist.ProcessGroup) -> timedelta:
+    """The timeout that the group was made with. All."""
+    for device in device_types(group):
+        found = getattr(getattr(backend(group, device), "options", None), "_timeout", None)
+        if isinstance(found, timedelta):
+            return found
+    return dist.constants.default_pg_timeout
+
+
+def watch_process_groups(
+    created: Callable[[dist.ProcessGroup], None], destroying: Callable[[str | None], None]
+) -> None:
+    """Reports each new group, and the name of each that is about to go, or ``None`` for all. All.
+
+    torch has no hooks for that, but every way to make or destroy a group goes through the three
+    functions wrapped here. Their arguments are passed on as they come, and are recognised by type,
+    so that a change of signature breaks nobody's `init_process_group`.
+    """
+
+    def wrap(name: str, wrapper: Callable[..., Any]) -> None:
+        if original := getattr(c10d, name, None):
+            setattr(c10d, name, functools.wraps(original)(functools.partial(wrapper, original)))
+
+    def register(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, dist.ProcessGroup):
+                created(argument)
+        return result
+
+    def unregister(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        names = (
+            getattr(argument, "group_name", argument) for argument in (*args, *kwargs.values())
+        )
+        if name := next((name for name in names if isinstance(name, str)), None):
+            destroying(name)
+        return original(*args, **kwargs)
+
+    def unregister_all(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        destroying(None)
+        return original(*args, **kwargs)
+
+    wrap("_register_process_group", register)
+    wrap("_unregister_process_group", unregister)
+    wrap("_unregister_all_process_groups", unregister_all)

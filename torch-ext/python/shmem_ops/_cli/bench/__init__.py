@@ -30,7 +30,8 @@ from shmem_ops._cli.bench.deepspeed import DeepSpeed
 from shmem_ops._cli.bench.figures import Row
 from shmem_ops._cli.bench.models import MODELS
 from shmem_ops._cli.bench.table import Table, label
-from shmem_ops._cli.bench.workloads import DENSE, OPERATORS, PLAIN, Shape
+from shmem_ops._cli.bench.workloads import DENSE, PLAIN, Shape
+from shmem_ops._ops import OPERATORS
 from shmem_ops._runtime import npu
 
 SUITE: list[Shape] = [
@@ -104,7 +105,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _chosen(options: argparse.Namespace) -> list[tuple[str, str]]:
     """Types and operators. Once sizes are given, operators that have none are left out."""
-    usual = [name for name in OPERATORS if _given(name, options)] or OPERATORS
+    usual = [name for name in OPERATORS if _given(name, options)] or list(OPERATORS)
     pairs = itertools.product(options.dtype or ["bfloat16"], options.op or usual)
     return [(dtype, name) for dtype, name in pairs if dtype != "int8" or name in DENSE]
 

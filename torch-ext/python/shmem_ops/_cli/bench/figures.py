@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import shmem_ops
@@ -53,7 +52,7 @@ def measure(
         **({"speedup_best": min(speedups.values())} if libraries else {}),
         **{f"of_{name}": paired_ratio(times[name], fused) for name in {"peak", "read"} & {*times}},
     }
-    row["bus_gb_s"] = workload.exchanged_bytes * _bus_factor(operator) / row["fused_us"] / 1e3
+    row["bus_gb_s"] = workload.sent_bytes / row["fused_us"] / 1e3
     if workload.halves:
         rounds_s = zip(times["compute"], times["transfer"], fused, strict=True)
         row["overlap"] = statistics.median((c + t - f) / min(c, t) for c, t, f in rounds_s)
@@ -77,11 +76,3 @@ def _reader(weight: Tensor) -> Contender:
     """Reads the weight's memory as fast as torch can, and does next to nothing else."""
     words = torch.empty(0, dtype=torch.int64).set_(weight.untyped_storage())
     return words.sum
-
-
-def _bus_factor(operator: str) -> float:
-    """The share of the exchanged bytes that a rank sends, as NCCL's and HCCL's tests count it."""
-    ranks = dist.get_world_size()
-    if operator == "kv_shuffle":
-        return float(ranks > 1)
-    return (ranks - 1) / ranks * (2 if operator in ("all_reduce", "matmul_allreduce") else 1)

@@ -8,26 +8,24 @@ import argparse
 import inspect
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-import shmem_ops
-from shmem_ops import _native
+from shmem_ops import _native, _torch_compat
 from shmem_ops._cli import launch
 from shmem_ops._cli.explain import svg, text
+from shmem_ops._ops import OPERATORS
 
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "int8": "int8"}
 _SECTIONS = "interface semantics topology memory schedule correctness performance".split()  # noqa: SIM905
-_DENSE = ("allgather_matmul", "matmul_reduce_scatter", "matmul_allreduce")
-_EXPERTS = ("alltoallv_grouped_matmul", "grouped_matmul_alltoallv")
 # The flags that mean something only for some operators or targets.
-_ONLY_FOR = {
-    "bias": ("operator", (*_DENSE, "alltoall_matmul", "matmul_alltoall")),
-    "comm_turn": ("operator", _DENSE),
-    "experts": ("operator", _EXPERTS),
-    "no_gather_output": ("operator", ("allgather_matmul", "alltoall_matmul", _EXPERTS[0])),
+_ONLY_FOR: dict[str, tuple[str, Sequence[str]]] = {
+    **{
+        flag: ("operator", [name for name, one in OPERATORS.items() if flag in one.explain_flags])
+        for operator in OPERATORS.values()
+        for flag in operator.explain_flags
+    },
     "blocks": ("target", ("a2", "a3")),
     "threads": ("target", ("cpu",)),
     "hosts": ("target", ("cpu",)),
@@ -36,8 +34,7 @@ _ONLY_FOR = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    operators = list(shmem_ops.stats())
-    add("operator", choices=operators, metavar="OPERATOR", help=", ".join(operators))
+    add("operator", choices=OPERATORS, metavar="OPERATOR", help=", ".join(OPERATORS))
     for flag in ("--m", "--k", "--n"):
         add(flag, type=_whole, default=4096, help="(4096)")
     add("--ranks", type=launch.positive, default=2, metavar="W", help="(2)")
@@ -102,11 +99,11 @@ def _explain(options: argparse.Namespace) -> dict[str, Any]:
     answer = json.loads(_native.explain(json.dumps(question)))
     interface = answer["interface"]
     interface["inputs"] = dict(interface["inputs"])
-    schema = getattr(torch.ops.shmem, options.operator).default._schema
+    schema = _torch_compat.schema(options.operator)
     interface["schema"] = str(schema)
     interface["temporaries"] = interface["results"][len(schema.returns) :]
     del interface["results"][len(schema.returns) :]
-    meaning = inspect.getdoc(getattr(shmem_ops, options.operator)) or ""
+    meaning = inspect.getdoc(OPERATORS[options.operator].function) or ""
     answer["semantics"] = {"description": meaning.replace("``", "`")}
     return {section: answer[section] for section in _SECTIONS}
 

@@ -1,0 +1,185 @@
+"""What the operators' process-group forms share: chunks, their products, and sums over ranks.
+
+A chunk's work is a generator, which yields while its collective is under way.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shmem_ops._ops._rules import Call
+from shmem_ops._runtime.collectives import Arrivals, Collectives
+
+Steps = Iterator[None]
+
+ALL = slice(None)
+_MOST_CHUNKS, _MOST_TURNS = 8, 256
+# The least that a chunk sends, and the fewest rows or columns that it multiplies. Less would not
+# repay a collective's latency, or a matmul's pass over its other factor.
+_CPU_CHUNK, _DEVICE_CHUNK = (64 << 10, 80), (2 << 20, 512)
+# How many later chunks are started before a chunk's collective is waited for.
+_LAG = 2
+_COMBINE: dict[str, Any] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+def chunks(
+    call: Call, collectives: Collectives, length: int, lines: int, sent_bytes: int
+) -> list[slice]:
+    """Cuts a dimension of this ``length``, which stands for ``lines`` rows or columns in all."""
+    least_bytes, least_lines = _CPU_CHUNK if call.a.is_cpu else _DEVICE_CHUNK
+    turns = min(getattr(call, "comm_turn", 0), _MOST_TURNS)
+    count = min(length, turns or min(_MOST_CHUNKS, sent_bytes // least_bytes, lines // least_lines))
+    if count <= 1 or not collectives.can_overlap(call.a.device, turns > 0):
+        return [ALL]
+    # Matmul kernels work on blocks of 16.
+    step = 16 if length >= 64 * count else 1
+    starts = [index * length // count // step * step for index in range(count)]
+    return list(itertools.starmap(slice, itertools.pairwise([*starts, length])))
+
+
+def run(all_steps: Iterable[Steps]) -> None:
+    """Starts each chunk in turn, and after each takes one step of those before it."""
+    running: list[Steps] = []
+    for steps in all_steps:
+        running = [one for one in (steps, *running) if next(one, True) is None]
+    while running:
+        running = [one for one in running if next(one, True) is None]
+
+
+def in_flight() -> Steps:
+    """The pause between a collective's start and the wait for it."""
+    return itertools.repeat(None, _LAG)
+
+
+def by_rank(x: Tensor, dim: int, ranks: int) -> Tensor:
+    """``x`` split among the ranks on ``dim``, as ``[ranks, few rows, many rows, last]``."""
+    dim %= x.dim()
+    outer, inner = math.prod(x.shape[:dim]), math.prod(x.shape[dim:-1]) // ranks
+    blocks = x.reshape(outer, ranks, inner, x.shape[-1])
+    return blocks.permute(1, 2, 0, 3) if outer > inner else blocks.transpose(0, 1)
+
+
+def shards(x: Tensor, dim: int, ranks: int) -> Tensor:
+    """A view of ``x`` split among the ranks on ``dim``, as ``[ranks, *shard]``."""
+    dim %= x.dim()
+    return torch.unflatten(x, dim, (ranks, x.shape[dim] // ranks)).movedim(dim, 0)
+
+
+def scale(x: Tensor | None, *shape: int) -> Tensor | None:
+    """One scale for each row or column, in ``shape``, though the caller gave one for all."""
+    return x if x is None else x.flatten().expand(math.prod(shape)).reshape(shape)
+
+
+def part(x: Tensor | None, *index: Any) -> Tensor | None:
+    return x if x is None else x[index]
+
+
+def factor(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """``x`` as `multiply` needs it for a result of ``dtype``, to convert it once for all chunks."""
+    return x if x.dtype == dtype else x.float()
+
+
+def multiply(
+    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, scales: Sequence[Tensor | None] = ()
+) -> Tensor:
+    """Fills ``out`` with ``a @ b``, scaled, plus ``bias``. ``scales`` is empty unless for int8."""
+    a, b, shape = factor(a.flatten(0, -2), out.dtype), factor(b, out.dtype), out.shape
+    if scales:
+        # Not every device multiplies integers, but float32 sums of this many products are exact.
+        pieces = zip(a.split(1024, -1), b.split(1024), strict=True)
+        total = functools.reduce(torch.add, ((x @ y).int() for x, y in pieces)).float().view(shape)
+        total = math.prod((x for x in scales if x is not None), start=total)
+        return out.copy_(total if bias is None else total.add_(bias))
+    is_direct = a.dtype == out.dtype and out.is_contiguous()
+    rows = out.flatten(0, -2) if is_direct else a.new_empty(len(a), shape[-1])
+    if bias is None:
+        torch.mm(a, b, out=rows)
+    else:
+        # So that the product is not rounded before the bias is added.
+        torch.addmm(bias.to(a.dtype), a, b, out=rows)
+    return out if is_direct else out.copy_(rows.view(shape))
+
+
+def multiply_and_reduce(call: Call, collectives: Collectives, out: Tensor) -> None:
+    """The process-group form of a matmul that feeds a reduce-scatter or an all-reduce."""
+    is_scattered, n = hasattr(call, "scatter_dim"), out.shape[-1]
+    dim, ranks = (call.scatter_dim, collectives.size) if is_scattered else (0, 1)
+    a, b, out = by_rank(call.a, dim, ranks), factor(call.b, out.dtype), by_rank(out, dim, 1)[0]
+    a_scale, b_scale = scale(call.a_scale, *call.a.shape[:-1], 1), scale(call.b_scale, n)
+    a_scale = a_scale if a_scale is None else by_rank(a_scale, dim, ranks)
+    m = math.prod(a.shape[:-1])
+    sent_bytes = m * n * out.itemsize
+    if call.comm_turn or m > n:
+        cuts = [(rows, ALL) for rows in chunks(call, collectives, a.shape[2], m, sent_bytes)]
+    else:
+        # Each chunk then reads only its own part of the weight, which is the larger factor.
+        cuts = [(ALL, cols) for cols in chunks(call, collectives, n, n, sent_bytes)]
+        a = factor(a.flatten(0, -2), out.dtype).unflatten(0, a.shape[:-1])
+
+    def steps(rows: slice, cols: slice) -> Steps:
+        total, bias = out[:, rows, cols], part(call.bias, cols)
+        scales = [part(a_scale, ALL, ALL, rows), part(b_scale, cols)]
+        terms = out.new_empty(ranks, *total.shape)
+        multiply(terms, a[:, :, rows], b[:, cols], None, scales if is_int8(call) else ())
+        if is_scattered:
+            yield from reduce(collectives.all_to_all(terms), total, call.reduce_op, bias)
+        else:
+            yield from reduce_everywhere(collectives, terms[0], total, call.reduce_op, bias)
+
+    run(itertools.starmap(steps, cuts))
+
+
+def is_int8(call: Call) -> bool:
+    return not call.a.is_floating_point()
+
+
+def reduce(arrivals: Arrivals, out: Tensor, reduce_op: str, bias: Tensor | None = None) -> Steps:
+    """Combines the ranks' terms in rank order, 16-bit floats in fp32, and then adds ``bias``."""
+    yield from in_flight()
+    (first, *others), combine = arrivals(), _COMBINE[reduce_op]
+    if len(others) == 1 and bias is None and reduce_op != "avg":
+        # torch rounds a single sum only once, too.
+        combine(first, others[0], out=out)
+        return
+    is_narrow = first.is_floating_point() and first.itemsize < 4
+    total = first.to(torch.float32 if is_narrow else first.dtype, copy=True)
+    for term in others:
+        combine(total, term, out=total)
+    if reduce_op == "avg":
+        total /= 1 + len(others)
+    out.copy_(total if bias is None else total.add_(bias))
+
+
+def reduce_everywhere(
+    collectives: Collectives, x: Tensor, out: Tensor, reduce_op: str, bias: Tensor | None = None
+) -> Steps:
+    """An all-reduce, as a reduce-scatter and an all-gather. ``out`` may be ``x``."""
+    ranks, elems = collectives.size, x.numel()
+    if ranks <= 2:
+        # One exchange then moves no more than two would.
+        yield from reduce(collectives.gather(x), out, reduce_op, bias)
+        return
+    share, flat = x.new_empty(-(-elems // ranks)), x.flatten()
+    if elems % ranks:
+        flat = torch.cat([flat, flat.new_zeros(-elems % ranks)])
+    yield from reduce(collectives.all_to_all(flat.reshape(ranks, len(share))), share, reduce_op)
+    is_direct = out.is_contiguous() and elems % ranks == 0
+    total = out.view(-1) if is_direct else x.new_empty(len(flat))
+    arrivals = collectives.gather(share, total.view(ranks, len(share)))
+    yield from in_flight()
+    arrivals()
+    if not is_direct:
+        out.copy_(total[:elems].view(out.shape))
+    # Last, so that a rank's result never depends on another rank's bias.
+    if bias is not None:
+        out.add_(bias)
