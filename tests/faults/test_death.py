@@ -12,8 +12,6 @@ import shmem_ops
 from support import ranks
 from support.faults import SharedEvent, assert_broken, good_call, long_call, open_handles
 
-pytestmark = pytest.mark.timely
-
 HOUR_S = 3600
 
 
@@ -31,6 +29,7 @@ def keep_calling():
         assert shmem_ops.all_reduce(x)[::4099].eq(dist.get_world_size()).all()
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("init", [ranks.init_group, ranks.init_tcp_group])
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("when", ["before its first call", "between calls", "in a call"])
@@ -57,6 +56,7 @@ def test_the_survivors_name_it_and_can_start_anew(when, victim, init):
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "shmem" in name]
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("topic", ["peer_info", "outcome"])
 @pytest.mark.parametrize("published", [False, True])
@@ -79,6 +79,7 @@ def test_at_each_step_of_connecting(victim, topic, published, monkeypatch):
     ranks.run(3, body, timeout_s=HOUR_S, killed={victim}, deadline_s=30)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("connected", [False, True])
 def test_a_late_rank_blames_the_dead_one_and_not_one_that_gave_up(connected):
     death, gave_up = SharedEvent(), SharedEvent()
@@ -99,6 +100,7 @@ def test_a_late_rank_blames_the_dead_one_and_not_one_that_gave_up(connected):
     ranks.run(3, body, timeout_s=HOUR_S, killed={2}, deadline_s=30)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("threads", [1, 2])
 def test_during_a_long_computation(threads):
     death = SharedEvent()
@@ -113,6 +115,7 @@ def test_during_a_long_computation(threads):
     ranks.run(2, body, threads=threads, timeout_s=HOUR_S, killed={1}, deadline_s=30)
 
 
+@pytest.mark.timely
 def test_on_the_serial_path():
     death = SharedEvent()
 
@@ -128,6 +131,7 @@ def test_on_the_serial_path():
     ranks.run(3, body, env={"BACKEND": "serial"}, timeout_s=HOUR_S, killed={1}, deadline_s=30)
 
 
+@pytest.mark.timely
 def test_groups_without_the_dead_rank_go_on():
     death = SharedEvent()
 
@@ -143,6 +147,7 @@ def test_groups_without_the_dead_rank_go_on():
     ranks.run(3, body, killed={1}, deadline_s=30)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("connected", [False, True])
 def test_a_rank_that_destroys_the_group_instead_of_calling(connected):
     left = SharedEvent()
@@ -177,6 +182,7 @@ def test_an_earlier_group_in_the_same_store_is_not_taken_for_this_one():
     ranks.run(2, body, deadline_s=30)
 
 
+@pytest.mark.timely
 def test_a_rank_that_has_done_its_part_may_die():
     death = SharedEvent()
 

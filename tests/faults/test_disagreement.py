@@ -11,8 +11,6 @@ import shmem_ops
 from support import ranks
 from support.faults import SharedEvent, good_call, raises_soon
 
-pytestmark = pytest.mark.timely
-
 ones = torch.ones
 A, B = ones(6, 8), ones(8, 4)
 # More dimensions than the text that travels with a greeting has room for.
@@ -46,6 +44,7 @@ def call(operator, **arguments):
     return getattr(shmem_ops, operator)(**arguments)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize(
     ("world", "threads", "path"), [(2, 1, "fused"), (3, 2, "fused"), (3, 1, "serial")]
 )
@@ -67,6 +66,7 @@ def test_every_rank_says_who_passed_what(world, threads, path):
         assert all(f"rank {rank} " in text for rank in range(world) for text in messages)
 
 
+@pytest.mark.timely
 def test_a_call_that_never_reaches_the_operator_still_takes_its_turn():
     mistakes = [
         (RuntimeError, {"b": [1.0]}, "'Tensor' for argument 'b'"),
@@ -89,6 +89,7 @@ def test_a_call_that_never_reaches_the_operator_still_takes_its_turn():
     ranks.run(2, body, deadline_s=30)
 
 
+@pytest.mark.timely
 def test_every_side_is_named():
     def body(rank):
         good_call()
@@ -100,6 +101,7 @@ def test_every_side_is_named():
     ranks.run(4, body)
 
 
+@pytest.mark.timely
 def test_nobody_waits_for_a_late_rank_to_learn_of_a_disagreement():
     told = [SharedEvent(), SharedEvent()]
 
@@ -117,6 +119,7 @@ def test_nobody_waits_for_a_late_rank_to_learn_of_a_disagreement():
     ranks.run(3, body, deadline_s=30)
 
 
+@pytest.mark.timely
 def test_a_rank_that_is_busy_with_its_own_rows_notices_too():
     def body(rank):
         good_call()
@@ -129,6 +132,7 @@ def test_a_rank_that_is_busy_with_its_own_rows_notices_too():
     ranks.run(2, body)
 
 
+@pytest.mark.timely
 def test_runs_of_failed_calls_leave_nothing_in_the_next_result():
     def body(rank):
         for step in range(300):
@@ -146,6 +150,7 @@ def test_runs_of_failed_calls_leave_nothing_in_the_next_result():
     ranks.run(3, body)
 
 
+@pytest.mark.timely
 def test_workspaces_of_different_sizes(monkeypatch):
     def body(_rank):
         with raises_soon("rank 0 and rank 2 asked .* 2 MiB.*rank 1 asked .* 3 MiB"):

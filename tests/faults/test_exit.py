@@ -10,8 +10,6 @@ import time
 
 import pytest
 
-pytestmark = pytest.mark.timely
-
 PROGRAM = """
 import os, sys, threading, time, torch, torch.distributed as dist
 rank, store = int(sys.argv[1]), sys.argv[2]
@@ -34,6 +32,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.timely
 def test_programs_end_cleanly_by_ctrl_c_and_with_a_thread_still_waiting(tmp_path):
     pipes = {name: subprocess.PIPE for name in ("stdin", "stdout", "stderr")}
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}

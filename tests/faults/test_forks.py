@@ -18,8 +18,6 @@ import shmem_ops
 from support import ranks
 from support.faults import SharedEvent, good_call, open_handles, raises_soon
 
-pytestmark = pytest.mark.timely
-
 FORKED = "shmem.matmul_reduce_scatter: the group belongs to the process that this one was forked"
 
 
@@ -43,6 +41,7 @@ def assert_shut_out(*groups):
             good_call(group)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_child_is_refused_every_inherited_group(world):
     def body(_rank):
@@ -58,6 +57,7 @@ def test_a_child_is_refused_every_inherited_group(world):
     ranks.run(world, body)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("connected", [False, True])
 def test_even_while_another_thread_is_in_a_call(connected):
     forked = SharedEvent()
@@ -110,6 +110,7 @@ def test_data_loader_workers_come_and_go():
     ranks.run(2, body)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("init", [ranks.init_group, ranks.init_tcp_group])
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("connected", [False, True])

@@ -21,9 +21,8 @@ from support.faults import (
     raises_soon,
 )
 
-pytestmark = pytest.mark.timely
 
-
+@pytest.mark.timely
 @pytest.mark.parametrize("connected", [False, True])
 def test_a_late_rank_is_waited_for_asleep(connected):
     def body(rank):
@@ -39,6 +38,7 @@ def test_a_late_rank_is_waited_for_asleep(connected):
     ranks.run(2, body, env={"TIMEOUT_S": 10})
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize(
     ("calls_before", "message"),
     [
@@ -66,6 +66,7 @@ def test_a_timeout_says_what_was_awaited_and_the_late_rank_hears_of_it(calls_bef
     ranks.run(2, body, env={"TIMEOUT_S": 1})
 
 
+@pytest.mark.timely
 def test_the_timeout_is_the_process_groups_by_default():
     def body(rank):
         good_call()
@@ -76,6 +77,7 @@ def test_the_timeout_is_the_process_groups_by_default():
     ranks.run(2, body, timeout_s=2)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("resumed", [True, False])
 def test_a_rank_that_is_stopped_in_a_call(resumed):
     stopped = SharedEvent()
@@ -107,6 +109,7 @@ def test_a_call_may_take_longer_than_the_timeout():
     ranks.run(1, body, threads=3, env={"TIMEOUT_S": 0.001})
 
 
+@pytest.mark.timely
 def test_a_timeout_on_the_serial_path():
     def body(rank):
         with ranks.expect_path("serial"):
@@ -119,6 +122,7 @@ def test_a_timeout_on_the_serial_path():
     ranks.run(2, body, env={"TIMEOUT_S": 1, "BACKEND": "serial"})
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("ending", ["Ctrl-C", "timeout"])
 def test_a_stopped_store_does_not_hold_its_clients(ending):
     joined, stopped, pressed = SharedEvent(), SharedEvent(), SharedEvent()
@@ -143,6 +147,7 @@ def test_a_stopped_store_does_not_hold_its_clients(ending):
     ranks.run(2, body, init=False, env={"TIMEOUT_S": 1}, deadline_s=30)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("state", ["connecting", "connected", "threads", "serial"])
 def test_ctrl_c_ends_a_wait_and_the_peer_hears_of_it(state):
     pressed, ended = SharedEvent(), SharedEvent()
@@ -170,6 +175,7 @@ def test_ctrl_c_ends_a_wait_and_the_peer_hears_of_it(state):
     ranks.run(2, body, env=env, threads=3 if state == "threads" else 1, deadline_s=30)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_ends_a_call_that_never_waits(threads):
     pressed = SharedEvent()
@@ -183,6 +189,7 @@ def test_ctrl_c_ends_a_call_that_never_waits(threads):
     ranks.run(1, body, threads=threads, deadline_s=30)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_handlers_own_exception_reaches_the_caller(mode):
     sent = SharedEvent()
@@ -201,6 +208,7 @@ def test_a_handlers_own_exception_reaches_the_caller(mode):
     ranks.run(2, body, deadline_s=30)
 
 
+@pytest.mark.timely
 def test_a_handler_that_returns_leaves_the_call_alone():
     def body(rank):
         ticks = []
@@ -215,6 +223,7 @@ def test_a_handler_that_returns_leaves_the_call_alone():
     ranks.run(2, body, deadline_s=30)
 
 
+@pytest.mark.timely
 def test_a_handler_that_calls_an_operator_does_not_deadlock():
     sent = SharedEvent()
 
@@ -229,6 +238,7 @@ def test_a_handler_that_calls_an_operator_does_not_deadlock():
     ranks.run(2, body, deadline_s=30)
 
 
+@pytest.mark.timely
 def test_ctrl_c_ends_a_wait_for_another_threads_call():
     pressed = SharedEvent()
 
@@ -245,6 +255,7 @@ def test_ctrl_c_ends_a_wait_for_another_threads_call():
     ranks.run(2, body, deadline_s=30)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("connected", [False, True])
 def test_a_watchdog_thread_ends_a_wait_by_destroying_the_group(connected):
     def body(rank):

@@ -11,14 +11,13 @@ from support.cases import Case
 from support.reference import DENSE, PLAIN
 from support.tensors import FLOATS, contiguous, stepped, transposed
 
-pytestmark = pytest.mark.timely
-
 
 def test_mixed_calls():
     # Enough to take both groups past the wrap-around of their tags, and several renewals.
     soak.mixed_calls(10_000, seed=1, deadline_s=120)
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("seed", range(8))
 def test_a_kill_at_a_random_moment(seed):
     soak.kill(seed)

@@ -16,9 +16,8 @@ from support.faults import SharedEvent, assert_broken, good_call, open_handles, 
 from support.network import Loopback, namespaces, on_hosts, use_the_systems_ucx
 from support.tensors import stepped
 
-pytestmark = pytest.mark.timely
 
-
+@pytest.mark.timely
 @pytest.mark.parametrize("ucx", ["current", "system"])
 def test_resets_at_random_moments(ucx, monkeypatch):
     if ucx == "system":
@@ -28,6 +27,7 @@ def test_resets_at_random_moments(ucx, monkeypatch):
         assert soak.resets(hosts, count=21, seed=0, deadline_s=120) > 21
 
 
+@pytest.mark.timely
 def test_with_no_retries_a_reset_fails_every_rank():
     def body(rank):
         good_call()
@@ -43,6 +43,7 @@ def test_with_no_retries_a_reset_fails_every_rank():
     on_hosts(Loopback(2, 1), body, env={"RETRIES": 0})
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("comes_back", [True, False])
 def test_a_link_that_is_cut_in_a_call(comes_back):
     hosts, x = namespaces(1, 1), torch.arange(1 << 20)
@@ -72,6 +73,7 @@ def test_a_link_that_is_cut_in_a_call(comes_back):
     on_hosts(hosts, body, env={"RETRIES": 3 if comes_back else 1, "RETRY_INTERVAL_S": 0.1})
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("child", [None, "fork", "program"])
 def test_a_death_on_another_host_is_named(child):
     death = SharedEvent()
@@ -95,6 +97,7 @@ def test_a_death_on_another_host_is_named(child):
     on_hosts(Loopback(2, 1), body, killed=[2])
 
 
+@pytest.mark.timely
 def test_a_rank_that_finishes_may_vanish_at_once():
     def body(rank):
         good_call()
@@ -108,6 +111,7 @@ def test_a_rank_that_finishes_may_vanish_at_once():
     on_hosts(Loopback(1, 1), body, killed=[0], env={"RETRIES": 100, "TIMEOUT_S": 5})
 
 
+@pytest.mark.timely
 def test_a_flag_that_is_put_arrives_once():
     def body(rank):
         flag = symm.empty((), torch.int64).zero_()
@@ -126,6 +130,7 @@ def test_a_flag_that_is_put_arrives_once():
     on_hosts(Loopback(1, 1), lambda rank: (good_call(), body(rank)), env={"RETRIES": 5})
 
 
+@pytest.mark.timely
 def test_other_threads_puts_precede_a_barrier_and_starve_no_call():
     hosts = namespaces(1, 1)
 
@@ -162,6 +167,7 @@ def test_too_few_ports_are_named():
         ranks.run(2, body, enter=hosts.enter)
 
 
+@pytest.mark.timely
 def test_a_stopped_rank_is_waited_for_and_is_no_dead_one():
     stop = SharedEvent()
 
@@ -182,6 +188,7 @@ def test_a_stopped_rank_is_waited_for_and_is_no_dead_one():
     on_hosts(Loopback(1, 1), body, env={"RETRY_INTERVAL_S": 0.1})
 
 
+@pytest.mark.timely
 def test_a_rank_that_leaves_or_gives_up_tells_the_other_hosts():
     def body(rank):
         first, second = dist.new_group(), dist.new_group()

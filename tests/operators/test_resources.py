@@ -11,8 +11,6 @@ import shmem_ops
 from support import ranks
 from support.faults import status_bytes
 
-pytestmark = pytest.mark.timely
-
 MIB = 1 << 20
 # Packing buffers, the plan, and the ends of huge pages.
 FIXED_BYTES = 16 * MIB
@@ -49,6 +47,7 @@ def test_memory_beyond_the_results_is_bounded(operator, rows, options):
     ranks.run(2, body, env={"WORKSPACE_MB": 4})
 
 
+@pytest.mark.timely
 def test_waiting_ranks_sleep():
     def body(rank):
         x = torch.ones(4)
@@ -63,6 +62,7 @@ def test_waiting_ranks_sleep():
     assert sum(ranks.run(8, body)) < 0.5
 
 
+@pytest.mark.timely
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_it_uses_torchs_threads(threads):
     def busy_ticks():
