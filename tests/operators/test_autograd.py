@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import shmem_ops
-from support import ranks
+from support import ranks, reference
 from support.reference import DENSE
-from support.tensors import contiguous, transposed
+from support.tensors import contiguous, mapped, transposed
 
 
 @dataclass
@@ -57,23 +57,11 @@ class Case:
 
     def model(self, everyone, rank):
         """What `rank` gets, from plain torch."""
-        mine, options = everyone[rank], self.options
-        if "gather" in self.operator:
-            name, dim = (
-                ("b", 1) if options.get("gather_index") else ("a", options.get("gather_dim", 0))
-            )
-            whole = mine | {name: torch.cat([theirs[name] for theirs in everyone], dim)}
-            if "b" not in mine:
-                return [whole["a"]]
-            return [whole["a"] @ whole["b"] + mine["bias"], whole[name]]
-        terms = [x["a"] @ x["b"] if "b" in x else x["a"] for x in everyone]
-        if "scatter" in self.operator:
-            total = sum(terms).chunk(len(terms), options.get("scatter_dim", 0))[rank]
-        else:
-            total = sum(x if theirs == rank else x.detach() for theirs, x in enumerate(terms))
-        if options.get("reduce_op") == "avg":
-            total = total / len(terms)
-        return [total + mine.get("bias", 0)]
+        calls = [{"x": inputs["a"], **inputs, **self.options} for inputs in everyone]
+        if self.operator.endswith("reduce"):
+            # Each rank's loss is the whole loss, so it reaches only that rank's term.
+            calls = [c if r == rank else mapped(torch.detach, c) for r, c in enumerate(calls)]
+        return getattr(reference, self.operator)(calls, rank)
 
     def start(self, wrap=lambda call: call):
         """Runs the forward pass, and returns a function that runs and checks the backward pass."""

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import shmem_ops
-from support.exchanges import dense_calls, expert_calls, mapped, random_counts, run
+from support.exchanges import dense_calls, expert_calls, random_counts, run
 from support.ranks import on_both_paths, on_ranks
-from support.tensors import assert_same, contiguous, integers
+from support.tensors import assert_same, contiguous, integers, mapped
 
 
 def every_call(world):

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
+from support import reference
 from support.reference import DENSE, PLAIN
-from support.tensors import FLOATS, assert_same, contiguous, transposed
+from support.tensors import FLOATS, assert_same, contiguous, mapped, transposed
 
 _seeds = itertools.count()
 
@@ -35,8 +36,10 @@ class Case:
         """Makes the call, checks every element, and returns the first result."""
         world, rank = dist.get_world_size(group), dist.get_rank(group)
         seed = next(_seeds) if seed is None else seed
-        inputs = [self._inputs(seed * 64 + r, r, world) for r in range(world)]
-        a, b, bias = inputs[rank]
+        calls = [self._call(seed * 64 + r, r, world) for r in range(world)]
+        a, b, bias = (
+            calls[rank].get(name) for name in ("a" if self.n is not None else "x", "b", "bias")
+        )
         arguments = [self.a_layout(a.clone())]
         if b is not None:
             arguments += [self.b_layout(b.clone())]
@@ -45,16 +48,17 @@ class Case:
 
         for passed, original in zip(arguments, (a, b), strict=False):
             assert_same(passed, original, "an input was written")
+        doubles = [mapped(torch.Tensor.double, call) for call in calls]
+        exact, *others = getattr(reference, self.operator)(doubles, rank)
         if self.operator == "allgather_matmul":
             got, gathered = got
-            kept = self.options.get("gather_output", True)
-            assert_same(gathered, self._gather(inputs) if kept else a.new_empty(0), self)
+            assert_same(gathered, others[0].to(self.dtype), self)
         assert got.dtype == self.options.get("out_dtype", self.dtype), self
         assert got.is_contiguous(), self
-        self._compare(got, inputs, rank)
+        self._compare(got, exact, doubles, rank)
         return got
 
-    def _inputs(self, seed, rank, world):
+    def _call(self, seed, rank, world):
         generator = torch.Generator().manual_seed(seed)
 
         def random(*shape):
@@ -67,47 +71,21 @@ class Case:
             bias = random(self.n * (world if self.options.get("gather_index") else 1))
         if self.tamper:
             self.tamper(rank, a, b)
-        return a, b, bias
+        return ({"x": a} if b is None else {"a": a, "b": b, "bias": bias}) | self.options
 
-    def _gather(self, inputs):
-        if self.options.get("gather_index"):
-            return torch.cat([b for _, b, _ in inputs], 1)
-        return torch.cat([a for a, _, _ in inputs], self.options.get("gather_dim", 0))
-
-    def _compare(self, got, inputs, rank):
-        a, b, bias = inputs[rank]
-        if "gather" not in self.operator:
-            factors = [(a, b) for a, b, _ in inputs]
-        elif self.options.get("gather_index"):
-            factors = [(a, self._gather(inputs))]
-        else:
-            factors = [(self._gather(inputs), b)]
-
-        def total(of_factor, of_term):
-            terms = (
-                of_factor(a.double())
-                if b is None
-                else of_factor(a.double()) @ of_factor(b.double())
-                for a, b in factors
-            )
-            result = sum(map(of_term, terms))
-            if "scatter" in self.operator:
-                dim = self.options.get("scatter_dim", 0)
-                result = result.tensor_split(len(inputs), dim)[rank]
-            if self.options.get("reduce_op") == "avg":
-                result = result / len(inputs)
-            return result if bias is None else result + of_term(bias.double())
-
-        exact = total(contiguous, contiguous)
+    def _compare(self, got, exact, calls, rank):
         assert got.shape == exact.shape, self
         if self.operator == "all_gather":
             return assert_same(got.double(), exact, self)
         # Each rank's term, their sum and the biased sum may be rounded to the result's type, by
         # half an eps. Accumulating in fp32 adds errors that grow like a random walk.
-        info = torch.finfo(got.dtype)
-        steps = len(inputs) + (self.shape[-1] if b is not None else 0)
-        bound = 1.5 * info.eps * (total(contiguous, torch.abs) + len(inputs) * info.tiny)
-        bound += 2**-23 * steps**0.5 * total(torch.abs, torch.abs)
+        operator, info = getattr(reference, self.operator), torch.finfo(got.dtype)
+        addends = terms = operator([mapped(torch.abs, call) for call in calls], rank)[0]
+        if self.n is not None:
+            biased = [call | mapped(torch.abs, {"bias": call["bias"]}) for call in calls]
+            terms = operator(biased, rank, lambda *pair: reference.product(*pair).abs())[0]
+        steps = len(calls) + (self.shape[-1] if self.n is not None else 0)
+        bound = 1.5 * info.eps * (terms + len(calls) * info.tiny) + 2**-23 * steps**0.5 * addends
         finite = exact.isfinite()
         assert_same(got.double()[~finite], exact[~finite], self)
         wrong = ~((got.double() - exact).abs() <= bound) & finite

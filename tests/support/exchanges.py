@@ -11,7 +11,7 @@ from support.reference import (
     grouped_matmul_alltoallv,
     matmul_alltoall,
 )
-from support.tensors import assert_same, contiguous, integers
+from support.tensors import assert_same, contiguous, integers, mapped
 
 
 def dense_calls(world, rows, k, n, dtype=torch.float32, bias=True):
@@ -37,10 +37,6 @@ def expert_calls(counts, k, n, dtype=torch.float32):
 
     yield alltoallv_grouped_matmul, [call(counts[r], counts[:, r]) for r in range(len(counts))]
     yield grouped_matmul_alltoallv, [call(counts[:, r], counts[r]) for r in range(len(counts))]
-
-
-def mapped(function, call):
-    return {name: function(x) if isinstance(x, torch.Tensor) else x for name, x in call.items()}
 
 
 def run(reference, call, **options):

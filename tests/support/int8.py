@@ -5,6 +5,7 @@ import itertools
 import torch
 
 import shmem_ops
+from support import reference
 from support.reference import DENSE
 from support.tensors import assert_same, contiguous, stepped, transposed
 
@@ -23,13 +24,15 @@ def check(operator, rank, world, rows, k, n, forms=(0, 0), layout=transposed, **
     """Compares bit for bit. `forms` picks each scale's shape."""
     a_form = [rows, (*rows, 1), (torch.Size(rows).numel(),), (), (1,), None][forms[0]]
     b_form = [(n,), (1, n), (), None][forms[1]]
-    everyone = [
-        (int8(*rows, k), int8(k, n), *map(random_scale, (a_form, b_form))) for _ in range(world)
+    calls = [
+        {"a": int8(*rows, k), "b": int8(k, n), **options}
+        | {"a_scale": random_scale(a_form), "b_scale": random_scale(b_form)}
+        for _ in range(world)
     ]
     dtype = options.get("out_dtype", torch.bfloat16)
 
-    def product(a_rank, b_rank):
-        (a, _, a_scale, _), (_, b, _, b_scale) = everyone[a_rank], everyone[b_rank]
+    def product(left, right):
+        a, a_scale, b, b_scale = left["a"], left["a_scale"], right["b"], right["b_scale"]
         scales = [a_scale.reshape(*rows, 1) if forms[0] < 3 else a_scale, b_scale]
         result = (a.double() @ b.double()).float()
         # The gathered factor's scale goes on first.
@@ -38,27 +41,17 @@ def check(operator, rank, world, rows, k, n, forms=(0, 0), layout=transposed, **
         return result
 
     fused = shmem_ops.stats()["all_reduce"]["serial"] == 0
-    dim = options.get("gather_dim", options.get("scatter_dim", 0))
-    if options.get("gather_index"):
-        expected = torch.cat([product(rank, r) for r in range(world)], -1)
-    elif operator == "allgather_matmul":
-        expected = torch.cat([product(r, rank) for r in range(world)], dim)
-    else:
-        # Partial results cross in the output type, but a float32 one hides the difference.
-        assert dtype == torch.float32
-        expected = sum(product(r, r) for r in range(world))
-        if operator == "matmul_reduce_scatter":
-            expected = expected.tensor_split(world, dim)[rank]
+    # Partial results cross in the output type, but a float32 one hides the difference.
+    assert operator == "allgather_matmul" or dtype == torch.float32
+    expected, *others = getattr(reference, operator)(calls, rank, product)
     bias = torch.randn(expected.shape[-1])
 
-    a, b, *scales = everyone[rank]
+    a, b, *scales = (calls[rank][name] for name in ("a", "b", "a_scale", "b_scale"))
     scales = [x if x is None or x.dim() == 0 else stepped(x) for x in scales]
     got = getattr(shmem_ops, operator)(a, layout(b), None, bias, *scales, **options)
     if operator == "allgather_matmul":
         got, gathered = got
-        index = options.get("gather_index", 0)
-        shards = [factors[index] for factors in everyone]
-        assert_same(gathered, torch.cat(shards, index or dim), "the gathered factor")
+        assert_same(gathered, others[0], "the gathered factor")
     assert_same(got, (expected + bias).to(dtype), (operator, rows, k, n, forms, options))
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import shmem_ops
 from shmem_ops import symm
-from support import network, ranks
+from support import network, ranks, reference
 from support.faults import SharedEvent, descriptors, open_handles, status_bytes
 from support.reference import DENSE, PLAIN
 
@@ -52,10 +52,8 @@ class Exact:
         b = torch.randint(1, 4, (world, k, n), generator=generator).float()
 
         def result(a):
-            if "gather" in operator:
-                return a.flatten(0, 1) @ b[rank] if operator in DENSE else a.flatten(0, 1)
-            total = (a @ b if operator in DENSE else a).sum(0)
-            return total.tensor_split(world)[rank] if "scatter" in operator else total
+            calls = [{"x": a[r], "a": a[r], "b": b[r]} for r in range(world)]
+            return getattr(reference, operator)(calls, rank)[0]
 
         weight = [b[rank]] if operator in DENSE else []
         return cls(operator, group, options, a[rank], weight, result(a), result(torch.ones_like(a)))

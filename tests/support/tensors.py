@@ -30,6 +30,10 @@ def integers(*shape, dtype=torch.float32):
     return torch.randint(-3, 4, shape).to(dtype)
 
 
+def mapped(function, call):
+    return {name: function(x) if isinstance(x, torch.Tensor) else x for name, x in call.items()}
+
+
 def assert_same(got, expected, context):
     torch.testing.assert_close(
         got, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{context}: {text}"
