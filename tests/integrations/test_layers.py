@@ -4,6 +4,7 @@ import copy
 import itertools
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -46,10 +47,12 @@ def assert_same_gradients(model, reference, **tolerances):
     reference.zero_grad()
 
 
-def assert_same_step(model, reference, mesh, shape, placement):
-    """With DTensors in and out."""
+def assert_same_step(model, reference, mesh, shape, placement, local=False):
+    """With DTensors in and out. With `local`, a replicated input is a plain tensor."""
     x = torch.randn(shape, requires_grad=True)
     spread = distribute_tensor(x.detach(), mesh, [placement]).requires_grad_()
+    if local and placement.is_replicate():
+        spread = x.detach().requires_grad_()
     got, expected = whole(model(spread)), reference(x)
     assert_close(got, expected)
     for out in (got, expected):
@@ -120,7 +123,7 @@ def test_styles_match_torchs(between):
             for ours, expected in zip(model.parameters(), theirs.parameters(), strict=True):
                 assert ours.placements == expected.placements
                 assert_close(ours.to_local(), expected.to_local())
-            assert_same_step(copy.deepcopy(model), reference, mesh, (2, 4, 5), between)
+            assert_same_step(copy.deepcopy(model), reference, mesh, (2, 4, 5), between, local=True)
         fused = {"allgather_matmul": 8, "matmul_reduce_scatter": 8}
         assert (fused if between.is_shard() else {"matmul_allreduce": 8}).items() <= used().items()
         assert not used("serial")
@@ -146,6 +149,8 @@ def test_an_embedding_and_a_norm():
             }
             model = stock.parallelize_module(copy.deepcopy(reference), mesh, plan)
             tokens = torch.arange(4 * length).view(4, length) % 8
+            if length % 2:
+                warnings.filterwarnings("ignore", "shmem-ops.*sequence does not divide")
             for _ in range(2):
                 outs = model(tokens), reference(tokens)
                 assert_close(*outs)
@@ -154,6 +159,7 @@ def test_an_embedding_and_a_norm():
             assert model[1].weight.grad.placements == (Replicate(),)
             assert_same_gradients(model, reference, rtol=1e-4, atol=1e-4)
         assert used() == {"reduce_scatter": 2, "all_gather": 2, "all_reduce": 14}
+        assert used("serial") == {"reduce_scatter": 2}
 
     ranks.run(2, body)
 

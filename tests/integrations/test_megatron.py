@@ -128,10 +128,10 @@ def test_a_deferred_weight_gradient_is_left_to_megatron():
 def test_a_megatron_that_has_moved_is_named(monkeypatch):
     monkeypatch.setattr(layers.RowParallelLinear, "forward", lambda self, input_, more: None)
     with pytest.raises(
-        RuntimeError, match=r"supports megatron-core 0\.16.*forward has other param"
+        RuntimeError, match=r"supports megatron-core 0\.12 .*forward does not use _forward"
     ):
         shmem_ops.megatron.patch()
     assert not hasattr(layers, "_shmem_ops")
     monkeypatch.setitem(sys.modules, layers.__name__, None)
-    with pytest.raises(ImportError, match=r"supports megatron-core 0\.16"):
+    with pytest.raises(ImportError, match=r"supports megatron-core 0\.12"):
         shmem_ops.megatron.patch()

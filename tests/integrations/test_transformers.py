@@ -53,5 +53,5 @@ def test_training_gives_the_single_process_gradients(tmp_path, vocabulary):
 
 def test_a_transformers_that_has_moved_is_named(monkeypatch):
     monkeypatch.delattr(tensor_parallel, "RowwiseParallel")
-    with pytest.raises(RuntimeError, match=r"supports transformers 5\.27.*RowwiseParallel is gone"):
+    with pytest.raises(RuntimeError, match=r"supports transformers 5\.16.*RowwiseParallel is gone"):
         shmem_ops.transformers.patch()

@@ -1,208 +1,234 @@
-"""Makes Megatron-core's two parallel linear layers use the fused operators."""
+"""Makes Megatron-core's two parallel linear layers use the fused operators.
 
-import enum
+Megatron's own `forward` methods still run. We replace the functions that they call to multiply and
+to communicate, and so see every option. One that we do not know must be at its default.
+"""
+
 import functools
+import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops import (
-    all_gather,
-    allgather_matmul,
-    matmul_allreduce,
-    matmul_reduce_scatter,
-)
 from shmem_ops._layers import frameworks, linear, unfused
 from shmem_ops._ops import local
-from shmem_ops._ops._rules import autocasted
+from shmem_ops._ops._linear_backward import Exchange
 
 __all__ = ["patch"]
 
-_SEAMS = {
-    "ColumnParallelLinear.forward": "self input_ weight runtime_gather_output",
-    "ColumnParallelLinear._forward_impl": "self input weight args kwargs",
-    "RowParallelLinear.forward": "self input_",
-    "RowParallelLinear._forward_impl": "self input weight args kwargs",
-    "gather_from_tensor_model_parallel_region": "input_ group",
-    # What `_forward_impl` passes its arguments to.
-    "linear_with_grad_accumulation_and_async_allreduce": (
-        "input weight bias gradient_accumulation_fusion allreduce_dgrad sequence_parallel "
-        "grad_output_buffer wgrad_deferral_limit async_grad_allreduce tp_group"
-    ),
+_LINEARS = ["linear_with_frozen_weight", "linear_with_grad_accumulation_and_async_allreduce"]
+_LINEAR_PARAMETERS = [
+    *["input", "weight", "bias", "gradient_accumulation_fusion", "allreduce_dgrad"],
+    *["sequence_parallel", "grad_output_buffer", "wgrad_deferral_limit"],
+]
+_REDUCTIONS = {
+    "reduce_scatter_to_sequence_parallel_region": Exchange.SCATTER_OUTPUT,
+    "reduce_from_tensor_model_parallel_region": Exchange.SUM_OUTPUT,
+}
+_GATHER, _SPLIT = (
+    "gather_from_tensor_model_parallel_region",
+    "scatter_to_tensor_model_parallel_region",
+)
+_OPERATORS = {
+    Exchange.GATHER_INPUT: "allgather_matmul",
+    Exchange.SCATTER_OUTPUT: "matmul_reduce_scatter",
+    Exchange.SUM_INPUT_GRADIENT: "matmul_allreduce",
+    Exchange.SUM_OUTPUT: "matmul_allreduce",
 }
 
 
 def patch() -> None:
     """Call it before building the model. Calling it again changes nothing."""
     layers: Any = frameworks.load(
-        "megatron", "megatron-core", "0.16", "megatron.core.tensor_parallel.layers", _SEAMS
+        "megatron",
+        "megatron-core",
+        "0.12 to 0.21",
+        "megatron.core.tensor_parallel.layers",
+        parameters=dict.fromkeys(_LINEARS, _LINEAR_PARAMETERS)
+        | {
+            name: ["input_"]
+            for name in [*_REDUCTIONS, _GATHER, _SPLIT, "RowParallelLinear.forward"]
+        },
+        uses={"RowParallelLinear.forward": ["_forward_impl", *_REDUCTIONS]},
     )
     if hasattr(layers, "_shmem_ops"):
         return
-    multiply = functools.wraps(layers.ColumnParallelLinear._forward_impl)(_forward_impl)
-    layers.ColumnParallelLinear._forward_impl = layers.RowParallelLinear._forward_impl = multiply
-    layers.RowParallelLinear.forward = _fusing_rows(layers.RowParallelLinear.forward)
-    layers.gather_from_tensor_model_parallel_region = _gather_features
-    # We add into `main_grad` ourselves, so that no longer takes APEX.
+    replacements: dict[str, Callable[[_Call], Any]] = {_GATHER: _gather, _SPLIT: _split}
+    replacements |= dict.fromkeys(_LINEARS, _multiply)
+    replacements |= {name: functools.partial(_reduce, how) for name, how in _REDUCTIONS.items()}
+    for name, replacement in replacements.items():
+        setattr(layers, name, _replacing(getattr(layers, name), replacement))
+    row = layers.RowParallelLinear
+    # A method from 0.14 on, and until then an attribute that holds one of the two functions.
+    own = [vars(row).get("_forward_impl"), *(getattr(layers, name) for name in _LINEARS)]
+    row.forward = _deferring_the_product(row.forward, own)
+    # Adding into `main_grad` no longer takes APEX, even for a layer that cannot be fused.
+    if not layers._grad_accum_fusion_available:
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+            wgrad_gemm_accum_fp32=_accumulate, wgrad_gemm_accum_fp16=_accumulate
+        )
     layers._grad_accum_fusion_available = layers._shmem_ops = True
 
 
-class _Exchange(enum.Enum):
-    NONE = enum.auto()
-    GATHER_INPUT = enum.auto()
-    SUM_INPUT_GRADIENT = enum.auto()
-    SCATTER_OUTPUT = enum.auto()
-    SUM_OUTPUT = enum.auto()
+@dataclass
+class _Call:
+    """A call of one of Megatron's functions."""
+
+    stock: Callable[..., Any]
+    arguments: dict[str, Any]
+    # Why it cannot be fused, if it sets an option that we do not know.
+    obstacle: str | None
+
+    def run_stock(self, **changes: Any) -> Any:
+        return self.stock(**{**self.arguments, **changes})
+
+    def place(self) -> linear.Place | None:
+        """``None`` if there is nobody to communicate with."""
+        group: dist.ProcessGroup | None = self.arguments.get(
+            "tp_group", self.arguments.get("group")
+        )
+        if group is None:
+            from megatron.core import parallel_state  # type: ignore[import-untyped]
+
+            group = parallel_state.get_tensor_model_parallel_group(check_initialized=False)
+        if group is None or group.size() == 1:
+            return None
+        return linear.Place(group.group_name, group.rank(), group.size())
 
 
-def _forward_impl(
-    layer: Any,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gradient_accumulation_fusion: bool,
-    allreduce_dgrad: bool,
-    sequence_parallel: bool,
-    grad_output_buffer: list[Tensor] | None = None,
-    wgrad_deferral_limit: int | None = 0,
-    async_grad_allreduce: None = None,
-    tp_group: dist.ProcessGroup | None = None,
-) -> Tensor:
-    exchange = _Exchange.SUM_INPUT_GRADIENT if allreduce_dgrad else _Exchange.NONE
-    if sequence_parallel:
-        exchange = _Exchange.GATHER_INPUT
-    sink = _Sink(weight, gradient_accumulation_fusion, grad_output_buffer, wgrad_deferral_limit)
-    return _apply(input, weight, bias, exchange, layer.tp_group, sink)
+@dataclass
+class _RowInput:
+    """What a row layer's `forward` carries in place of its input, until it reduces the product."""
+
+    x: Tensor
+    product: _Call | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
 
 
-def _fusing_rows(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _replacing(stock: Callable[..., Any], replacement: Callable[[_Call], Any]) -> Any:
+    parameters = inspect.signature(stock).parameters
+    names, known = list(parameters), {*_LINEAR_PARAMETERS, "input_", "group", "tp_group"}
+    unknown = {name: parameters[name].default for name in names if name not in known}
+
     @functools.wraps(stock)
-    def forward(layer: Any, input_: Tensor) -> Any:
-        group = layer.tp_group
-        if layer.explicit_expert_comm or group is None or group.size() == 1:
-            return stock(layer, input_)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arguments, obstacle = dict(zip(names, args, strict=False), **kwargs), None
+        for name, default in unknown.items():
+            value = arguments.get(name, default)
+            if isinstance(value, Tensor) or value != default:
+                obstacle = f"a Megatron layer sets {name}"
+        return replacement(_Call(stock, arguments, obstacle))
+
+    return call
+
+
+def _deferring_the_product(stock: Callable[..., Any], own_impls: list[Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def forward(layer: Any, input_: Tensor, *args: Any, **kwargs: Any) -> Any:
+        impl = getattr(layer._forward_impl, "__func__", layer._forward_impl)
+        if layer.explicit_expert_comm:
+            return stock(layer, input_, *args, **kwargs)
         if layer.config._cpu_offloading_context is not None:
-            out, bias = stock(layer, input_)
-            operator = "matmul_reduce_scatter" if layer.sequence_parallel else "matmul_allreduce"
-            unfused.note(out, group.group_name, operator, "Megatron offloads activations")
-            return out, bias
-        if not layer.input_is_parallel:
-            input_ = linear.split_features(input_, _place(group))
-        added, returned = (None, layer.bias) if layer.skip_bias_add else (layer.bias, None)
-        exchange = _Exchange.SCATTER_OUTPUT if layer.sequence_parallel else _Exchange.SUM_OUTPUT
-        sink = _Sink(layer.weight, layer.gradient_accumulation_fusion)
-        return _apply(input_, layer.weight, added, exchange, group, sink), returned
+            reason = "Megatron offloads activations"
+        elif impl not in own_impls:
+            reason = f"{type(layer).__name__} has a _forward_impl of its own"
+        else:
+            return stock(layer, _RowInput(input_), *args, **kwargs)
+        exchange = Exchange.SCATTER_OUTPUT if layer.sequence_parallel else Exchange.SUM_OUTPUT
+        unfused.note(_OPERATORS[exchange], reason)
+        return stock(layer, input_, *args, **kwargs)
 
     return forward
 
 
-def _gather_features(input_: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-    if group is None or group.size() == 1:
-        return input_
-    return linear.gather_features(input_, _place(group))
+def _multiply(call: _Call) -> Any:
+    x = call.arguments["input"]
+    if isinstance(x, _RowInput):
+        return _RowInput(x.x, call)
+    exchange = Exchange.SUM_INPUT_GRADIENT if call.arguments["allreduce_dgrad"] else Exchange.NONE
+    if call.arguments["sequence_parallel"]:
+        exchange = Exchange.GATHER_INPUT
+    out = _fused(call, x, exchange, call)
+    return call.run_stock() if out is None else out
 
 
-def _place(group: dist.ProcessGroup) -> linear.Place:
-    return linear.Place(group.group_name, group.rank(), group.size())
+def _reduce(exchange: Exchange, call: _Call) -> Any:
+    row = call.arguments["input_"]
+    if not isinstance(row, _RowInput) or row.product is None:
+        return call.run_stock()
+    out = _fused(row.product, row.x, exchange, call)
+    return call.run_stock(input_=row.product.run_stock(input=row.x)) if out is None else out
 
 
-class _Sink:
-    """Where a weight's gradient goes: to autograd, into ``main_grad``, or to Megatron for later."""
+def _fused(product: _Call, x: Tensor, exchange: Exchange, collective: _Call) -> Tensor | None:
+    """The layer's output, or ``None`` if it has to take Megatron's own path."""
+    weight, bias = product.arguments["weight"], product.arguments["bias"]
+    place = None if exchange is Exchange.NONE else collective.place()
+    reason = product.obstacle or collective.obstacle or unfused.operand_obstacle(x, weight, bias)
+    if reason:
+        if place is not None:
+            unfused.note(_OPERATORS[exchange], reason)
+        return None
+    exchange, group = (Exchange.NONE, "") if place is None else (exchange, place.group)
+    weight_gradient = functools.partial(
+        _weight_gradient,
+        weight,
+        product.arguments["gradient_accumulation_fusion"],
+        product.arguments.get("grad_output_buffer"),
+        product.arguments.get("wgrad_deferral_limit") or 0,
+    )
+    return linear.linear(x, weight, bias, exchange, group, weight_gradient)
 
-    def __init__(
-        self,
-        weight: Any,
-        into_main_grad: bool,
-        deferred: list[Tensor] | None = None,
-        deferral_limit: int | None = 0,
-    ) -> None:
-        self.weight, self.into_main_grad = weight, into_main_grad
-        self.deferred, self.deferral_limit = deferred, deferral_limit
 
-    def defer(self, grad: Tensor) -> bool:
-        """Leaves the output's gradient for Megatron, if it has asked for that and has room."""
-        if self.deferred is None or 0 < (self.deferral_limit or 0) <= len(self.deferred):
-            return False
-        self.deferred.append(grad)
-        return True
+def _gather(call: _Call) -> Any:
+    x, place = call.arguments["input_"], call.place()
+    if call.obstacle or place is None or unfused.operand_obstacle(x, x, None):
+        return call.run_stock()
+    return linear.gather_features(x, place)
 
-    def take(self, grad: Tensor, x: Tensor) -> Tensor | None:
-        """Returns what autograd is to see."""
-        weight = self.weight
-        if not self.into_main_grad:
-            return local.outer(grad, x)
+
+def _split(call: _Call) -> Any:
+    row, place = call.arguments["input_"], call.place()
+    if not isinstance(row, _RowInput):
+        return call.run_stock()
+    if call.obstacle or place is None or unfused.operand_obstacle(row.x, row.x, None):
+        return _RowInput(call.run_stock(input_=row.x))
+    return _RowInput(linear.split_features(row.x, place))
+
+
+def _weight_gradient(
+    weight: Any,
+    into_main_grad: bool,
+    deferred: list[Tensor] | None,
+    deferral_limit: int,
+    grad: Tensor,
+    x: Tensor,
+) -> Tensor | None:
+    """Returns what autograd is to see of it, as it may go into ``main_grad`` or be deferred."""
+    if deferred is not None and not 0 < deferral_limit <= len(deferred):
+        deferred.append(grad)
+    elif not into_main_grad:
+        return local.outer(grad, x)
+    else:
         if hasattr(weight, "__fsdp_param__"):
             weight.main_grad = weight.get_main_grad().zero_()
-        weight.main_grad.add_(local.outer(grad, x, weight.main_grad.dtype))
-        return self.placeholder()
-
-    def placeholder(self) -> Tensor | None:
-        """Megatron's data parallelism learns that ``main_grad`` is ready from any gradient."""
-        if not (self.into_main_grad and hasattr(self.weight, "grad_added_to_main_grad")):
-            return None
-        self.weight.grad_added_to_main_grad = True
-        is_read = getattr(self.weight, "zero_out_wgrad", False)
-        return torch.zeros_like(self.weight) if is_read else torch.empty_like(self.weight)
+        _accumulate(x, grad, weight.main_grad)
+    if not (into_main_grad and hasattr(weight, "grad_added_to_main_grad")):
+        return None
+    # Megatron's data parallelism learns that `main_grad` is ready from any gradient.
+    weight.grad_added_to_main_grad = True
+    is_read = getattr(weight, "zero_out_wgrad", False)
+    return torch.zeros_like(weight) if is_read else torch.empty_like(weight)
 
 
-def _apply(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    exchange: _Exchange,
-    group: dist.ProcessGroup | None,
-    sink: _Sink,
-) -> Tensor:
-    x, weight, bias = map(autocasted, (x, weight, bias))
-    out: Tensor = _Linear.apply(x, weight, bias, exchange, group, sink)  # type: ignore[no-untyped-call]
-    return out
-
-
-class _Linear(torch.autograd.Function):
-    """The operators' own gradients would round the weight's before it reached ``main_grad``."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        exchange: _Exchange,
-        group: dist.ProcessGroup | None,
-        sink: _Sink,
-    ) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.exchange, ctx.group, ctx.sink = exchange, group, sink
-        if exchange is _Exchange.GATHER_INPUT:
-            return allgather_matmul(x, weight.t(), group, bias, gather_output=False)[0]
-        if exchange is _Exchange.SCATTER_OUTPUT:
-            return matmul_reduce_scatter(x, weight.t(), group, bias)
-        if exchange is _Exchange.SUM_OUTPUT:
-            return matmul_allreduce(x, weight.t(), group, bias)
-        return local.matmul(x, weight.t(), bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), exchange, group = ctx.saved_tensors, ctx.exchange, ctx.group
-        # With sequence parallelism a row layer's is partial, and Megatron sums it.
-        grad_bias = local.rows(grad).sum(0) if ctx.needs_input_grad[2] else None
-        if exchange is _Exchange.GATHER_INPUT:
-            grad_x = matmul_reduce_scatter(grad, weight, group)
-        elif exchange is _Exchange.SUM_INPUT_GRADIENT:
-            grad_x = matmul_allreduce(grad, weight, group)
-        elif exchange is _Exchange.SCATTER_OUTPUT:
-            grad_x, grad = allgather_matmul(grad, weight, group, gather_output=x is not None)
-        else:
-            grad_x = local.matmul(grad, weight)
-
-        if x is None:
-            grad_weight = None
-        elif ctx.sink.defer(grad):
-            grad_weight = ctx.sink.placeholder()
-        else:
-            whole = all_gather(x, group) if exchange is _Exchange.GATHER_INPUT else x
-            grad_weight = ctx.sink.take(grad, whole)
-        return grad_x, grad_weight, grad_bias, None, None, None
+def _accumulate(x: Tensor, grad: Tensor, main_grad: Tensor) -> None:
+    """The product is not rounded to the factors' type on the way."""
+    main_grad.add_(local.outer(grad, x, main_grad.dtype))

@@ -16,7 +16,7 @@ from shmem_ops import (
     matmul_allreduce,
     matmul_reduce_scatter,
 )
-from shmem_ops._layers import linear
+from shmem_ops._ops._linear_backward import with_summed_gradient
 from shmem_ops._runtime.groups import GroupLike, name_of, resolve
 
 __all__ = ["npu_all_gather_base_mm", "npu_mm_all_reduce_base", "npu_mm_reduce_scatter_base"]
@@ -73,7 +73,7 @@ def npu_mm_reduce_scatter_base(
     scales = call.scale("x1_scale", x1_scale, input), call.scale("x2_scale", x2_scale, input)
     if bias is not None:
         bias = all_reduce(bias, call.group, reduce_op=reduce_op)
-        bias = linear.with_summed_gradient(bias, call.group)
+        bias = with_summed_gradient(bias, call.group)
     return matmul_reduce_scatter(
         input,
         x2,

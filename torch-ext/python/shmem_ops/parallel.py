@@ -1,43 +1,44 @@
 """Styles for `parallelize_module` that stand in for torch's, and run the fused operators.
 
-They take the same arguments and make the same DTensor parameters, so checkpoints are shared.
+They take the same arguments and make the same DTensor parameters, so checkpoints are shared. The
+rest of `torch.distributed.tensor.parallel` is here as it is, so one import serves a whole plan.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_module
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor import parallel as stock
+from torch.distributed.tensor.parallel import ParallelStyle as ParallelStyle
+from torch.distributed.tensor.parallel import PrepareModuleInputOutput as PrepareModuleInputOutput
+from torch.distributed.tensor.parallel import PrepareModuleOutput as PrepareModuleOutput
+from torch.distributed.tensor.parallel import loss_parallel as loss_parallel
+from torch.distributed.tensor.parallel import parallelize_module as parallelize_module
+from torch.utils.hooks import unserializable_hook
 
 from shmem_ops import all_reduce
-from shmem_ops._layers import sharded
+from shmem_ops._layers import hooks, linear, sharded
 from shmem_ops._ops import local
 
-__all__ = ["ColwiseParallel", "RowwiseParallel", "SequenceParallel"]
+__all__ = ["ColwiseParallel", "PrepareModuleInput", "RowwiseParallel", "SequenceParallel"]
 
 
 class _Fused:
     def _apply(self: Any, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        columnwise = isinstance(self, stock.ColwiseParallel)
-        (given,), (wanted,) = self.input_layouts, self.output_layouts
-        is_linear = sharded.is_plain_linear(module)
-        splits_vocabulary = (
-            sharded.is_plain_embedding(module)
-            and not columnwise
-            and given.is_replicate()
-            and module.num_embeddings % device_mesh.size() == 0
-        )
-        if is_linear or splits_vocabulary:
-            partition = self._partition_linear_fn if is_linear else self._partition_embedding_fn
-            distribute_module(module, device_mesh, partition)
-            sharded.install(module, device_mesh, columnwise, given, wanted, self.use_local_output)
-            return module
-
         super()._apply(module, device_mesh)  # type: ignore[misc]
-        if isinstance(module, nn.Linear):
-            reason = f"{type(module).__name__} has a forward method of its own"
-            sharded.count_as_serial(module, device_mesh, columnwise, wanted, reason)
+        columnwise = isinstance(self, stock.ColwiseParallel)
+        if device_mesh.get_coordinate() is None or (
+            columnwise and isinstance(module, nn.Embedding)
+        ):
+            return module
+        place = linear.Place.of("parallel", device_mesh)
+        layouts = self.input_layouts[0], self.output_layouts[0]
+        layout = sharded.Layout(columnwise, *layouts, self.use_local_output, device_mesh, place)
+        base = stock.ColwiseParallel if columnwise else stock.RowwiseParallel
+        reason = f"{type(self).__name__} prepares a layer's input or output in its own way"
+        hooks.install_on_layer(module, layout, reason if _prepares_otherwise(self, base) else None)
         return module
 
 
@@ -47,6 +48,33 @@ class ColwiseParallel(_Fused, stock.ColwiseParallel):
 
 class RowwiseParallel(_Fused, stock.RowwiseParallel):
     """`torch.distributed.tensor.parallel.RowwiseParallel`, with the output's sum fused in."""
+
+
+class PrepareModuleInput(stock.PrepareModuleInput):
+    """`torch.distributed.tensor.parallel.PrepareModuleInput`, with its gather fused in.
+
+    The gather is fused with the matmuls of all the column layers that are the module's children.
+    So is the one reduce-scatter that takes their input's gradient back.
+    """
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        given: dict[Any, Any] = dict(enumerate(self.input_layouts or ()))
+        wanted: dict[Any, Any] = dict(enumerate(self.desired_input_layouts or ()))
+        given |= self.input_kwarg_layouts
+        wanted |= self.desired_input_kwarg_layouts
+        keys = [
+            key for key in given if type(given[key]) is Shard and wanted.get(key) == Replicate()
+        ]
+        # Of several gathered inputs, nothing says which a layer reads.
+        if (
+            len(keys) != 1
+            or self.use_local_output
+            or device_mesh.get_coordinate() is None
+            or _prepares_otherwise(self, stock.PrepareModuleInput)
+        ):
+            return super()._apply(module, device_mesh)
+        hooks.install_on_block(module, device_mesh, self, keys[0])
+        return module
 
 
 class SequenceParallel(stock.SequenceParallel):
@@ -63,8 +91,14 @@ class SequenceParallel(stock.SequenceParallel):
         return module
 
 
+def _prepares_otherwise(style: Any, base: type) -> bool:
+    names = [name for name in dir(base) if name.startswith("_prepare")]
+    return any(getattr(type(style), name) is not getattr(base, name) for name in names)
+
+
+@unserializable_hook  # type: ignore[untyped-decorator]
 def _summed(grad: Tensor) -> Tensor:
-    if not (
+    if torch.is_grad_enabled() or not (
         isinstance(grad, DTensor) and grad.placements == (Partial(),) and grad.dtype in local.FLOATS
     ):
         return grad

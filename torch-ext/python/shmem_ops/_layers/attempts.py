@@ -45,7 +45,7 @@ def _define(name: str, shape_rule: Callable[[Call], Any], in_turn: Callable[[Cal
                 raise
         call = Call(**by_name(name, args, kwargs))
         results = in_turn(call)
-        unfused.note(call.a, call.group, name, "a compiled matmul's shape differs between ranks")
+        unfused.note(name, "a compiled matmul's shape differs between ranks")
         return results
 
     own = library.define(str(fused._schema).replace("shmem::", "_try_", 1))

@@ -4,21 +4,27 @@ A weight is ``[out, in]``. With a ``sequence_dim``, the activations between a ro
 column layer are sharded on that dimension. Without one they are replicated.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shmem_ops import (
-    all_gather,
-    all_reduce,
-    allgather_matmul,
-    matmul_allreduce,
-    matmul_reduce_scatter,
-)
+from shmem_ops import all_gather, allgather_matmul, matmul_allreduce, matmul_reduce_scatter
 from shmem_ops._ops import local
+from shmem_ops._ops._linear_backward import (
+    Exchange,
+    is_differentiated,
+    linear_backward,
+    with_summed_gradient,
+)
 from shmem_ops._ops._rules import autocasted
 from shmem_ops._runtime.groups import GroupLike, name_of, resolve
+
+WeightGradient = Callable[[Tensor, Tensor], Tensor | None]
+
+# With fewer rows, copying several weights side by side costs more than a gather takes.
+_LEAST_ROWS_TO_JOIN = 64
 
 
 class Place(NamedTuple):
@@ -35,21 +41,23 @@ class Place(NamedTuple):
 
 
 def column(
-    x: Tensor, weight: Tensor, bias: Tensor | None, place: Place, sequence_dim: int | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    place: Place,
+    sequence_dim: int | None,
+    keep_gathered: bool = False,
 ) -> Tensor:
-    """This rank's output features, for all rows."""
-    if x.dim() == 1 and sequence_dim is None:
-        return column(x[None], weight, bias, place, None)[0]
-    if sequence_dim is not None:
-        # Gathering again in the backward pass costs little, and only the shard is kept meanwhile.
-        return allgather_matmul(
-            x, weight.t(), place.group, bias, gather_dim=sequence_dim, gather_output=False
-        )[0]
-    x, weight, bias = autocasted(x), autocasted(weight), autocasted(bias)
-    if not (torch.is_grad_enabled() and x.requires_grad):
-        return local.matmul(x, weight.t(), bias)
-    out: Tensor = _ReplicatedInput.apply(x, weight, bias, place.group)  # type: ignore[no-untyped-call]
-    return out
+    """This rank's output features, for all rows.
+
+    The weight's gradient needs all rows of ``x``. They are kept, or else gathered again.
+    """
+    if sequence_dim is None:
+        return linear(x, weight, bias, Exchange.SUM_INPUT_GRADIENT, place.group)
+    keep = keep_gathered and is_differentiated(weight)
+    return allgather_matmul(
+        x, weight.t(), place.group, bias, gather_dim=sequence_dim, gather_output=keep
+    )[0]
 
 
 def row(
@@ -65,76 +73,114 @@ def row(
     return matmul_reduce_scatter(x, weight.t(), place.group, bias, scatter_dim=sequence_dim)
 
 
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    exchange: Exchange,
+    group: str,
+    weight_gradient: WeightGradient = local.outer,
+) -> Tensor:
+    """A layer with any exchange along dimension 0, and any way to find its weight's gradient."""
+    if x.dim() == 1:
+        return linear(x[None], weight, bias, exchange, group, weight_gradient)[0]
+    x, weight, bias = autocasted(x), autocasted(weight), autocasted(bias)
+    if not (is_differentiated(x) or is_differentiated(weight) or is_differentiated(bias)):
+        return _forward(x, weight, bias, exchange, group)
+    out: Tensor = _Linear.apply(x, weight, bias, exchange, group, weight_gradient)  # type: ignore[no-untyped-call]
+    return out
+
+
+def gather_for_several(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], group: str, dim: int
+) -> tuple[Tensor, list[Tensor]]:
+    """``x`` gathered, and its product with each weight. Together the products hide the gather."""
+    count = len(weights) if x.shape[:-1].numel() >= _LEAST_ROWS_TO_JOIN else 1
+    first, bias = weights[:count], None
+    if any(own is not None for own in biases[:count]):
+        pairs = zip(first, biases, strict=False)
+        bias = joined([w.new_zeros(len(w)) if own is None else own for w, own in pairs], 0)
+    out, whole = allgather_matmul(x, joined(first, 0).t(), group, bias, gather_dim=dim)
+    outs = [out]
+    if count > 1:
+        parts = out.split([len(weight) for weight in first], -1)
+        outs = [part.clone(memory_format=torch.contiguous_format) for part in parts]
+    later = zip(weights[count:], biases[count:], strict=True)
+    return whole, outs + [local.matmul(whole, weight.t(), own) for weight, own in later]
+
+
+def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
+
+
 def gather_features(x: Tensor, place: Place) -> Tensor:
     """Every rank's features, as a replicated tensor."""
-    out: Tensor = _GatherFeatures.apply(x, place.group, place.rank, place.ranks)  # type: ignore[no-untyped-call]
-    return out
+    return _move_features(x, True, *place)
 
 
 def split_features(x: Tensor, place: Place) -> Tensor:
     """This rank's features of a replicated tensor."""
-    out: Tensor = _SplitFeatures.apply(x, place.group, place.rank, place.ranks)  # type: ignore[no-untyped-call]
-    return out
+    return _move_features(x, False, *place)
 
 
-def with_summed_gradient(x: Tensor, group: str) -> Tensor:
-    """For a replicated tensor that each rank applies to rows of its own."""
-    out: Tensor = _SumGradient.apply(x, group)  # type: ignore[no-untyped-call]
-    return out
+def _forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, exchange: Exchange, group: str
+) -> Tensor:
+    if exchange is Exchange.GATHER_INPUT:
+        return allgather_matmul(x, weight.t(), group, bias, gather_output=False)[0]
+    if exchange is Exchange.SCATTER_OUTPUT:
+        return matmul_reduce_scatter(x, weight.t(), group, bias)
+    if exchange is Exchange.SUM_OUTPUT:
+        return matmul_allreduce(x, weight.t(), group, bias)
+    return local.matmul(x, weight.t(), bias)
 
 
-class _ReplicatedInput(torch.autograd.Function):
-    """A local matmul, whose input's gradient is a sum over the ranks."""
-
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        ctx.group, ctx.trains_bias = group, bias is not None and bias.requires_grad
-        return local.matmul(x, weight.t(), bias)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        exchange: Exchange,
+        group: str,
+        weight_gradient: WeightGradient,
+    ) -> Tensor:
+        ctx.save_for_backward(
+            x if weight.requires_grad else None, weight if x.requires_grad else None
+        )
+        ctx.exchange, ctx.group, ctx.weight_gradient = exchange, group, weight_gradient
+        ctx.trains_bias = bias is not None and bias.requires_grad
+        return _forward(x, weight, bias, exchange, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        return (
-            matmul_allreduce(grad, weight, ctx.group),
-            None if x is None else local.outer(grad, x),
-            local.rows(grad).sum(0) if ctx.trains_bias else None,
-            None,
+        gathers = ctx.exchange is Exchange.GATHER_INPUT
+        grad_x, grad_weight = linear_backward(
+            ctx.exchange, ctx.group, grad, x, weight, ctx.weight_gradient, x_is_shard=gathers
         )
+        grad_bias = local.rows(grad).sum(0) if ctx.trains_bias else None
+        return grad_x, grad_weight, grad_bias, None, None, None
 
 
-class _GatherFeatures(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: str, rank: int, ranks: int) -> Tensor:
-        ctx.rank, ctx.ranks = rank, ranks
+def _move_features(x: Tensor, gathers: bool, group: str, rank: int, ranks: int) -> Tensor:
+    if is_differentiated(x):
+        out: Tensor = _MoveFeatures.apply(x, gathers, group, rank, ranks)  # type: ignore[no-untyped-call]
+        return out
+    if gathers:
         return all_gather(x, group, gather_dim=-1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _features(grad, ctx.rank, ctx.ranks), None, None, None
-
-
-class _SplitFeatures(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: str, rank: int, ranks: int) -> Tensor:
-        ctx.group = group
-        return _features(x, rank, ranks)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return all_gather(grad, ctx.group, gather_dim=-1), None, None, None
-
-
-class _SumGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: str) -> Tensor:
-        ctx.group = group
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return all_reduce(grad, ctx.group), None
-
-
-def _features(x: Tensor, rank: int, ranks: int) -> Tensor:
     return torch.unflatten(x, -1, (ranks, -1)).select(-2, rank)
+
+
+class _MoveFeatures(torch.autograd.Function):
+    """Gathering and splitting are each other's backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gathers: bool, group: str, rank: int, ranks: int) -> Tensor:
+        ctx.reverse = not gathers, group, rank, ranks
+        return _move_features(x.detach(), gathers, group, rank, ranks)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _move_features(grad, *ctx.reverse), None, None, None, None

@@ -1,17 +1,17 @@
-"""The forward pass of a layer whose parameters are DTensors on a 1-D mesh."""
+"""The forward pass of a layer whose parameters are DTensors on a 1-D mesh, and when it applies."""
 
-import types
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from shmem_ops import all_reduce, reduce_scatter
-from shmem_ops._layers import linear, unfused
-from shmem_ops._ops import local
+from shmem_ops._layers import linear, shared_gather, unfused
+from shmem_ops._torch_compat import modules
+
+_LINEAR_FORWARD, _EMBEDDING_FORWARD = nn.Linear.forward, nn.Embedding.forward
 
 
 @dataclass(frozen=True)
@@ -28,113 +28,37 @@ class Layout:
     def __deepcopy__(self, _memo: object) -> "Layout":
         return self
 
+    def operator(self, module: nn.Module) -> str:
+        """The operator under which the layer's calls are counted if they cannot be fused."""
+        if isinstance(module, nn.Embedding):
+            return "all_reduce" if self.output.is_replicate() else "reduce_scatter"
+        reduction = "matmul_allreduce" if self.output.is_replicate() else "matmul_reduce_scatter"
+        return "allgather_matmul" if self.columnwise else reduction
 
-def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
-    """Whether all that the module does is `torch.nn.functional.linear`."""
-    return getattr(module.forward, "__func__", None) is nn.Linear.forward
-
-
-def is_plain_embedding(module: nn.Module) -> TypeGuard[nn.Embedding]:
-    """Whether all that the module does is look rows up."""
-    return getattr(module.forward, "__func__", None) is nn.Embedding.forward and not (
-        module.max_norm or module.scale_grad_by_freq or module.sparse
-    )
+    def given(self, input: Tensor) -> Placement:
+        return input.placements[0] if isinstance(input, DTensor) else self.input
 
 
-def install(
-    module: nn.Module,
-    mesh: DeviceMesh,
-    columnwise: bool,
-    input: Placement,
-    output: Placement,
-    local_output: bool,
-) -> None:
-    place = linear.Place.of("parallel", mesh)
-    vars(module)["_shmem_layout"] = Layout(columnwise, input, output, local_output, mesh, place)
-    # A bound method follows the module into a deep copy, where a closure would not.
-    forward = _look_up if isinstance(module, nn.Embedding) else _forward
-    vars(module)["forward"] = types.MethodType(forward, module)
-
-
-def count_as_serial(
-    module: nn.Module, mesh: DeviceMesh, columnwise: bool, output: Placement, reason: str
-) -> None:
-    """For a layer that keeps its framework's own forward pass."""
-    group, operator = linear.Place.of("parallel", mesh).group, _operator(columnwise, output)
-    module.register_forward_hook(
-        lambda _module, _inputs, out: unfused.note(_to_local(out), group, operator, reason)
-    )
-
-
-def _operator(columnwise: bool, output: Placement) -> str:
-    reduction = "matmul_allreduce" if output.is_replicate() else "matmul_reduce_scatter"
-    return "allgather_matmul" if columnwise else reduction
-
-
-def _forward(module: nn.Linear, input: Tensor) -> Tensor:
-    layout: Layout = module._shmem_layout  # type: ignore[assignment]
-    place, dims = layout.place, input.dim()
-    given = input.placements[0] if isinstance(input, DTensor) else layout.input
-    if reason := _obstacle(module, layout, input, given):
-        out = _serially(module, layout, input)
-        operator = _operator(layout.columnwise, layout.output)
-        unfused.note(_to_local(out), place.group, operator, reason)
-        return out
-
-    x, weight = _to_local(input), _to_local(module.weight)
-    bias = None if module.bias is None else _to_local(module.bias)
-    if layout.columnwise:
-        out = linear.column(x, weight, bias, place, _sharded_dim(given, dims))
-        if layout.output.is_replicate():
-            out = linear.gather_features(out, place)
+def layout_obstacle(module: Any, layout: Layout, input: Any) -> str | None:
+    """Why no layer that is split this way can be fused. It is the same on every rank."""
+    if not isinstance(input, Tensor) or input.is_nested:
+        return "a layer's input is not a dense tensor"
+    if isinstance(input, DTensor) and input.device_mesh != layout.mesh:
+        return "a layer's input is on another mesh"
+    ranks, given, dims = layout.place.ranks, layout.given(input), input.dim()
+    if isinstance(module, nn.Embedding):
+        rows, size, dims = layout.output, module.num_embeddings, dims + 1
+        has_features = given.is_replicate()
     else:
-        if given.is_replicate():
-            x = linear.split_features(x, place)
-        out = linear.row(x, weight, bias, place, _sharded_dim(layout.output, dims))
-    return _as_output(out, layout)
-
-
-def _look_up(module: nn.Embedding, input: Tensor) -> Tensor:
-    """The sum of the ranks' lookups, each of which is zero outside its share of the vocabulary."""
-    layout: Layout = module._shmem_layout  # type: ignore[assignment]
-    place, weight = layout.place, _to_local(module.weight)
-    first, count = place.rank * len(weight), len(weight)
-    padding = -1 if module.padding_idx is None else module.padding_idx - first
-    indices = (input.full_tensor() if isinstance(input, DTensor) else input) - first
-    part = nn.functional.embedding(
-        indices.clamp(0, count - 1), weight, padding if 0 <= padding < count else None
-    ).masked_fill(((indices < 0) | (indices >= count))[..., None], 0)
-
-    dim, can_sum = _sharded_dim(layout.output, part.dim()), part.dtype in local.FLOATS
-    if can_sum and layout.output.is_replicate():
-        out = all_reduce(part, place.group)
-    elif can_sum and dim is not None and part.shape[dim] % place.ranks == 0:
-        out = reduce_scatter(part, place.group, scatter_dim=dim)
-    else:
-        out = DTensor.from_local(part, layout.mesh, [Partial()], run_check=False)
-        out = out.redistribute(placements=[layout.output])
-        return out.to_local() if layout.local_output else out
-    return _as_output(out, layout)
-
-
-def _as_output(out: Tensor, layout: Layout) -> Tensor:
-    if layout.local_output:
-        return out
-    return DTensor.from_local(out, layout.mesh, [layout.output], run_check=False)
-
-
-def _obstacle(module: nn.Linear, layout: Layout, input: Tensor, given: Placement) -> str | None:
-    """Why the call cannot be fused. It reads only what is the same on every rank."""
-    ranks, last = layout.place.ranks, input.dim() - 1
-    if module.weight.dtype not in local.FLOATS:
-        return f"a layer's weight is {module.weight.dtype}"
-    if (module.out_features if layout.columnwise else module.in_features) % ranks:
+        rows, features = (given, layout.output) if layout.columnwise else (layout.output, given)
+        size = module.out_features if layout.columnwise else module.in_features
+        has_features = dims > 0 and (
+            features.is_replicate() or sharded_dim(features, dims) == dims - 1
+        )
+    if size % ranks:
         return "a layer's features do not divide evenly among the ranks"
-    rows, features = (given, layout.output) if layout.columnwise else (layout.output, given)
-    rows_dim = _sharded_dim(rows, input.dim())
-    if not (rows.is_replicate() or rows_dim not in (None, last)) or not (
-        features.is_replicate() or _sharded_dim(features, input.dim()) == last
-    ):
+    rows_dim = sharded_dim(rows, dims)
+    if not has_features or not (rows.is_replicate() or rows_dim not in (None, dims - 1)):
         kind = "column" if layout.columnwise else "row"
         return f"no fused {kind} layer has the layouts that one was given"
     # A column layer's local input is a shard already.
@@ -144,23 +68,85 @@ def _obstacle(module: nn.Linear, layout: Layout, input: Tensor, given: Placement
     return None
 
 
-def _serially(module: nn.Linear, layout: Layout, x: Tensor) -> Tensor:
-    if not isinstance(x, DTensor):
-        whole: dict[str, Any] = {}
-        if _sharded_dim(layout.input, x.dim()) == x.dim() - 1:
-            # Left to itself, DTensor would take every rank's features to be as many as ours.
-            like = torch.empty(*x.shape[:-1], module.in_features, device="meta")
-            whole = {"shape": like.shape, "stride": like.stride()}
-        x = DTensor.from_local(x, layout.mesh, [layout.input], run_check=False, **whole)
-    x = x.redistribute(placements=[Replicate() if layout.columnwise else Shard(x.dim() - 1)])
-    out: DTensor = nn.functional.linear(x, module.weight, module.bias)  # type: ignore[assignment]
-    out = out.redistribute(placements=[layout.output])
-    return out.to_local() if layout.local_output else out
+def module_obstacle(module: Any, layout: Layout, input: Tensor) -> str | None:
+    """Why this rank's module, as it is now, does more or other than our operators would."""
+    kind, is_embedding = type(module), isinstance(module, nn.Embedding)
+    if kind.forward is not (_EMBEDDING_FORWARD if is_embedding else _LINEAR_FORWARD):
+        return f"{kind.__name__} has a forward method of its own"
+    # Reading a parametrised weight would compute it once more.
+    if hasattr(kind, "weight") or hasattr(kind, "bias"):
+        return "a layer's parameters are computed on each use"
+    if is_embedding and (module.max_norm or module.scale_grad_by_freq or module.sparse):
+        return "an embedding is sparse, renormalised or scaled"
+    weight, bias = module.weight, None if is_embedding else module.bias
+    if not _is_sharded(weight, layout, 0 if layout.columnwise or is_embedding else 1) or not (
+        bias is None or _is_sharded(bias, layout, 0 if layout.columnwise else None)
+    ):
+        return "a layer's parameters are no longer split as its style split them"
+    if weight.shape[0] % layout.place.ranks and (layout.columnwise or is_embedding):
+        return "a layer's features do not divide evenly among the ranks"
+    x = modules.local_of(input) if isinstance(input, DTensor) else input
+    return unfused.operand_obstacle(
+        x, modules.local_of(weight), None if bias is None else modules.local_of(bias)
+    )
 
 
-def _sharded_dim(placement: Placement, dims: int) -> int | None:
-    return placement.dim % dims if type(placement) is Shard else None
+def forward(module: Any, layout: Layout, input: Tensor) -> Tensor:
+    """For a call that has met no obstacle."""
+    if isinstance(module, nn.Embedding):
+        out = _look_up(module, layout, _to_local(input))
+    elif layout.columnwise:
+        out = _column(module, layout, input)
+    else:
+        x, place = _to_local(input), layout.place
+        if layout.given(input).is_replicate():
+            x = linear.split_features(x, place)
+        weight, bias = _to_local(module.weight), _to_local(module.bias)
+        out = linear.row(x, weight, bias, place, sharded_dim(layout.output, x.dim()))
+    if layout.local_output:
+        return out
+    return DTensor.from_local(out, layout.mesh, [layout.output], run_check=False)
 
 
-def _to_local(x: Tensor) -> Tensor:
+def sharded_dim(placement: Placement, dims: int) -> int | None:
+    return (
+        placement.dim % dims if type(placement) is Shard and -dims <= placement.dim < dims else None
+    )
+
+
+def _column(module: Any, layout: Layout, input: Tensor) -> Tensor:
+    dim = sharded_dim(layout.given(input), input.dim())
+    if isinstance(input, DTensor) and dim is None:
+        out = shared_gather.column(input, module.weight, module.bias)
+    else:
+        weight, bias = _to_local(module.weight), _to_local(module.bias)
+        # torch's styles keep the gathered input, and we must send no more than they do.
+        out = linear.column(_to_local(input), weight, bias, layout.place, dim, keep_gathered=True)
+    return linear.gather_features(out, layout.place) if layout.output.is_replicate() else out
+
+
+def _look_up(module: nn.Embedding, layout: Layout, input: Tensor) -> Tensor:
+    """The sum of the ranks' lookups, each of which is zero outside its share of the vocabulary."""
+    place, weight = layout.place, _to_local(module.weight)
+    first, count = place.rank * len(weight), len(weight)
+    padding = -1 if module.padding_idx is None else module.padding_idx - first
+    indices = input - first
+    part = nn.functional.embedding(
+        indices.clamp(0, count - 1), weight, padding if 0 <= padding < count else None
+    ).masked_fill(((indices < 0) | (indices >= count))[..., None], 0)
+    if (dim := sharded_dim(layout.output, part.dim())) is None:
+        return all_reduce(part, place.group)
+    return reduce_scatter(part, place.group, scatter_dim=dim)
+
+
+def _is_sharded(parameter: Any, layout: Layout, dim: int | None) -> bool:
+    if not isinstance(parameter, DTensor) or parameter.device_mesh != layout.mesh:
+        return False
+    (placement,) = parameter.placements
+    return (
+        placement.is_replicate() if dim is None else sharded_dim(placement, parameter.dim()) == dim
+    )
+
+
+def _to_local(x: Any) -> Any:
     return x.to_local() if isinstance(x, DTensor) else x

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shmem_ops._ops import local
+from shmem_ops._ops._linear_backward import Exchange, linear_backward
 from shmem_ops._ops._rules import Call, shmem
 from shmem_ops._runtime.groups import resolve
 
@@ -42,6 +43,23 @@ def of_one_term(call: Call, grad: Tensor) -> Tensor:
 def grad_b(call: Call, a: Tensor, grad: Tensor) -> Tensor:
     """Laid out like ``b``, so that autograd can keep it without a transposing copy."""
     return local.outer(grad, a).t() if call.b_is_transposed else local.outer(a, grad)
+
+
+def factor_gradients(
+    call: Call, exchange: Exchange, grad: Tensor, **options: Any
+) -> dict[str, Tensor | None]:
+    """The gradients of ``a`` and ``b``, from what `keep_factors` kept."""
+    found = linear_backward(
+        exchange,
+        getattr(call, "group", ""),
+        grad,
+        call.a,
+        None if call.b is None else call.b.t(),
+        lambda grad, a: grad_b(call, a, grad),
+        comm_turn=getattr(call, "comm_turn", 0),
+        **options,
+    )
+    return dict(zip("ab", found, strict=True))
 
 
 def keep_arrivals(call: Call, _out: Tensor, arrivals: Tensor | None = None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from torch import Tensor
 from shmem_ops._ops import _cases
 from shmem_ops._ops._backward import of_one_term
 from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._linear_backward import with_summed_gradient
 from shmem_ops._ops._operator import Operator
 from shmem_ops._ops._pipeline import reduce_everywhere, run
 from shmem_ops._ops._rules import Call, Named, shmem
@@ -20,7 +21,7 @@ def all_reduce(x: Tensor, group: GroupLike = None, *, reduce_op: str = "sum") ->
 
 
 def _gradient(call: Call, grad: Tensor) -> Named:
-    return {"x": of_one_term(call, grad)}
+    return {"x": with_summed_gradient(of_one_term(call, grad), call.group)}
 
 
 def _on_process_group(call: Call, collectives: Collectives, out: Tensor) -> None:

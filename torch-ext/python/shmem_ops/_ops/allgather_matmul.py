@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shmem_ops._ops import _cases, local
-from shmem_ops._ops._backward import begin, grad_b, keep_factors
+from shmem_ops._ops._backward import begin, factor_gradients, keep_factors
 from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._linear_backward import Exchange, linear_backward
 from shmem_ops._ops._operator import Operator, flops_after_exchange
 from shmem_ops._ops._pipeline import (
     ALL,
@@ -84,35 +85,30 @@ def _keep_gathered(call: Call, _out: Tensor, gathered: Tensor) -> dict[str, Any]
 
 def _gradient(call: Call, grad: Tensor | None, grad_gathered: Tensor | None) -> Named:
     name, dim = ("b", 1) if call.gather_index == 1 else ("a", call.gather_dim)
-    direct = None
-    # First, so that ranks which differ in whether they used it find out at once.
-    if grad_gathered is not None and call.gather_output and name in call.needs:
-        direct = shmem.reduce_scatter(grad_gathered, call.group, scatter_dim=dim)
+    if not (call.gather_output and name in call.needs):
+        grad_gathered = None
     if grad is None:
-        return {name: direct}
+        if grad_gathered is None:
+            return {}
+        return {name: shmem.reduce_scatter(grad_gathered, call.group, scatter_dim=dim)}
 
     found, grad = begin(call, "allgather_matmul", grad)
-    whole = getattr(call, name)
-    if whole is not None and not call.gather_output:
-        whole = shmem.all_gather(whole, call.group, gather_dim=dim)
-    turn = call.comm_turn
+    options: dict[str, Any] = {"x_is_shard": not call.gather_output, "grad_gathered": grad_gathered}
     if name == "a":
-        if "a" in call.needs:
-            b_t = call.b.t()
-            found["a"] = shmem.matmul_reduce_scatter(
-                grad, b_t, call.group, scatter_dim=dim, comm_turn=turn
-            )
-        if "b" in call.needs:
-            found["b"] = grad_b(call, whole, grad)
-    else:
-        if "a" in call.needs:
-            found["a"] = local.matmul(grad, whole.t())
-        if "b" in call.needs:
-            grad_t, a = local.rows(grad).t(), local.rows(call.a)
-            found["b"] = shmem.matmul_reduce_scatter(grad_t, a, call.group, comm_turn=turn).t()
-    if direct is not None:
-        found[name] = found[name] + direct
-    return found
+        return found | factor_gradients(call, Exchange.GATHER_INPUT, grad, dim=dim, **options)
+    # The transposed call is one that gathers its left factor.
+    grad_b_t, grad_a = linear_backward(
+        Exchange.GATHER_INPUT,
+        call.group,
+        local.rows(grad).t(),
+        None if call.b is None else call.b.t(),
+        None if call.a is None else local.rows(call.a),
+        lambda grad_t, b_t: local.outer(grad_t, b_t).view(*grad.shape[:-1], b_t.shape[1]),
+        x_is_shard=not call.gather_output,
+        grad_gathered=None if grad_gathered is None else grad_gathered.t(),
+        comm_turn=call.comm_turn,
+    )
+    return found | {"a": grad_a, "b": None if grad_b_t is None else grad_b_t.t()}
 
 
 def _on_process_group(call: Call, collectives: Collectives, out: Tensor, gathered: Tensor) -> None:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from shmem_ops._ops import _cases, local
-from shmem_ops._ops._backward import begin, grad_b, keep_factors, of_one_term
+from shmem_ops._ops import _cases
+from shmem_ops._ops._backward import begin, factor_gradients, keep_factors, of_one_term
 from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._linear_backward import Exchange
 from shmem_ops._ops._operator import Operator, count_flops, flops_before_exchange
 from shmem_ops._ops._pipeline import multiply_and_reduce
 from shmem_ops._ops._rules import Call, Named, gradient, shmem
@@ -46,12 +47,8 @@ def matmul_allreduce(
 
 def _gradient(call: Call, grad: Tensor) -> Named:
     found, grad = begin(call, "matmul_allreduce", grad)
-    grad = of_one_term(call, grad)
-    if "a" in call.needs:
-        found["a"] = local.matmul(grad, call.b.t())
-    if "b" in call.needs:
-        found["b"] = grad_b(call, call.a, grad)
-    return found
+    exchange = Exchange.SUM_OUTPUT if hasattr(call, "group") else Exchange.NONE
+    return found | factor_gradients(call, exchange, of_one_term(call, grad))
 
 
 def stock(a: Tensor, b: Tensor) -> Tensor:

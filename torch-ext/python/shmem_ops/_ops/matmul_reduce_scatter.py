@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from shmem_ops._ops import _cases
-from shmem_ops._ops._backward import begin, grad_b, keep_factors, of_one_term
+from shmem_ops._ops._backward import begin, factor_gradients, keep_factors, of_one_term
 from shmem_ops._ops._cases import Case, Shape
+from shmem_ops._ops._linear_backward import Exchange
 from shmem_ops._ops._operator import Operator, flops_before_exchange
 from shmem_ops._ops._pipeline import multiply_and_reduce
 from shmem_ops._ops._rules import Call, Named, shmem
@@ -48,21 +49,8 @@ def matmul_reduce_scatter(
 
 def _gradient(call: Call, grad: Tensor) -> Named:
     found, grad = begin(call, "matmul_reduce_scatter", grad)
-    grad, dim, needs_b = of_one_term(call, grad), call.scatter_dim, "b" in call.needs
-    if "a" in call.needs:
-        found["a"], grad = shmem.allgather_matmul(
-            grad,
-            call.b.t(),
-            call.group,
-            gather_dim=dim,
-            gather_output=needs_b,
-            comm_turn=call.comm_turn,
-        )
-    elif needs_b:
-        grad = shmem.all_gather(grad, call.group, gather_dim=dim)
-    if needs_b:
-        found["b"] = grad_b(call, call.a, grad)
-    return found
+    grad = of_one_term(call, grad)
+    return found | factor_gradients(call, Exchange.SCATTER_OUTPUT, grad, dim=call.scatter_dim)
 
 
 def stock(a: Tensor, b: Tensor) -> Tensor:

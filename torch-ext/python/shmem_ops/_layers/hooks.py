@@ -1,0 +1,146 @@
+"""The hooks of our styles, which choose at each call between the fused path and torch's own hooks.
+
+Like torch's, they leave the module's class and its `forward` alone.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from shmem_ops._layers import linear, sharded, shared_gather, unfused
+from shmem_ops._torch_compat import modules
+
+# Hooks from these modules make nothing of a layer's input, or of whether its output is partial.
+_INDIFFERENT = (
+    __name__,
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel.style",
+    "torch.utils.module_tracker",
+)
+
+
+@dataclass(frozen=True)
+class _Installed:
+    layout: sharded.Layout
+    pre_hook_id: int
+
+
+class _Computed:
+    """Takes the input's place, so that the one function that `forward` calls returns ``out``."""
+
+    def __init__(self, out: Tensor) -> None:
+        self.out = out
+
+    @classmethod
+    def __torch_function__(cls, _func: Any, _types: Any, args: Any, kwargs: Any = None) -> Any:
+        return args[0].out
+
+
+def install_on_layer(module: nn.Module, layout: sharded.Layout, obstacle: str | None) -> None:
+    """Wraps the two hooks that torch's style has just registered."""
+    stock_before, stock_after = modules.take_newest_hooks(module)
+
+    def before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not args and "input" in kwargs:
+            kwargs = dict(kwargs)
+            args = (kwargs.pop("input"),)
+        x = args[0]
+        reason = obstacle or sharded.layout_obstacle(module, layout, x)
+        if not reason and (kwargs or len(args) > 1):
+            reason = "a layer takes more than one argument"
+        if not reason:
+            reason = _layer_obstacle(module, x)
+            if not reason:
+                return (_Computed(sharded.forward(module, layout, x)),), kwargs
+        unfused.note(layout.operator(module), reason)
+        x = stock_before(module, (_with_whole_shape(module, layout, x), *args[1:]))
+        return x if isinstance(x, tuple) else (x,), kwargs
+
+    def after(module: nn.Module, args: Any, out: Any) -> Any:
+        return out if args and isinstance(args[0], _Computed) else stock_after(module, args, out)
+
+    handle = module.register_forward_pre_hook(before, with_kwargs=True)
+    module.register_forward_hook(after)
+    if not obstacle:
+        vars(module)["_shmem_style"] = _Installed(layout, handle.id)
+
+
+def install_on_block(module: nn.Module, mesh: DeviceMesh, style: Any, key: int | str) -> None:
+    """For a `PrepareModuleInput` that gathers the argument at the position or keyword ``key``."""
+    place, others = linear.Place.of("parallel", mesh), copy.copy(style)
+    if isinstance(key, int):
+        given = style.input_layouts[key]
+        others.input_layouts = (*style.input_layouts[:key], None, *style.input_layouts[key + 1 :])
+    else:
+        given = style.input_kwarg_layouts[key]
+        others.input_kwarg_layouts = {**style.input_kwarg_layouts, key: None}
+
+    def before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = others._prepare_input_kwarg_fn(args, kwargs, mesh)
+        if isinstance(key, int):
+            return (*args[:key], prepare(module, args[key]), *args[key + 1 :]), kwargs
+        return args, {**kwargs, key: prepare(module, kwargs[key])} if key in kwargs else kwargs
+
+    def prepare(block: nn.Module, x: Any) -> Any:
+        if isinstance(x, Tensor) and not isinstance(x, DTensor):
+            x = DTensor.from_local(x, mesh, [given], run_check=False)
+        if layers := _readers(block, x, place):
+            reason = _observer(block, pre_hook_id)
+            for layer in layers:
+                reason = reason or sharded.layout_obstacle(layer, layer._shmem_style.layout, x)
+                reason = reason or _layer_obstacle(layer, x)
+            if not reason:
+                parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
+                return shared_gather.gather(x, x.placements[0].dim, place.group, *parameters)
+            unfused.note("allgather_matmul", reason)
+        return style._prepare_input_arg(x, mesh, given, Replicate())
+
+    pre_hook_id = module.register_forward_pre_hook(before, with_kwargs=True).id
+
+
+def _readers(block: nn.Module, x: Any, place: linear.Place) -> list[Any]:
+    """The block's own column layers that could take ``x``, if that is a shard to be gathered."""
+    if not isinstance(x, DTensor) or type(x.placements[0]) is not Shard:
+        return []
+    return [
+        layer
+        for layer in block.children()
+        if (installed := getattr(layer, "_shmem_style", None))
+        and installed.layout.columnwise
+        and installed.layout.input.is_replicate()
+        and installed.layout.place.group == place.group
+        and layer.in_features == x.shape[-1]
+    ]
+
+
+def _layer_obstacle(module: Any, x: Tensor) -> str | None:
+    installed: _Installed = module._shmem_style
+    if "forward" in module.__dict__:
+        return "a layer's forward method has been replaced"
+    return _observer(module, installed.pre_hook_id) or sharded.module_obstacle(
+        module, installed.layout, x
+    )
+
+
+def _observer(module: nn.Module, pre_hook_id: int) -> str | None:
+    """What would see the DTensors that torch's styles pass, which the fused path never makes."""
+    for hook in modules.hooks_after(module, pre_hook_id):
+        if not (getattr(hook, "__module__", None) or "").startswith(_INDIFFERENT):
+            return "a hook watches a layer"
+    return "a TorchFunctionMode watches a layer" if modules.has_function_mode() else None
+
+
+def _with_whole_shape(module: Any, layout: sharded.Layout, x: Any) -> Any:
+    """Left to itself, DTensor would take every rank's features to be as many as this rank's."""
+    if isinstance(module, nn.Linear) and module.in_features % layout.place.ranks:
+        is_local = isinstance(x, Tensor) and not isinstance(x, DTensor)
+        if is_local and sharded.sharded_dim(layout.input, x.dim()) == x.dim() - 1:
+            like = torch.empty(*x.shape[:-1], module.in_features, device="meta")
+            whole: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+            return DTensor.from_local(x, layout.mesh, [layout.input], run_check=False, **whole)
+    return x

@@ -1,0 +1,100 @@
+"""The backward pass of a tensor-parallel linear layer, for the operators and the drop-ins alike.
+
+A replicated tensor has its whole gradient on every rank. Each step here keeps to that and can be
+differentiated itself, so derivatives of any order are right.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from shmem_ops._ops import local
+from shmem_ops._ops._rules import shmem
+
+_W = TypeVar("_W")
+
+
+class Exchange(enum.Enum):
+    """What a layer communicates."""
+
+    NONE = enum.auto()
+    GATHER_INPUT = enum.auto()
+    SUM_INPUT_GRADIENT = enum.auto()
+    SCATTER_OUTPUT = enum.auto()
+    SUM_OUTPUT = enum.auto()
+
+
+def linear_backward(
+    exchange: Exchange,
+    group: str,
+    grad: Tensor,
+    x: Tensor | None,
+    weight: Tensor | None,
+    weight_gradient: Callable[[Tensor, Tensor], _W],
+    *,
+    dim: int = 0,
+    x_is_shard: bool = False,
+    grad_gathered: Tensor | None = None,
+    comm_turn: int = 0,
+) -> tuple[Tensor | None, _W | None]:
+    """The gradients of ``x`` and ``weight`` in ``x @ weight.t()``. Each needs the other factor.
+
+    Args:
+        weight_gradient: Given all rows of the output's gradient and of the input, multiplies them.
+        dim: The dimension that is gathered or scattered.
+        x_is_shard: Whether ``x`` is as it was before its gather, which is then repeated.
+        grad_gathered: This rank's term of the gradient from other uses of the gathered ``x``.
+    """
+    if exchange is Exchange.SUM_OUTPUT:
+        grad = with_summed_gradient(grad, group)
+    elif exchange is Exchange.SUM_INPUT_GRADIENT and x is not None:
+        x = with_summed_gradient(x, group)
+
+    if weight is None:
+        grad_x = None
+        if exchange is Exchange.SCATTER_OUTPUT and x is not None:
+            grad = shmem.all_gather.default(grad, group, gather_dim=dim)
+    elif exchange is Exchange.SCATTER_OUTPUT:
+        grad_x, grad = shmem.allgather_matmul.default(
+            grad, weight, group, gather_dim=dim, gather_output=x is not None, comm_turn=comm_turn
+        )
+    elif exchange is Exchange.SUM_INPUT_GRADIENT:
+        grad_x = shmem.matmul_allreduce.default(grad, weight, group)
+    elif exchange is not Exchange.GATHER_INPUT:
+        grad_x = local.matmul(grad, weight)
+    elif grad_gathered is None:
+        grad_x = shmem.matmul_reduce_scatter.default(
+            grad, weight, group, scatter_dim=dim, comm_turn=comm_turn
+        )
+    else:
+        term = local.matmul(grad, weight) + grad_gathered
+        grad_x = shmem.reduce_scatter.default(term, group, scatter_dim=dim)
+
+    if x is None:
+        return grad_x, None
+    if x_is_shard:
+        x = shmem.all_gather.default(x, group, gather_dim=dim)
+    return grad_x, weight_gradient(grad, x)
+
+
+def is_differentiated(x: Tensor | None) -> bool:
+    return x is not None and x.requires_grad and torch.is_grad_enabled()
+
+
+def with_summed_gradient(x: Tensor, group: str) -> Tensor:
+    """For a replicated tensor that is about to enter work of which each rank does its own part."""
+    return _SumGradient.apply(x, group) if is_differentiated(x) else x  # type: ignore[no-untyped-call]
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return shmem.all_reduce.default(grad, ctx.group), None
