@@ -58,8 +58,8 @@ class Namespaces(Loopback):
                 _run(f"ip -n {name} address add 192.0.2.{number}/24 dev eth0")
                 _run(f"ip -n {name} link set lo up")
                 _run(f"ip -n {name} link set eth0 up")
-                # Linux's default. BBR, which some kernels have instead, is erratic in short bursts.
-                _run(f"ip -n {name} route replace 192.0.2.0/24 dev eth0 congctl cubic")
+            # Linux's default. BBR, which some kernels have instead, is erratic in short bursts.
+            self.use_congestion_control("cubic")
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -78,9 +78,14 @@ class Namespaces(Loopback):
         while Path("/sys/class/net/eth0/operstate").read_text() != "up\n":
             time.sleep(0.02)
 
-    def shape(self, bytes_per_s, mtu_bytes=1500):
-        """Limits each direction. An idle link saves up only 80 KiB or half a millisecond."""
-        burst_bytes = max(80 << 10, int(bytes_per_s / 2000))
+    def use_congestion_control(self, algorithm):
+        """For connections that are yet to be made."""
+        for name in self.names:
+            _run(f"ip -n {name} route replace 192.0.2.0/24 dev eth0 congctl {algorithm}")
+
+    def shape(self, bytes_per_s, mtu_bytes=1500, burst_bytes=None):
+        """Limits each direction. An idle link saves up the burst: 80 KiB or half a millisecond."""
+        burst_bytes = burst_bytes or max(80 << 10, int(bytes_per_s / 2000))
         for name in self.names:
             _run(f"ip -n {name} link set eth0 mtu {mtu_bytes}")
             limits = f"rate {int(bytes_per_s)}bps burst {burst_bytes} latency 100ms"

@@ -8,9 +8,11 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -25,6 +27,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def shape(text: str) -> tuple[int, int, int]:
+    sides = [positive(side.strip()) for side in text.replace("x", ",").split(",")]
+    if len(sides) != 3:
+        raise argparse.ArgumentTypeError(f"{text!r} is not three sizes, such as 512,1024,2048")
+    return sides[0], sides[1], sides[2]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,6 +89,16 @@ def on_ranks(body: Body, options: argparse.Namespace, mpiexec: Path | None = Non
         except ProcessException as failure:
             cause = str(failure).strip().splitlines()[-1]
             raise SystemExit(f"rank {failure.error_index} failed: {cause}") from None
+
+
+def pipelined_group(device: str) -> str:
+    """The name of a new group of all ranks, whose calls on the device take the pipelined path."""
+    name: str = dist.new_group().group_name
+    # A group reads the settings in its first call, which also gives its one warning.
+    with mock.patch.dict(os.environ, SHMEM_OPS_BACKEND="pipelined"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.ops.shmem.all_gather(torch.zeros(1, device=device), name)
+    return name
 
 
 def say(text: str) -> None:

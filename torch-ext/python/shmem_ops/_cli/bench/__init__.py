@@ -65,7 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="types, also as bf16, f16, f32 or i8 (bfloat16)",
         **many,
     )
-    parser.add_argument("--shape", type=_shape, metavar="M,K,N", help="shapes (the suite)", **many)
+    parser.add_argument(
+        "--shape", type=launch.shape, metavar="M,K,N", help="shapes (the suite)", **many
+    )
     parser.add_argument("--model", choices=MODELS, help="a model's shapes, split over the ranks")
     parser.add_argument("--tokens", type=launch.positive, help="M for --model (16 512)", **many)
     parser.add_argument(
@@ -149,13 +151,6 @@ def _svg(text: str) -> Path:
     if path.suffix != ".svg" or not path.parent.is_dir() or path.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} is not an .svg file in a folder that exists")
     return path
-
-
-def _shape(text: str) -> Shape:
-    sides = [launch.positive(side.strip()) for side in text.replace("x", ",").split(",")]
-    if len(sides) != 3:
-        raise argparse.ArgumentTypeError(f"{text!r} is not three sizes, such as 512,1024,2048")
-    return sides[0], sides[1], sides[2]
 
 
 @torch.inference_mode()
