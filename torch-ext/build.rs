@@ -8,7 +8,7 @@ const TORCH_2_10: &str = "0x020a000000000000";
 
 fn main() {
     let torch = torch_folder();
-    cxx_build::bridge("src/bridge.rs")
+    cxx_build::bridge("src/torch/ffi.rs")
         .file("csrc/bridge.cpp")
         .std("c++20")
         .define("TORCH_TARGET_VERSION", TORCH_2_10)
@@ -18,7 +18,7 @@ fn main() {
     println!("cargo::rustc-link-search={}", torch.join("lib").display());
     println!("cargo::rustc-link-lib=torch_cpu");
     println!("cargo::rerun-if-changed=csrc");
-    println!("cargo::rerun-if-changed=src/bridge.rs");
+    println!("cargo::rerun-if-changed=src/torch/ffi.rs");
     println!("cargo::rerun-if-changed={}", torch.join("version.py").display());
     println!("cargo::rerun-if-env-changed=PYO3_PYTHON");
 }

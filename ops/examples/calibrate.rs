@@ -1,12 +1,13 @@
 //! Fits the cost model's A2 and A3 to timings of real NPUs, and reports on the rows left out:
 //! `cargo run --release --example calibrate -- TIMINGS.csv`. docs/cost-model.md has the format.
 
-use std::error::Error;
 use std::time::Instant;
 
-use shmem_cpu::Elem;
+use anyhow::{Context, Result, bail, ensure};
 use shmem_ops::analysis::model::{Machine, Target, simulate};
-use shmem_ops::{Matrix, Pattern, Plan, Problem, Profile, planners};
+use shmem_ops::call::Problem;
+use shmem_ops::ir::{Elem, Matrix, Plan, Profile};
+use shmem_ops::operators::{all_gather, allgather_matmul, matmul};
 
 const BANK_BYTES: usize = 32 << 20;
 
@@ -49,24 +50,22 @@ const HALVES: [(&str, f64, &[Constant]); 2] = [
 ];
 
 /// One half of a row, planned with the usual sizes, so that the fit does not depend on the tuning.
-struct Sample {
+struct Timing {
     plan: [Plan; 1],
     profile: Profile,
     measured_s: f64,
 }
 
-impl Sample {
+impl Timing {
     fn new(row: &Row, half: usize, chip: Chip) -> Self {
-        let [a, b, _, out, gathered] = operands(row);
-        let (ranks, problem) = match half {
-            0 => {
-                (1, Problem::new(Pattern::AllReduce { average: false }, &[gathered, b, None, out]))
-            }
-            _ => (row.ranks, Problem::new(Pattern::AllGather, &[a, None, None, None, gathered])),
+        let [a, b, out] = operands(row);
+        let (ranks, problem): (_, Problem) = match half {
+            0 => (1, matmul::problem(out.rows, b, out)),
+            _ => (row.ranks, all_gather::problem(a, out.rows)),
         };
         // The timings are of a matmul whose scaling is hidden, so it takes no vector steps here.
         let profile = Profile { cube_adds: true, ..chip(ranks).profile };
-        let plan = [planners::plan(&problem, &profile, 0)];
+        let plan = [problem.plan(&profile, 0)];
         Self { plan, profile, measured_s: row.measured_s[half] }
     }
 
@@ -76,15 +75,14 @@ impl Sample {
     }
 }
 
-fn operands(&Row { ranks, shape: [m, k, n], .. }: &Row) -> [Option<Matrix>; 5] {
-    let matrix = |rows, cols, elem| Some(Matrix { rows, cols, elem });
-    let (a, b) = (matrix(m, k, Elem::I8), matrix(k, n, Elem::I8));
-    [a, b, None, matrix(ranks * m, n, Elem::F16), matrix(ranks * m, k, Elem::I8)]
+fn operands(&Row { ranks, shape: [m, k, n], .. }: &Row) -> [Matrix; 3] {
+    let sizes = [(m, k, Elem::I8), (k, n, Elem::I8), (ranks * m, n, Elem::F16)];
+    sizes.map(|(rows, cols, elem)| Matrix { rows, cols, elem })
 }
 
 /// Scales the constants up and down by ever smaller factors, for the least sum of |log ratio|.
-fn fit(mut machine: Machine, constants: &[Constant], samples: &[Sample]) -> Machine {
-    let loss = |machine: &Machine| samples.iter().map(|s| s.ratio(machine).ln().abs()).sum::<f64>();
+fn fit(mut machine: Machine, constants: &[Constant], timings: &[Timing]) -> Machine {
+    let loss = |machine: &Machine| timings.iter().map(|s| s.ratio(machine).ln().abs()).sum::<f64>();
     constants.iter().for_each(|&(_, guess, constant)| *constant(&mut machine) = guess);
     let mut least = loss(&machine);
     for factor in [1.3, 1.1, 1.03, 1.01] {
@@ -112,20 +110,26 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// The rows of the chip called `name`.
-fn read(text: &str, name: &str) -> Result<Vec<Row>, Box<dyn Error>> {
-    let mut lines = text.lines().map(|line| line.split(',').map(str::trim).collect::<Vec<_>>());
-    let header = lines.next().ok_or("the file is empty")?;
+fn read(text: &str, name: &str) -> Result<Vec<Row>> {
+    let mut reader =
+        csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_reader(text.as_bytes());
+    let header: Vec<_> = reader.headers()?.iter().map(str::to_lowercase).collect();
     let mut rows = Vec::new();
-    for (number, cells) in (2..).zip(lines) {
+    for cells in reader.records() {
+        let cells = cells?;
+        let number = cells.position().map_or(0, csv::Position::line);
         let cell = |column| {
-            let cell = header.iter().position(|&title| title == column).and_then(|i| cells.get(i));
-            cell.ok_or_else(|| format!("line {number} has no {column}"))
+            let index = header.iter().position(|title| title == column);
+            let index = index.with_context(|| {
+                format!("the header is {header:?}, but must have a column {column}, between commas")
+            })?;
+            cells.get(index).with_context(|| format!("line {number} has no {column}"))
         };
         let value = |column| match cell(column)?.parse::<f64>() {
-            Ok(value) if value >= 1.0 => Ok(value),
-            _ => Err(format!("line {number}: {column} must be a number, 1 or more")),
+            Ok(value) if (1.0..f64::INFINITY).contains(&value) => Ok(value),
+            _ => bail!("line {number}: {column} must be a finite number, 1 or more"),
         };
-        if *cell("target")? == name {
+        if cell("target")?.eq_ignore_ascii_case(name) {
             rows.push(Row {
                 ranks: value("ranks")? as usize,
                 shape: [value("m")?, value("k")?, value("n")?].map(|size| size as usize),
@@ -141,14 +145,14 @@ fn calibrate(rows: &[Row], chip: Chip) -> bool {
     let (built_in, mut passes) = (chip(1).machine, true);
     let mut fitted = built_in;
     for (half, (name, limit, constants)) in HALVES.into_iter().enumerate() {
-        let samples = |first| -> Vec<_> {
-            rows.iter().skip(first).step_by(2).map(|row| Sample::new(row, half, chip)).collect()
+        let timings = |first| -> Vec<_> {
+            rows.iter().skip(first).step_by(2).map(|row| Timing::new(row, half, chip)).collect()
         };
-        fitted = fit(fitted, constants, &samples(0));
+        fitted = fit(fitted, constants, &timings(0));
         for (name, _, constant) in constants {
             println!("  {name}: {:.3e}", constant(&mut fitted));
         }
-        let held_out = samples(1);
+        let held_out = timings(1);
         let [new, old] = [fitted, built_in]
             .map(|machine| median(held_out.iter().map(|s| (s.ratio(&machine) - 1.0).abs())));
         println!(
@@ -164,7 +168,10 @@ fn calibrate(rows: &[Row], chip: Chip) -> bool {
 }
 
 fn report_plans(rows: &[Row], chip: Chip) {
-    let fused = |row: &Row| Problem::new(Pattern::AllGather, &operands(row)[..4]);
+    let fused = |row: &Row| {
+        let [a, b, out] = operands(row);
+        allgather_matmul::problem(a, b, out)
+    };
     let overlap = |row: &Row| chip(row.ranks).estimate(&[fused(row)]).overlap();
     let overlaps: Vec<_> = rows.iter().map(overlap).collect();
     println!(
@@ -184,9 +191,9 @@ fn report_plans(rows: &[Row], chip: Chip) {
     println!("  tuning takes this CPU {median_ms:.0} ms, and at most {longest_ms:.0} ms");
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
-    let path = std::env::args().nth(1).ok_or("give the path of a CSV file of timings")?;
-    let text = std::fs::read_to_string(&path).map_err(|error| format!("{path}: {error}"))?;
+fn main() -> Result<()> {
+    let path = std::env::args().nth(1).context("give the path of a CSV file of timings")?;
+    let text = std::fs::read_to_string(&path).with_context(|| path.clone())?;
     let mut verdicts = Vec::new();
     for (name, chip) in CHIPS {
         let rows = read(&text, name)?;
@@ -196,11 +203,29 @@ fn main() -> Result<(), Box<dyn Error>> {
             report_plans(&rows, chip);
         }
     }
-    match verdicts[..] {
-        [] => Err("neither a2 nor a3 has two rows".into()),
-        _ if verdicts.contains(&false) => Err("the built-in constants miss a limit".into()),
-        _ => Ok(()),
+    ensure!(!verdicts.is_empty(), "neither a2 nor a3 has two rows");
+    ensure!(!verdicts.contains(&false), "the built-in constants miss a limit");
+    Ok(())
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved_or_says_why_not() {
+    let plain = "target,ranks,m,k,n,matmul_us,allgather_us\na2,8,128,4096,2048,30.5,12\n";
+    let read = |text: &str| match read(text, "a2") {
+        Ok(rows) => format!(
+            "{:?}",
+            rows.iter().map(|row| (row.ranks, row.shape, row.measured_s)).collect::<Vec<_>>()
+        ),
+        Err(error) => error.to_string(),
+    };
+    assert!(read(plain).starts_with("[(8, [128, 4096, 2048], [3.0"));
+    let quoted = plain.replace("a2", "\"a2\"").replace("30.5", "\"30.5\"").replace('\n', "\r\n");
+    for same in [quoted, plain.to_uppercase(), format!("\u{feff}{plain}\n")] {
+        assert_eq!(read(&same), read(plain));
     }
+    assert!(read(&plain.replace(',', ";")).starts_with("the header is [\"target;ranks;"));
+    assert!(read(&format!("Timings\n{plain}")).starts_with("the header is [\"timings\"]"));
+    assert!(read(&plain.replace("30.5", "inf")).starts_with("line 2: matmul_us must be"));
 }
 
 #[test]
@@ -211,12 +236,12 @@ fn the_fit_recovers_a_machine_from_its_own_timings() {
                 a3,8,1,1,1,1,1\na2,8,512,8192,2048,1,1\na2,4,256,512,2048,1,1\na2,8,16,64,64,1,1";
     let mut rows = read(text, "a2").unwrap();
     for row in &mut rows {
-        row.measured_s = [0, 1].map(|half| Sample::new(row, half, chip).ratio(&truth) * 1e-6);
+        row.measured_s = [0, 1].map(|half| Timing::new(row, half, chip).ratio(&truth) * 1e-6);
     }
     let mut fitted = Machine::A2;
     for (half, (.., constants)) in HALVES.into_iter().enumerate() {
-        let samples: Vec<_> = rows.iter().map(|row| Sample::new(row, half, chip)).collect();
-        fitted = fit(fitted, constants, &samples);
+        let timings: Vec<_> = rows.iter().map(|row| Timing::new(row, half, chip)).collect();
+        fitted = fit(fitted, constants, &timings);
     }
     assert!((fitted.flops_per_s / truth.flops_per_s - 1.0).abs() < 0.1, "{fitted:?}");
     assert!((fitted.link_bytes_per_s / truth.link_bytes_per_s - 1.0).abs() < 0.1, "{fitted:?}");

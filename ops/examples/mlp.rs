@@ -1,27 +1,28 @@
 //! A tensor-parallel MLP on two processes, with no Python: `make example-rust`.
 
-use std::error::Error;
 use std::process::Command;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use shmem_ops::torch::{FolderStore, Gather, Group, Product, ReduceOp};
 use tch::Tensor;
 use tch::kind::FLOAT_CPU;
 
 const RANKS: i64 = 2;
 
-fn main() -> Result<(), Box<dyn Error>> {
-    // The second process is this program again, with the meeting place as its argument.
+fn main() -> Result<()> {
+    // The second process is this program again, with the store's folder as its argument.
     if let Some(folder) = std::env::args_os().nth(1) {
         return run_rank(1, FolderStore(folder.into()));
     }
     let folder = tempfile::tempdir()?;
     let mut peer = Command::new(std::env::current_exe()?).arg(folder.path()).spawn()?;
     let outcome = run_rank(0, FolderStore(folder.path().into()));
-    if peer.wait()?.success() { outcome } else { Err("rank 1 failed".into()) }
+    ensure!(peer.wait()?.success(), "rank 1 failed");
+    outcome
 }
 
-fn run_rank(rank: usize, store: FolderStore) -> Result<(), Box<dyn Error>> {
+fn run_rank(rank: usize, store: FolderStore) -> Result<()> {
     let mut group = Group::connect(&store, rank, RANKS as usize, Duration::from_secs(60))?;
     tch::manual_seed(0);
     let [x, up, down] =
@@ -37,9 +38,10 @@ fn run_rank(rank: usize, store: FolderStore) -> Result<(), Box<dyn Error>> {
     )?;
 
     let expected = shard(&x.matmul(&up).relu().matmul(&down), 0);
-    if !y.allclose(&expected, 1e-4, 1e-5, false) {
-        return Err(format!("rank {rank}'s rows differ from the whole MLP's").into());
-    }
+    ensure!(
+        y.allclose(&expected, 1e-4, 1e-5, false),
+        "rank {rank}'s rows differ from the whole MLP's"
+    );
     println!("rank {rank}: its {:?} rows match the whole MLP's", y.size());
     Ok(())
 }

@@ -1,17 +1,20 @@
 //! The `SHMEM_OPS_*` environment variables, which a group reads when it connects.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use shmem_cpu::{Elem, Engine};
-use shmem_symm::{Retries, TeamOptions};
+use shmem_symm::{Retries, WaitPolicy};
 
 /// What runs the calls.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Backend {
     /// Fused where possible.
     Auto,
-    /// The process group and the framework's matmul.
+    /// Chunks of the framework's matmul beside the process group's collectives.
+    Pipelined,
+    /// The same, one after the other.
     Serial,
     /// The Ascend kernel on a host model of the NPU, for CPU tensors.
     Twin,
@@ -97,13 +100,16 @@ impl Settings {
             })?;
         let usual = Retries::default();
         let backend =
-            reader.read("BACKEND", "auto, serial or twin", |text| match &*text.to_lowercase() {
-                "auto" => Some(Backend::Auto),
-                "twin" => Some(Backend::Twin),
-                "serial" => Some(Backend::Serial),
-                _ => None,
+            reader.read("BACKEND", "auto, pipelined, serial or twin", |text| {
+                match &*text.to_lowercase() {
+                    "auto" => Some(Backend::Auto),
+                    "twin" => Some(Backend::Twin),
+                    "pipelined" => Some(Backend::Pipelined),
+                    "serial" => Some(Backend::Serial),
+                    _ => None,
+                }
             })?;
-        let trace = reader.read("TRACE", "a folder", |text| Some(PathBuf::from(text)))?;
+        let trace = reader.read("TRACE", "a folder", |text| Some(trace_folder(text)))?.flatten();
         if let Some((folder, Err(error))) = trace.as_ref().map(|at| (at, crate::trace::prepare(at)))
         {
             let remedy = "must be a folder that can be written";
@@ -123,19 +129,21 @@ impl Settings {
             trace,
         })
     }
+}
 
-    /// What a rank with these settings brings to a team.
-    pub fn offer(&self) -> TeamOptions {
-        let declined = match self.backend {
-            Backend::Auto => None,
-            Backend::Serial => Some("SHMEM_OPS_BACKEND is serial".into()),
-            // A build that has the twin sends its operators there, and makes no team for them.
-            Backend::Twin => {
-                Some("SHMEM_OPS_BACKEND is twin (for operators only, after `make twin`)".into())
-            }
-        };
-        TeamOptions { workspace_bytes: self.workspace_bytes, host: self.host.clone(), declined }
-    }
+/// How long a rank with these settings, or with invalid ones, waits for its peers.
+pub fn wait_policy(settings: Option<&Settings>, default_timeout: Duration) -> WaitPolicy {
+    let timeout = settings.and_then(|settings| settings.timeout).unwrap_or(default_timeout);
+    let retries = settings.map(|settings| settings.retries).unwrap_or_default();
+    WaitPolicy { retries, ..WaitPolicy::new(timeout) }
+}
+
+/// The folder that `SHMEM_OPS_TRACE` names, unless it is a way to say "off".
+fn trace_folder(text: &str) -> Option<PathBuf> {
+    let is_off = ["0", "false", "off", "no"].contains(&&*text.to_lowercase());
+    // No shell expands the tilde in a quoted value, or in a launcher's configuration.
+    let in_home = Path::new(text).strip_prefix("~").ok().zip(std::env::home_dir());
+    (!is_off).then(|| in_home.map_or(text.into(), |(rest, home)| home.join(rest)))
 }
 
 struct Reader<'a>(&'a dyn Fn(&str) -> Option<String>);

@@ -3,10 +3,9 @@
 #[expect(dead_code, reason = "each test file uses a part")]
 mod common;
 
-use common::Case;
+use common::{Case, Pattern};
 use shmem_ops::analysis::verify::{Violation, verify};
-use shmem_ops::ir::plan::{Event, Flag, Step};
-use shmem_ops::{Hosts, Pattern, Plan, Profile};
+use shmem_ops::ir::{Event, Flag, Hosts, Plan, Profile, Step};
 
 const GATHER: Case = Case {
     pattern: Pattern::AllGather,
@@ -16,6 +15,7 @@ const GATHER: Case = Case {
     bias: false,
     keep_gathered: true,
     turns: 0,
+    in_place: false,
 };
 
 fn cpus(labels: &[u8], link_bytes_per_s: f64) -> Profile {
@@ -25,7 +25,7 @@ fn cpus(labels: &[u8], link_bytes_per_s: f64) -> Profile {
 /// The sizes of rank 0's puts to other hosts.
 fn crossings_bytes(plan: &Plan, hosts: Hosts) -> Vec<usize> {
     let writes = plan.lanes.iter().flat_map(|lane| &lane.steps).filter_map(Step::writes);
-    let crosses = |dst: &shmem_ops::Region| {
+    let crosses = |dst: &shmem_ops::ir::Region| {
         dst.in_heap().is_some_and(|(stage, _)| !hosts.together(0, stage.rank))
     };
     writes.filter(crosses).map(|dst| dst.size_bytes()).collect()

@@ -7,8 +7,7 @@ use common::{Case, PATTERNS, cases, seeded};
 use proptest::prelude::*;
 use shmem_ops::analysis::model::{Machine, Target, Tuner, simulate};
 use shmem_ops::analysis::verify::verify;
-use shmem_ops::ir::plan::{Core, Step};
-use shmem_ops::{Hosts, Plan, Profile};
+use shmem_ops::ir::{Core, Hosts, Plan, Profile, Step};
 
 const BANK_BYTES: usize = 32 << 20;
 
@@ -30,7 +29,16 @@ fn ideal(machine: Machine) -> Machine {
 
 /// In f32, with `m` rows a rank.
 fn case(pattern: usize, m: usize, k: usize, n: Option<usize>) -> Case {
-    Case { pattern: PATTERNS[pattern], m, k, n, bias: false, keep_gathered: false, turns: 0 }
+    Case {
+        pattern: PATTERNS[pattern],
+        m,
+        k,
+        n,
+        bias: false,
+        keep_gathered: false,
+        turns: 0,
+        in_place: false,
+    }
 }
 
 fn time_s(plans: &[Plan], profile: &Profile, machine: &Machine) -> f64 {
@@ -144,7 +152,7 @@ proptest! {
     ) {
         let target = [Target::a2, Target::a3][chip](ranks, workspace_mib << 19, blocks);
         let problem = case.problem(ranks);
-        let plan = |rank| shmem_ops::planners::plan(&problem, &target.profile_for(&problem), rank);
+        let plan = |rank| problem.plan(&target.profile_for(&problem), rank);
         let profile = target.profile_for(&problem);
         // The heap was laid out for the usual profile.
         prop_assert_eq!(profile.scratch_bytes(), target.profile.scratch_bytes());

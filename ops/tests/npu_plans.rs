@@ -8,8 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use common::{Case, PATTERNS, cases, seeded, tiny_profile};
 use proptest::prelude::*;
 use shmem_ops::analysis::verify::{Violation, verify};
-use shmem_ops::ir::plan::{Event, Flag, Step};
-use shmem_ops::{Hosts, Plan, Profile};
+use shmem_ops::ir::{Event, Flag, Hosts, Plan, Profile, Step};
 
 fn tiny_npu(ranks: usize, blocks: usize, flag_limit: usize) -> Profile {
     Profile {
@@ -25,7 +24,16 @@ fn tiny_npu(ranks: usize, blocks: usize, flag_limit: usize) -> Profile {
 
 fn long_case(pattern: usize, side: usize) -> Case {
     let (pattern, n) = (PATTERNS[pattern], Some(side));
-    Case { pattern, m: side, k: side, n, bias: true, keep_gathered: true, turns: 0 }
+    Case {
+        pattern,
+        m: side,
+        k: side,
+        n,
+        bias: true,
+        keep_gathered: true,
+        turns: 0,
+        in_place: false,
+    }
 }
 
 proptest! {
@@ -127,8 +135,10 @@ fn what_the_hardware_cannot_do_is_rejected() {
     let unconsumed = complaint(|plan| _ = plan.lanes[2].steps.pop());
     assert_eq!(unconsumed, "it leaves a cross-core flag set");
     let adds = complaint(|plan| {
-        let Step::Matmul { addend, dst, .. } = &mut plan.lanes[0].steps[1] else { unreachable!() };
-        *addend = Some(*dst);
+        let Step::Matmul { epilogue, dst, .. } = &mut plan.lanes[0].steps[1] else {
+            unreachable!()
+        };
+        epilogue.addend = Some(*dst);
     });
     assert_eq!(adds, "a cube core can only multiply");
 }

@@ -2,11 +2,10 @@
 
 mod common;
 
-use common::{Case, PATTERNS, cases, profiles, seeded, tiny_profile};
+use common::{Case, PATTERNS, Pattern, cases, profiles, seeded, tiny_profile};
 use proptest::prelude::*;
 use shmem_ops::analysis::verify::{Violation, verify, verify_with_banks};
-use shmem_ops::ir::plan::{Core, Event, Flag, Step};
-use shmem_ops::{Buffer, Operand, Pattern, Plan, Profile};
+use shmem_ops::ir::{Buffer, Core, Event, Flag, Plan, Profile, Step};
 
 fn verify_cases(cases: &[Case], profile: &Profile) -> Result<(), Violation> {
     verify(&cases.iter().map(|case| case.plans(profile)).collect::<Vec<_>>(), profile)
@@ -53,7 +52,7 @@ proptest! {
 
 /// A case with enough rounds to reuse every stage.
 fn long_case(pattern: Pattern, n: Option<usize>) -> Case {
-    Case { pattern, m: 48, k: 16, n, bias: true, keep_gathered: true, turns: 0 }
+    Case { pattern, m: 48, k: 16, n, bias: true, keep_gathered: true, turns: 0, in_place: false }
 }
 
 /// The verdicts on every way to remove one of rank 1's steps that `chosen` picks.
@@ -88,7 +87,7 @@ fn is_ack(event: &Event) -> bool {
 fn every_wait_is_needed() {
     for (case, profile) in every_operator() {
         // In two exchanges, a peer's sum also shows that it has read our part, and the reverse.
-        let implied = matches!(case.pattern, Pattern::AllReduce { .. }) && profile.ranks > 2;
+        let implied = matches!(case.pattern, Pattern::AllReduce) && profile.ranks > 2;
         let chosen = |step: &Step| matches!(step, Step::Wait(event) if !(implied && is_ack(event)));
         for verdict in without_each(case, &profile, chosen) {
             let caught = matches!(verdict, Err(Violation::Race(..) | Violation::Uninitialised(_)));
@@ -159,6 +158,32 @@ fn a_circular_wait_is_rejected() {
     ));
 }
 
+fn in_place_plans(profile: &Profile) -> Vec<Plan> {
+    let plans = Case { in_place: true, ..long_case(Pattern::AllReduce, None) }.plans(profile);
+    assert_eq!(plans[0].operands.0.len(), 1, "the input is the result");
+    assert_eq!(verify(std::slice::from_ref(&plans), profile), Ok(()));
+    plans
+}
+
+#[test]
+fn an_in_place_plan_that_races_is_rejected() {
+    let profile = tiny_profile(2, 1, true, 512);
+    let mut plans = in_place_plans(&profile);
+    // A sum may then overwrite a tile while another lane is still copying it out for the peer.
+    let is_local = |step: &Step| matches!(step, Step::Wait(Event { flag: Flag::Lane(_), .. }));
+    plans[0].lanes[2].steps.retain(|step| !is_local(step));
+    assert!(matches!(verify(&[plans], &profile), Err(Violation::Race(..))));
+}
+
+#[test]
+fn a_read_of_an_overwritten_input_is_rejected() {
+    let profile = tiny_profile(2, 1, true, 512);
+    let mut plans = in_place_plans(&profile);
+    let first_copy = *plans[0].lanes[1].steps.iter().find(|step| step.writes().is_some()).unwrap();
+    plans[0].lanes[2].steps.push(first_copy);
+    assert!(matches!(verify(&[plans], &profile), Err(Violation::Overwritten(..))));
+}
+
 #[test]
 fn consecutive_calls_cannot_share_a_bank() {
     let profile = tiny_profile(3, 1, true, 512);
@@ -180,7 +205,7 @@ fn matmuls_overlap_communication() {
     // Our own rows need no wait, and each chunk from a peer waits for its own signal alone.
     let plan = &case(Pattern::AllGather).plans(&profile)[1];
     let steps: Vec<_> = cube_steps(plan).filter(|step| !matches!(step, Step::Signal(_))).collect();
-    assert!(matches!(steps[0], Step::Matmul { a, .. } if a.buffer == Buffer::Operand(Operand::A)));
+    assert!(matches!(steps[0], Step::Matmul { a, .. } if a.buffer == Buffer::Operand(0)));
     assert!(steps.windows(2).all(|pair| pair.iter().any(|step| step.writes().is_some())));
     assert!(steps.iter().filter(|step| matches!(step, Step::Wait(_))).count() > 3);
 

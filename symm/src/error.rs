@@ -19,6 +19,9 @@ pub enum Error {
     /// Ranks made different calls. The text says who did what.
     #[error("ranks disagree: {0}")]
     Disagreement(String),
+    /// Ranks called the same operator with different arguments. The text says who gave what.
+    #[error("ranks disagree: {0}")]
+    ArgumentsDiffer(String),
     /// A peer refused its own arguments.
     #[error("rank {rank} refused its call: {reason}")]
     Refused {
@@ -91,7 +94,13 @@ pub enum Error {
 impl Error {
     /// Whether the ranks are still in step, so that the next call can succeed.
     pub fn is_recoverable(&self) -> bool {
-        matches!(self, Self::Setup { .. } | Self::Disagreement(_) | Self::Refused { .. })
+        matches!(
+            self,
+            Self::Setup { .. }
+                | Self::Disagreement(_)
+                | Self::ArgumentsDiffer(_)
+                | Self::Refused { .. }
+        )
     }
 
     /// The error for a panic that was caught.
@@ -103,6 +112,10 @@ impl Error {
 
     /// A disagreement between ranks, each with what it did. Every rank tells it the same way.
     pub fn disagreement(actions: impl IntoIterator<Item = (usize, String)>) -> Self {
+        Self::Disagreement(Self::sides(actions))
+    }
+
+    fn sides(actions: impl IntoIterator<Item = (usize, String)>) -> String {
         let mut sides = BTreeMap::<String, BTreeSet<usize>>::new();
         for (rank, action) in actions {
             sides.entry(action).or_default().insert(rank);
@@ -113,7 +126,7 @@ impl Error {
             let names: Vec<_> = ranks.iter().map(|rank| format!("rank {rank}")).collect();
             format!("{} {action}", names.join(" and "))
         };
-        Self::Disagreement(sides.into_iter().map(tell).collect::<Vec<_>>().join(", but "))
+        sides.into_iter().map(tell).collect::<Vec<_>>().join(", but ")
     }
 
     /// Rule 5's verdict on the call headers, in rank order: a fingerprint, or why they refused.
@@ -125,7 +138,10 @@ impl Error {
                 Err(reason) => return Some(Self::Refused { rank: *rank, reason: reason.clone() }),
             }
         }
-        actions.iter().any(|action| action.1 != actions[0].1).then(|| Self::disagreement(actions))
+        // A fingerprint starts with its operator's name, and its arguments follow in parentheses.
+        let operators: BTreeSet<_> = actions.iter().map(|own| own.1.split('(').next()).collect();
+        let kind = if operators.len() == 1 { Self::ArgumentsDiffer } else { Self::Disagreement };
+        actions.iter().any(|action| action.1 != actions[0].1).then(|| kind(Self::sides(actions)))
     }
 
     /// Of several peers' failures, the one that led to the others.

@@ -56,7 +56,8 @@ REFUSALS = [
     ("all_gather", {"x": ones(1).expand(2**48)}, "not enough memory"),
     ("reduce_scatter", {"x": ones(3)}, r"x has shape \[3\].*divisible"),
     ("reduce_scatter", {"reduce_op": "SUM"}, 'reduce_op is "SUM"'),
-    ("all_reduce", {"x": ones(4).int()}, "x has dtype int32"),
+    ("all_reduce", {"x": ones(4).bool()}, "x has dtype bool"),
+    ("all_reduce", {"x": ones(4).int(), "reduce_op": "avg"}, "reduce_op is .avg.* int32"),
 ]
 
 backends = pytest.mark.parametrize("backend", ["auto", "serial"])
@@ -155,3 +156,30 @@ def test_every_operator_before_init_process_group():
         assert_usable(1)
 
     ranks.run(1, body, init=False)
+
+
+@backends
+def test_a_call_that_fails_in_any_way_before_it_reaches_the_group_takes_its_turn(backend):
+    class Failing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise KeyError("its own reason")
+
+    def body(rank):
+        jagged = torch.nested.nested_tensor([ones(2), ones(3)], layout=torch.jagged)
+        for odd, error in [(jagged, NotImplementedError), (ones(3).as_subclass(Failing), KeyError)]:
+            with pytest.raises([error, RuntimeError][rank], match=[None, "rank 0 refused"][rank]):
+                shmem_ops.all_reduce([odd, ones(3)][rank])
+            assert shmem_ops.all_reduce(ones(3) * (rank + 5)).eq(11).all()
+
+    ranks.on_ranks(2, body, "serial" if backend == "serial" else "fused")
+
+
+def test_the_twin_on_one_rank_only_is_named():
+    def body(_rank):
+        with pytest.raises(
+            RuntimeError, match=r"ranks disagree: .* rank 1 .*SHMEM_OPS_BACKEND=twin"
+        ):
+            shmem_ops.all_reduce(ones(3))
+
+    ranks.run(2, body, env=lambda rank: {"BACKEND": ["auto", "twin"][rank]})

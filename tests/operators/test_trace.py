@@ -118,3 +118,18 @@ def test_npu_calls_are_traced_as_the_host_sees_them(tmp_path):
     for own in read(*tmp_path.iterdir()).values():
         assert list(own) == ["calls"]
         assert own["calls"][-2]["name"] == "all_gather"
+
+
+@pytest.mark.parametrize(
+    ("value", "made"), [("0", []), ("False", []), ("~/traces", ["home/traces"])]
+)
+def test_off_and_the_home_folder_are_understood(tmp_path, value, made):
+    def body(_rank):
+        os.chdir(tmp_path)
+        os.environ["HOME"] = str(tmp_path / "home")
+        shmem_ops.all_reduce(torch.ones(3))
+
+    ranks.run(1, body, env={"TRACE": value})
+    files = (path for path in tmp_path.rglob("*") if path.is_file())
+    assert sorted({str(path.parent.relative_to(tmp_path)) for path in files}) == made
+    assert bool(list(tmp_path.iterdir())) == bool(made)

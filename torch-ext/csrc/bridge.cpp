@@ -11,17 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "shmem-torch/src/bridge.rs.h"
-
-// The one kind of exception that torch's Python bindings let choose its own Python exception. They
-// match it by name. pybind11's own header would tie the library to one release of Python.
-namespace pybind11 {
-class builtin_exception : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-  virtual void set_error() const = 0;
-};
-}  // namespace pybind11
+#include "shmem-torch/src/torch/ffi.rs.h"
 
 namespace shmem {
 namespace {
@@ -30,32 +20,16 @@ using torch::stable::detail::from;
 using torch::stable::detail::StableLibrary;
 using torch::stable::detail::to;
 
-constexpr size_t kMaxOperators = 32;
+constexpr size_t kMaxOperators = 64;
 
-// Reaches Python as the signal handler's exception, and any other caller as a runtime_error.
-class Interrupted : public pybind11::builtin_exception {
- public:
-  Interrupted(const char* what, rust::Box<Interruption> cause)
-      : builtin_exception(what),
-        cause_(std::make_shared<rust::Box<Interruption>>(std::move(cause))) {}
-
-  void set_error() const override { (*cause_)->restore(); }
-
- private:
-  std::shared_ptr<rust::Box<Interruption>> cause_;
-};
+std::optional<Dispatch> dispatch;
 
 // The dispatcher gives a kernel no context, so each operator needs a function of its own.
 template <size_t Index>
 void kernel(StableIValue* slots, uint64_t /*arguments*/, uint64_t /*results*/) {
   Stack stack(slots);
-  try {
-    dispatch(Index, stack);
-  } catch (const rust::Error& error) {
-    auto cause = take_interruption();
-    if (cause->happened()) throw Interrupted(error.what(), std::move(cause));
-    throw std::runtime_error(error.what());
-  }
+  const rust::String error = (*dispatch)(Index, stack);
+  if (!error.empty()) throw std::runtime_error(std::string(error));
 }
 
 template <size_t... Indices>
@@ -113,7 +87,8 @@ int32_t Stack::take_optional_dtype(size_t index) {
 
 void Stack::put_result(size_t index, const Tensor& tensor) { slots_[index] = from(tensor); }
 
-void define(size_t index, rust::Str name, rust::Str arguments) {
+void define(size_t index, rust::Str name, rust::Str arguments, Dispatch handler) {
+  dispatch = handler;
   // Never destroyed: at exit, the dispatcher may be gone first.
   static auto* schemas =
       new StableLibrary(StableLibrary::Kind::FRAGMENT, "shmem", nullptr, __FILE__, __LINE__);
@@ -125,7 +100,7 @@ void define(size_t index, rust::Str name, rust::Str arguments) {
                         kernels(std::make_index_sequence<kMaxOperators>()).at(index));
 }
 
-Description describe(const Tensor& tensor) {
+Description describe(const Tensor& tensor, bool is_written) {
   Description description{};
   int32_t layout = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
@@ -139,7 +114,9 @@ Description describe(const Tensor& tensor) {
     description.shape = slice(tensor.sizes());
     description.strides_elems = slice(tensor.strides());
     if (description.storage_bytes > 0) {
-      description.address = reinterpret_cast<size_t>(tensor.const_data_ptr());
+      // Asking to write gives a copy-on-write tensor a storage of its own.
+      description.address =
+          reinterpret_cast<size_t>(is_written ? tensor.data_ptr() : tensor.const_data_ptr());
     }
   }
   return description;

@@ -34,8 +34,10 @@ class Stack {
   StableIValue* slots_;
 };
 
-void define(size_t index, rust::Str name, rust::Str arguments);
-Description describe(const Tensor& tensor);
+using Dispatch = rust::Fn<rust::String(size_t, Stack&)>;
+
+void define(size_t index, rust::Str name, rust::Str arguments, Dispatch handler);
+Description describe(const Tensor& tensor, bool is_written);
 std::unique_ptr<Tensor> empty(rust::Slice<const int64_t> shape,
                               rust::Slice<const int64_t> strides_elems, int32_t dtype,
                               const Tensor& neighbour);

@@ -1,58 +1,59 @@
 //! `shmem_ops._native`: registers the operators with torch, and keeps the process's groups.
+//!
+//! Each module uses only those after it: `dispatch`, `groups`, `backends`, `bootstrap`, `torch`.
 
-mod arguments;
-mod bridge;
+mod backends;
+mod bootstrap;
 mod dispatch;
 mod groups;
-mod host;
-mod interrupt;
-mod local;
-#[cfg(feature = "ascend")]
-mod npu;
-mod operators;
-mod python;
-mod segments;
-mod stopwatch;
-mod store;
-mod tensors;
+mod symm;
 mod tools;
+mod torch;
 
 #[pyo3::pymodule]
 mod _native {
-    use pyo3::exceptions::{PyImportError, PyValueError};
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use pyo3::exceptions::PyImportError;
     use pyo3::prelude::*;
 
-    use crate::bridge::ffi;
-    use crate::operators::OPERATORS;
-    use crate::python::PythonGroup;
+    use crate::bootstrap::Member;
+    use crate::dispatch::kernels::KERNELS;
     #[pymodule_export]
-    use crate::segments::{Receipt, Segment, barrier, quiet};
+    use crate::dispatch::shapes::result_shapes;
+    use crate::dispatch::{self, stopwatch};
+    use crate::groups;
     #[pymodule_export]
-    use crate::tools::{explain, findings};
-    use crate::{dispatch, groups, interrupt, stopwatch, tensors};
+    use crate::symm::{Receipt, Segment, barrier, quiet};
+    #[pymodule_export]
+    use crate::tools::{engines, explain, findings, peak_gflops};
+    use crate::torch::ffi::bridge;
+    use crate::torch::interrupt;
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        for (index, operator) in OPERATORS.iter().enumerate() {
-            ffi::define(index, operator.name, &operator.schema)
+        for (index, kernel) in KERNELS.iter().enumerate() {
+            bridge::define(index, &kernel.name, kernel.schema, dispatch::dispatch)
                 .map_err(|error| PyImportError::new_err(error.to_string()))?;
         }
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 
-    /// Each operator's name, with its counts of fused and of serial calls.
+    /// An operator's counts of fused and of serial calls.
     #[pyfunction]
-    fn counts() -> Vec<(&'static str, u64, u64)> {
-        let collectives = OPERATORS.iter().filter(|op| op.has_group);
-        collectives.map(|op| (op.name, op.fused_calls.get(), op.serial_calls.get())).collect()
+    fn counts(operator: &str) -> (u64, u64) {
+        let kernels = KERNELS.iter().filter(|kernel| kernel.operator.name == operator);
+        kernels.fold((0, 0), |(fused, serial), kernel| {
+            (fused + kernel.fused_calls.load(Relaxed), serial + kernel.serial_calls.load(Relaxed))
+        })
     }
 
-    /// Takes in a `shmem_ops._runtime.groups.GroupHandle` whose process group has just been made.
+    /// Takes in a `shmem_ops._runtime.groups.GroupHandle` that has just been made.
     #[pyfunction]
-    fn register_group(group: &Bound<'_, PyAny>) -> PyResult<()> {
-        let python = PythonGroup::new(group)?;
-        group.py().detach(|| groups::enrol(python));
-        interrupt::take_interruption().0.map_or(Ok(()), Err)
+    fn register_group(handle: &Bound<'_, PyAny>) -> PyResult<()> {
+        let member = Member::new(handle)?;
+        handle.py().detach(|| groups::register(member));
+        interrupt::take()
     }
 
     /// Lets go of the group with this name, or of all groups.
@@ -65,33 +66,32 @@ mod _native {
     #[pyfunction]
     fn refuse(py: Python<'_>, operator: &str, group: &str, reason: &str) -> PyResult<String> {
         let message = py.detach(|| dispatch::refuse(operator, group, reason));
-        interrupt::take_interruption().0.map_or(Ok(message), Err)
+        interrupt::take().map(|()| message)
+    }
+
+    /// How many turns this thread has taken in calls on groups.
+    #[pyfunction]
+    fn turns() -> u64 {
+        dispatch::TURNS.get()
+    }
+
+    /// How this thread's latest call failed: `"shapes_differ"` if all ranks called its operator, but
+    /// with other arguments, and otherwise `"other"`.
+    #[pyfunction]
+    fn last_failure() -> Option<&'static str> {
+        dispatch::LAST_FAILURE.get()
     }
 
     /// Whether a peer has given up on the group, so that a collective on it may never end.
     #[pyfunction]
     fn peer_gave_up(py: Python<'_>, group: &str) -> PyResult<bool> {
-        let deserted = py.detach(|| groups::find(group).is_ok_and(|group| group.is_deserted()));
-        interrupt::take_interruption().0.map_or(Ok(deserted), Err)
+        let gave_up = py.detach(|| groups::find(group).is_ok_and(|own| own.member.peer_gave_up()));
+        interrupt::take().map(|()| gave_up)
     }
 
-    /// The tile engines that this CPU runs, best first.
-    #[pyfunction]
-    fn engines() -> Vec<&'static str> {
-        shmem_cpu::engines().iter().map(|engine| engine.name()).collect()
-    }
-
-    /// Starts or stops timing this thread's calls in the CPU executor. Returns the seconds so far.
+    /// Starts or stops timing this thread's calls in their executors. Returns the seconds so far.
     #[pyfunction]
     fn time_kernels(running: bool) -> f64 {
         stopwatch::reset(running).as_secs_f64()
-    }
-
-    /// Measures this core's peak arithmetic rate for the type that torch calls `dtype`.
-    #[pyfunction]
-    fn peak_gflops(dtype: &str) -> PyResult<f64> {
-        let dtype = tensors::named(dtype).filter(|dtype| dtype.is_float());
-        let peak = dtype.and_then(|dtype| shmem_cpu::engines()[0].peak_gflops(dtype.elem));
-        peak.ok_or_else(|| PyValueError::new_err("no engine multiplies that type"))
     }
 }

@@ -1,12 +1,17 @@
-//! What `shmem-ops explain` and `shmem-ops doctor` ask of Rust.
+//! What `shmem-ops explain`, `doctor` and `bench` ask of Rust.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use shmem_ops::Settings;
-use shmem_ops::tensor::DType;
+use shmem_cpu::Elem;
+use shmem_ops::settings::Settings;
 
-use crate::host::Torch;
+use crate::backends::HAS_ASCEND;
+use crate::torch::framework::TorchEngine;
+
+/// The types that tile engines multiply, by their names in torch.
+const FLOATS: [(&str, Elem); 3] =
+    [("bfloat16", Elem::BF16), ("float16", Elem::F16), ("float32", Elem::F32)];
 
 /// Answers a `shmem_ops::analysis::explain::Question`. Both are JSON.
 #[pyfunction]
@@ -19,14 +24,27 @@ pub fn explain(py: Python<'_>, question: &str) -> PyResult<String> {
 pub fn findings(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     let (settings, ucx) = (Settings::from_env().ok(), shmem_symm::ucx_version());
     let engines = settings.iter().flat_map(|settings| {
-        let engine = |dtype: DType| settings.isa.engine(dtype.elem, Some(&Torch)).name();
-        [DType::BF16, DType::F16, DType::F32].map(|dtype| (dtype.name, engine(dtype)))
+        FLOATS.map(|(name, elem)| (name, settings.isa.engine(elem, Some(&TorchEngine)).name()))
     });
     let found = PyDict::new(py);
     found.set_item("engines", engines.collect::<Vec<_>>())?;
     found.set_item("host", settings.map_or_else(shmem_symm::detect_host, |given| given.host))?;
-    found.set_item("has_ascend", cfg!(feature = "ascend"))?;
+    found.set_item("has_ascend", HAS_ASCEND)?;
     found.set_item("ucx", ucx.as_ref().ok())?;
     found.set_item("no_ucx", ucx.err())?;
     Ok(found)
+}
+
+/// The tile engines that this CPU runs, best first.
+#[pyfunction]
+pub fn engines() -> Vec<&'static str> {
+    shmem_cpu::engines().iter().map(|engine| engine.name()).collect()
+}
+
+/// Measures this core's peak arithmetic rate for the type that torch calls `dtype`.
+#[pyfunction]
+pub fn peak_gflops(dtype: &str) -> PyResult<f64> {
+    let float = FLOATS.into_iter().find(|entry| entry.0 == dtype);
+    let peak = float.and_then(|(_, elem)| shmem_cpu::engines()[0].peak_gflops(elem));
+    peak.ok_or_else(|| PyValueError::new_err("no engine multiplies that type"))
 }

@@ -1,4 +1,4 @@
-//! Element types.
+//! Element types, as far as the kernels tell them apart.
 
 use half::{bf16, f16};
 
@@ -13,7 +13,7 @@ pub enum Elem {
     F32,
     /// Signed bytes, which can be copied, and multiplied by [`crate::Engine::matmul_int8`].
     I8,
-    /// Opaque elements of this many bytes (1, 2, 4, 8 or 16), which can only be copied.
+    /// Opaque elements of this many bytes (1, 2, 4, 8 or 16), to copy or [`crate::fold`].
     Bytes(u8),
 }
 
@@ -56,5 +56,6 @@ macro_rules! scalars {
 scalars!(
     f16 => Elem::F16, bf16 => Elem::BF16, f32 => Elem::F32, i8 => Elem::I8,
     u8 => Elem::Bytes(1), u16 => Elem::Bytes(2), u32 => Elem::Bytes(4),
-    u64 => Elem::Bytes(8), u128 => Elem::Bytes(16)
+    u64 => Elem::Bytes(8), u128 => Elem::Bytes(16),
+    i16 => Elem::Bytes(2), i32 => Elem::Bytes(4), i64 => Elem::Bytes(8), f64 => Elem::Bytes(8)
 );

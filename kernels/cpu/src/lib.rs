@@ -15,8 +15,10 @@
 //! ```
 
 mod copy;
+mod denormals;
 mod elem;
 mod engine;
+mod fold;
 mod int8;
 mod mat;
 mod matmul;
@@ -29,8 +31,10 @@ mod sums;
 mod tests;
 mod tile;
 
+pub use denormals::with_denormals;
 pub use elem::{Elem, Scalar};
 pub use engine::{Engine, copy, engines, has_foreign_matrix_unit, reduce};
+pub use fold::fold;
 pub use int8::{MAX_INT8_DEPTH, Scales};
 pub use mat::{Axis, Mat, MatMut};
 pub use tile::Tile;

@@ -7,8 +7,7 @@
 
 use super::Builder;
 use super::lanes::Pool;
-use crate::ir::plan::{Event, Flag};
-use crate::{Block, Buffer, Matrix, Operand, Region, Stage};
+use crate::ir::{Block, Buffer, Event, Flag, Matrix, Region, Stage};
 
 /// Who reads a channel's messages.
 #[derive(Clone, Copy, PartialEq)]
@@ -66,7 +65,7 @@ impl Builder<'_> {
     /// chunk of them, or a peer would starve each time that this rank's core is multiplying.
     pub fn message_elems(&self, routes: &[Route], rows: Region) -> usize {
         let (profile, elem_bytes) = (self.profile, rows.elem.size_bytes());
-        let chunk_rows = self.optional(Operand::B).map_or(0, |_| profile.chunk_rows);
+        let chunk_rows = self.operands.weight().map_or(0, |_| profile.chunk_rows);
         let best_elems =
             (profile.chunk_bytes / elem_bytes).max(chunk_rows.saturating_mul(rows.width()));
         best_elems.min(self.message_limit_bytes(routes) / elem_bytes)
@@ -146,7 +145,7 @@ impl Builder<'_> {
 
     /// Lets the peer `from` reuse the stage of its message, once the reads so far are done.
     pub fn release(&mut self, channel: Channel, round: usize, from: usize) {
-        // The last messages are acknowledged by the next call's greeting (rule 6).
+        // The last messages are acknowledged by the next call's header (rule 6).
         if round + self.profile.depth < channel.rounds {
             let stage = self.destination(channel, round, from, self.rank, Block::sized(0, 0));
             let lane = self.lanes.fixed(Pool::Receive, from);
@@ -195,7 +194,7 @@ impl Builder<'_> {
         stage
     }
 
-    /// Starts a new use of `stage` once `readers` have acknowledged the last. A put that lingers
+    /// Starts a new use of `stage` once `readers` have acknowledged the last. An asynchronous put
     /// counts as their read: nothing else shows that it is done with its source.
     fn reuse(
         &mut self,
@@ -236,11 +235,10 @@ impl Builder<'_> {
         ring: usize,
         size: Block,
     ) -> Region {
-        let Matrix { rows, cols, elem } = channel.message;
         let index = ring * self.profile.depth + round % self.profile.depth;
         let offset_bytes = channel.offset_bytes + index * channel.stage_bytes;
-        let buffer = Buffer::Heap(Stage { rank, offset_bytes, stride_elems: cols });
-        Region { buffer, elem, block: Block::sized(rows, cols) }.part(size.at_origin())
+        let buffer = Buffer::Heap(Stage { rank, offset_bytes, stride_elems: channel.message.cols });
+        Region::whole(buffer, channel.message).part(size.at_origin())
     }
 
     fn async_puts(&self, to: usize) -> bool {

@@ -4,65 +4,79 @@
 
 use std::collections::HashMap;
 
-use crate::ir::plan::Event;
-use crate::{Block, Buffer, Region};
+use crate::ir::{Block, Buffer, Event, Region};
 
-#[derive(Default)]
-pub struct Hazards(HashMap<Buffer, StageUse>);
+pub struct Hazards {
+    stages: HashMap<Buffer, StageUse>,
+    /// The operand that is overwritten in place, and each lane's latest read of it.
+    in_place: Option<(Buffer, Vec<Event>)>,
+}
 
 /// One use of a stage: written in disjoint blocks, then read.
 #[derive(Default)]
 struct StageUse {
     /// The end of the previous use.
-    vacated: Vec<Event>,
+    released: Vec<Event>,
     writes: Vec<(Block, Event)>,
     reads: Vec<Event>,
 }
 
 impl Hazards {
+    pub fn new(in_place: Option<usize>) -> Self {
+        let in_place = in_place.map(|index| (Buffer::Operand(index), Vec::new()));
+        Self { stages: HashMap::new(), in_place }
+    }
+
     /// Starts a new use of `stage`, whose writes must follow this rank's reads so far and `acks`.
     pub fn claim(&mut self, stage: Region, acks: impl IntoIterator<Item = Event>) {
-        let stage_use = self.0.entry(stage.buffer).or_default();
+        let stage_use = self.stages.entry(stage.buffer).or_default();
         // An empty message waited for nothing, so it passes on what it should have waited for.
         if !stage_use.writes.is_empty() {
-            stage_use.vacated.clear();
+            stage_use.released.clear();
         }
         stage_use.writes.clear();
-        stage_use.vacated.extend(stage_use.reads.drain(..).chain(acks));
+        stage_use.released.extend(stage_use.reads.drain(..).chain(acks));
     }
 
     /// Starts a new use of `stage` that a peer has written by the time of `ready`.
     pub fn receive(&mut self, stage: Region, ready: Event) {
-        self.0.insert(stage.buffer, StageUse::default());
+        self.stages.insert(stage.buffer, StageUse::default());
         self.write(stage, ready);
     }
 
     pub fn read(&mut self, region: Region, done: Event) {
-        if let Some(stage_use) = self.0.get_mut(&region.buffer) {
+        if let Some(stage_use) = self.stages.get_mut(&region.buffer) {
             stage_use.reads.push(done);
+        }
+        if let Some((_, reads)) = self.in_place.as_mut().filter(|own| own.0 == region.buffer) {
+            reads.retain(|read| read.flag != done.flag);
+            reads.push(done);
         }
     }
 
     pub fn write(&mut self, region: Region, done: Event) {
-        if let Some(stage_use) = self.0.get_mut(&region.buffer) {
+        if let Some(stage_use) = self.stages.get_mut(&region.buffer) {
             stage_use.writes.push((region.block, done));
         }
     }
 
     pub fn before_read(&self, region: Region) -> impl Iterator<Item = Event> {
-        let writes = self.0.get(&region.buffer).into_iter().flat_map(|stage_use| &stage_use.writes);
+        let writes =
+            self.stages.get(&region.buffer).into_iter().flat_map(|stage_use| &stage_use.writes);
         writes.filter(move |(block, _)| block.overlaps(region.block)).map(|&(_, done)| done)
     }
 
     pub fn before_write(&self, region: Region) -> impl Iterator<Item = Event> {
-        self.0
-            .get(&region.buffer)
-            .into_iter()
-            .flat_map(|stage_use| stage_use.vacated.iter().copied())
+        let in_place = self.in_place.as_ref().filter(|own| own.0 == region.buffer);
+        let stage = self.stages.get(&region.buffer).map(|stage_use| &stage_use.released);
+        stage.or(in_place.map(|own| &own.1)).into_iter().flatten().copied()
     }
 
     /// What must happen before a peer may write `stage` again.
     pub fn before_release(&self, stage: Region) -> impl Iterator<Item = Event> {
-        self.0.get(&stage.buffer).into_iter().flat_map(|stage_use| stage_use.reads.iter().copied())
+        self.stages
+            .get(&stage.buffer)
+            .into_iter()
+            .flat_map(|stage_use| stage_use.reads.iter().copied())
     }
 }

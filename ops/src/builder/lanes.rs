@@ -3,8 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::relay;
-use crate::Profile;
-use crate::ir::plan::{Core, Event, Flag, Lane, Step};
+use crate::ir::{Core, Event, Flag, Lane, Profile, Step};
 
 /// Lanes that share a job. Sending has its own, so that it never queues behind a wait for a peer's
 /// data.

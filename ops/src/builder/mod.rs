@@ -8,24 +8,29 @@
 mod channel;
 mod hazards;
 mod lanes;
+mod product;
 mod relay;
 mod tiling;
 
 pub use channel::{Channel, Route};
 use hazards::Hazards;
 use lanes::{Lanes, Pool};
-use shmem_cpu::Elem;
+pub use product::{Format, Product, Weight};
 pub use tiling::{Cut, Grid};
 
-use crate::ir::plan::{INT32_SUMS, Step};
-use crate::{Block, Buffer, Operand, Plan, Problem, Profile, Region, Span, Stage};
+use crate::ir::{
+    Access, Block, Buffer, Elem, Epilogue, Operand, Operands, Plan, Profile, Reduction, Region,
+    Span, Stage, Step,
+};
 
 /// Below this many rows a matmul's time is that of reading the weight, which is the same for all.
 const MEMORY_BOUND_ROWS: usize = 16;
 
 /// One rank's plan, under construction.
 pub struct Builder<'a> {
-    pub problem: &'a Problem,
+    operands: &'a Operands,
+    /// The fewest chunks to cut each rank's rows into, or 0 for the planner's choice.
+    pub turns: usize,
     pub profile: &'a Profile,
     pub rank: usize,
     lanes: Lanes,
@@ -40,13 +45,15 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(problem: &'a Problem, profile: &'a Profile, rank: usize) -> Self {
+    pub fn new(operands: &'a Operands, turns: usize, profile: &'a Profile, rank: usize) -> Self {
+        let is_in_place = |index: &usize| operands.0[*index].0.access == Access::InPlace;
         Self {
-            problem,
+            operands,
+            turns,
             profile,
             rank,
             lanes: Lanes::new(profile),
-            hazards: Hazards::default(),
+            hazards: Hazards::new((0..operands.0.len()).find(is_in_place)),
             parts: Vec::new(),
             channels: 0,
             staging_bytes: 0,
@@ -57,7 +64,7 @@ impl<'a> Builder<'a> {
 
     pub fn finish(self) -> Plan {
         Plan {
-            operands: self.problem.operands,
+            operands: self.operands.clone(),
             lanes: self.lanes.finish(self.profile.flag_limit),
             parts: self.parts,
             staging_bytes: self.staging_bytes,
@@ -71,15 +78,12 @@ impl<'a> Builder<'a> {
 
     /// The whole of an operand, if the call has it.
     pub fn optional(&self, operand: Operand) -> Option<Region> {
-        self.problem.operand(operand).map(|matrix| Region {
-            buffer: Buffer::Operand(operand),
-            elem: matrix.elem,
-            block: Block::sized(matrix.rows, matrix.cols),
-        })
+        let (index, matrix) = self.operands.find(operand)?;
+        Some(Region::whole(Buffer::Operand(index), matrix))
     }
 
     pub fn operand(&self, operand: Operand) -> Region {
-        self.optional(operand).expect("the pattern has this operand")
+        self.optional(operand).expect("the call has this operand")
     }
 
     /// The whole of an output that later steps read, and so wait for.
@@ -87,11 +91,6 @@ impl<'a> Builder<'a> {
         let region = self.operand(operand);
         self.hazards.claim(region, []);
         region
-    }
-
-    /// The bias for a block of the result.
-    pub fn bias(&self, block: Block) -> Option<Region> {
-        self.optional(Operand::Bias).map(|bias| bias.part(block))
     }
 
     /// Every rank, starting with this one, so that no two ranks pick the same peer at once.
@@ -106,42 +105,34 @@ impl<'a> Builder<'a> {
         (own..ranks.div_ceil(size)).chain(0..own).map(batch)
     }
 
-    /// `dst = a @ b + addend`, shared out over the cube lanes. Operands bring their scales along.
-    pub fn matmul(&mut self, a: Region, b: Region, addend: Option<Region>, dst: Region) {
-        let row_scales = self.optional(Operand::RowScales).map(|all| all.rows(a.block.rows));
-        self.matmul_scaled(a, row_scales, b, addend, dst);
-    }
-
-    /// The same where `a` is not this rank's own, and so has other scales.
-    pub fn matmul_scaled(
-        &mut self,
-        a: Region,
-        row_scales: Option<Region>,
-        b: Region,
-        addend: Option<Region>,
-        dst: Region,
-    ) {
-        let col_scales = self.optional(Operand::ColScales).map(|all| all.cols(b.block.cols));
-        if a.width() == 0 && !self.profile.cube_adds {
-            return self.reduce(&[], 1, addend, dst);
+    /// `dst = product`, shared out over the cube lanes.
+    pub fn matmul(&mut self, product: Product, dst: Region) {
+        let depth = product.a.width();
+        if depth == 0 && !self.profile.cube_adds {
+            return self.reduce(&[], Reduction::Sum, Epilogue::adding(product.addend), dst);
         }
         let rows = dst.height().max(MEMORY_BOUND_ROWS) as f64;
-        let flops = 2.0 * rows * a.width() as f64 * dst.width() as f64;
+        let flops = 2.0 * rows * depth as f64 * dst.width() as f64;
         let lanes = self.share(Pool::Cube, flops / self.profile.share_flops as f64);
         for tile in Grid::for_lanes(dst.block, lanes, self.profile).blocks() {
-            let (a, b, addend) =
-                (a.rows(tile.rows), b.cols(tile.cols), addend.map(|x| x.part(tile)));
-            let scales =
-                [row_scales.map(|x| x.rows(tile.rows)), col_scales.map(|x| x.cols(tile.cols))];
-            let dst = dst.part(tile);
+            let Product { a, b: Weight { values: b, format }, row_scales, addend } =
+                product.part(tile);
+            // Scales that hold for all of K can wait until the sums are done.
+            let col_scales = match format {
+                Format::Plain => None,
+                Format::Quantised { scales } => Some(scales),
+            };
+            let (epilogue, dst) = (Epilogue { row_scales, col_scales, addend }, dst.part(tile));
             let is_int8 = a.elem == Elem::I8;
-            if self.profile.cube_adds || addend.is_none() && !is_int8 {
-                self.push(Pool::Cube, Step::Matmul { a, b, scales, addend, dst });
+            if self.profile.cube_adds || epilogue.is_empty() && !is_int8 {
+                self.push(Pool::Cube, Step::Matmul { a, b, epilogue, dst });
             } else {
-                let sums = self.scratch(tile, if is_int8 { INT32_SUMS } else { Elem::F32 });
-                let product = Step::Matmul { a, b, scales: [None; 2], addend: None, dst: sums };
-                self.push(Pool::Cube, product);
-                self.reduce_scaled(&[sums], scales, 1, addend, dst);
+                let sums = self.scratch(tile, if is_int8 { Elem::I32 } else { Elem::F32 });
+                self.push(
+                    Pool::Cube,
+                    Step::Matmul { a, b, epilogue: Epilogue::default(), dst: sums },
+                );
+                self.reduce(&[sums], Reduction::Sum, epilogue, dst);
             }
         }
     }
@@ -168,32 +159,20 @@ impl<'a> Builder<'a> {
         self.copy_on(Pool::Send, src, dst);
     }
 
-    /// `dst = sum(parts) / divisor + addend`.
+    /// `dst = epilogue(reduction(parts))`.
     pub fn reduce(
         &mut self,
         parts: &[Region],
-        divisor: usize,
-        addend: Option<Region>,
-        dst: Region,
-    ) {
-        self.reduce_scaled(parts, [None; 2], divisor, addend, dst);
-    }
-
-    fn reduce_scaled(
-        &mut self,
-        parts: &[Region],
-        [rows, cols]: [Option<Region>; 2],
-        divisor: usize,
-        addend: Option<Region>,
+        reduction: Reduction,
+        epilogue: Epilogue,
         dst: Region,
     ) {
         for strip in self.strips(Pool::Receive, dst, parts.len()) {
             let start = self.parts.len();
             self.parts.extend(parts.iter().map(|part| part.part(strip)));
-            let (parts, addend) = (Span { start, len: parts.len() }, addend.map(|x| x.part(strip)));
-            let scales = [rows.map(|x| x.rows(strip.rows)), cols.map(|x| x.cols(strip.cols))];
-            let dst = dst.part(strip);
-            self.push(Pool::Receive, Step::Reduce { parts, scales, divisor, addend, dst });
+            let parts = Span { start, len: parts.len() };
+            let (epilogue, dst) = (epilogue.part(strip), dst.part(strip));
+            self.push(Pool::Receive, Step::Reduce { parts, reduction, epilogue, dst });
         }
     }
 
@@ -274,7 +253,9 @@ impl<'a> Builder<'a> {
         let inputs = step.reads(&self.parts).flat_map(|src| self.hazards.before_read(src));
         self.lanes.wait(lane, inputs.chain(self.hazards.before_write(dst)));
         let done = self.lanes.run(lane, step);
-        step.reads(&self.parts).for_each(|src| self.hazards.read(src, done));
+        // Nothing writes `dst` again, so nothing need wait for this step's own read of it.
+        let reads = step.reads(&self.parts).filter(|&src| src != dst);
+        reads.for_each(|src| self.hazards.read(src, done));
         self.hazards.write(dst, done);
     }
 }

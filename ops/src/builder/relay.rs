@@ -8,7 +8,7 @@
 
 use std::collections::HashMap;
 
-use crate::ir::plan::{Event, Flag, Step};
+use crate::ir::{Event, Flag, Step};
 
 /// What a cube core does between two flags.
 #[derive(Default)]

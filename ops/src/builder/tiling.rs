@@ -1,8 +1,6 @@
 //! Ways to cut a block into nearly equal pieces.
 
-use shmem_cpu::Elem;
-
-use crate::{Block, Matrix, Profile, Span};
+use crate::ir::{Block, Elem, Matrix, Profile, Span};
 
 /// A cut of one axis.
 #[derive(Clone, Copy)]

@@ -1,71 +1,48 @@
-//! Keeps the most recently used plans, within a budget of memory.
+//! Keeps the most recently used plans, in whatever form an executor runs, within a budget of memory.
 
-use std::sync::Arc;
+use std::hash::Hash;
 
 use lru::LruCache;
 
-use crate::{Plan, Problem, Profile, planners};
-
-pub struct PlanCache {
-    rank: usize,
-    plans: LruCache<(Problem, Profile), Arc<Plan>>,
+pub struct PlanCache<K, V> {
+    /// Each with its size.
+    plans: LruCache<K, (V, usize)>,
     size_bytes: usize,
     limit_bytes: usize,
 }
 
-impl PlanCache {
-    pub fn new(rank: usize, limit_bytes: usize) -> Self {
-        Self { rank, plans: LruCache::unbounded(), size_bytes: 0, limit_bytes }
+impl<K: Hash + Eq, V> PlanCache<K, V> {
+    pub fn new(limit_bytes: usize) -> Self {
+        Self { plans: LruCache::unbounded(), size_bytes: 0, limit_bytes }
     }
 
-    pub fn get(&mut self, problem: Problem, profile: Profile) -> Arc<Plan> {
-        // A routing is new with every call, and would only push out plans that are used again.
-        if problem.routing.is_some() {
-            return Arc::new(planners::plan(&problem, &profile, self.rank));
+    pub fn get(&mut self, key: &K) -> Option<&V> {
+        self.plans.get(key).map(|entry| &entry.0)
+    }
+
+    /// Keeps a new plan, and returns those that it displaces. Freeing one may wait for a device, so
+    /// room is made for many at a time.
+    pub fn insert(&mut self, key: K, plan: V, size_bytes: usize) -> Vec<V> {
+        self.size_bytes += size_bytes;
+        self.plans.put(key, (plan, size_bytes));
+        let (is_full, mut displaced) = (self.size_bytes > self.limit_bytes, Vec::new());
+        while is_full && self.size_bytes > self.limit_bytes / 2 && self.plans.len() > 1 {
+            let (_, (oldest, size_bytes)) = self.plans.pop_lru().expect("there are two or more");
+            self.size_bytes -= size_bytes;
+            displaced.push(oldest);
         }
-        let key = (problem, profile);
-        if let Some(plan) = self.plans.get(&key) {
-            return Arc::clone(plan);
-        }
-        let plan = Arc::new(planners::plan(&key.0, &key.1, self.rank));
-        // A plan this large is for a call that dwarfs its planning.
-        if plan.size_bytes() > self.limit_bytes {
-            return plan;
-        }
-        self.size_bytes += plan.size_bytes();
-        self.plans.put(key, Arc::clone(&plan));
-        while self.size_bytes > self.limit_bytes {
-            let (_, oldest) = self.plans.pop_lru().expect("some plan takes those bytes");
-            self.size_bytes -= oldest.size_bytes();
-        }
-        plan
+        displaced
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use shmem_cpu::Elem;
-
-    use super::*;
-    use crate::{Matrix, Pattern};
-
-    fn get(cache: &mut PlanCache, cols: usize) -> Arc<Plan> {
-        let x = Some(Matrix { rows: 1, cols, elem: Elem::F32 });
-        let pattern = Pattern::AllReduce { average: false };
-        let problem = Problem::new(pattern, &[x, None, None, x]);
-        cache.get(problem, Profile::cpu(2, 1 << 20, 1, 0))
+#[test]
+fn keeps_what_is_in_use_and_stays_within_its_budget() {
+    let (mut cache, mut displaced) = (PlanCache::new(32 << 10), 0);
+    let [busy, idle] = [0, 1];
+    for key in 0..1000 {
+        displaced += cache.insert(key, key, 1 << 10).len();
+        assert_eq!(cache.get(&busy), Some(&busy));
+        assert!(cache.plans.len() <= 32 && cache.plans.len() + displaced == key + 1);
     }
-
-    #[test]
-    fn keeps_what_is_in_use_and_stays_within_its_budget() {
-        let mut cache = PlanCache::new(0, 32 << 10);
-        let (busy, idle) = (get(&mut cache, 1), get(&mut cache, 2));
-        for cols in 3..1000 {
-            get(&mut cache, cols);
-            assert!(Arc::ptr_eq(&busy, &get(&mut cache, 1)));
-            let held_bytes: usize = cache.plans.iter().map(|(_, plan)| plan.size_bytes()).sum();
-            assert!(held_bytes <= 32 << 10);
-        }
-        assert!(!Arc::ptr_eq(&idle, &get(&mut cache, 2)));
-    }
+    assert_eq!(cache.get(&idle), None);
 }

@@ -1,7 +1,17 @@
-//! Plans as data, and what they are made for.
+//! Plans as data, and the targets that they are made for.
 
+mod elem;
+mod epilogue;
 mod names;
-pub mod plan;
-pub mod problem;
-pub mod profile;
-pub mod region;
+mod operand;
+mod plan;
+mod profile;
+mod region;
+
+pub use elem::Elem;
+pub use epilogue::Epilogue;
+pub use operand::{Access, Matrix, Operand, Operands, Role};
+pub use plan::{Core, Event, Flag, Lane, Plan, Reduction, Step};
+pub use profile::Profile;
+pub use region::{Block, Buffer, Region, Span, Stage};
+pub use shmem_symm::Hosts;

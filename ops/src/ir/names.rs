@@ -1,7 +1,7 @@
 //! What explanations and traces call lanes and steps.
 
-use crate::Profile;
-use crate::ir::plan::{Event, Flag, Step};
+use super::plan::{Event, Flag, Step};
+use super::profile::Profile;
 
 impl Profile {
     /// A lane's job, and its place among the lanes with that job.

@@ -1,18 +1,14 @@
 //! A rank's share of a call, as data.
 
-use shmem_cpu::Elem;
-
-use crate::ir::problem::PerOperand;
-use crate::{Matrix, Region, Span};
-
-/// What a stage holds when it holds the int32 sums of an int8 product, not yet scaled.
-pub const INT32_SUMS: Elem = Elem::Bytes(4);
+use super::epilogue::Epilogue;
+use super::operand::Operands;
+use super::region::{Region, Span};
 
 /// Everything that one rank does in one call. Lanes run concurrently, each in its own order.
 #[derive(Clone, Debug)]
 pub struct Plan {
     /// The matrices that the caller must supply.
-    pub operands: PerOperand<Matrix>,
+    pub operands: Operands,
     /// Cube lanes first, then vector lanes.
     pub lanes: Vec<Lane>,
     /// The inputs of every [`Step::Reduce`], kept here so that steps have a fixed size.
@@ -54,7 +50,7 @@ pub enum Flag {
         /// acknowledge them.
         signal: usize,
     },
-    /// The cross-core flags within a block, where there is a [`crate::Profile::flag_limit`]. With
+    /// The cross-core flags within a block, where there is a [`super::Profile::flag_limit`]. With
     /// B blocks, cube lane `b` signals and waits for both of the lanes `B + b` and `2B + b`.
     Partners,
 }
@@ -68,6 +64,20 @@ pub struct Event {
     pub count: u32,
 }
 
+/// How parts combine into one value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    /// Their sum: in fp32 for narrower floats, and wrapping round for integers.
+    #[default]
+    Sum,
+    /// Their sum over their number.
+    Avg,
+    /// The largest, or NaN if any is.
+    Max,
+    /// The smallest, or NaN if any is.
+    Min,
+}
+
 /// One unit of work.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
@@ -75,22 +85,20 @@ pub enum Step {
     Wait(Event),
     /// Makes the event happen, once the lane's earlier steps are complete and visible.
     Signal(Event),
-    /// `dst = (a @ b) * scales + addend`, accumulated in fp32, or for int8 factors in int32.
+    /// `dst = epilogue(a @ b)`, accumulated in fp32, or for int8 factors in int32.
     Matmul {
         /// The left factor.
         a: Region,
         /// The right factor.
         b: Region,
-        /// For int8 factors: a column that scales the rows, and a row that scales the columns.
-        scales: [Option<Region>; 2],
-        /// A bias, or the sum over earlier blocks of K.
-        addend: Option<Region>,
+        /// What is done to the sums.
+        epilogue: Epilogue,
         /// The result.
         dst: Region,
     },
     /// `dst = src`: a put if `dst` is on another rank, and a get if `src` is.
     ///
-    /// Where [`crate::Profile::async_puts`], one to another host is only sure to be complete
+    /// Where [`super::Profile::async_puts`], one to another host is only sure to be complete
     /// before the lane's later signals to that host, and before the call ends.
     Copy {
         /// What to read.
@@ -98,34 +106,31 @@ pub enum Step {
         /// What to write.
         dst: Region,
     },
-    /// `dst = sum(parts) * scales / divisor + addend`, summed in fp32 in the order given.
+    /// `dst = epilogue(reduction(parts))`, in the order given. `dst` may be one of the parts.
     Reduce {
         /// A run of [`Plan::parts`].
         parts: Span,
-        /// As in [`Step::Matmul`], for a tile of [`INT32_SUMS`] that its cube could not scale.
-        scales: [Option<Region>; 2],
-        /// The number of ranks for an average, or else 1.
-        divisor: usize,
-        /// A bias.
-        addend: Option<Region>,
+        /// How they combine.
+        reduction: Reduction,
+        /// What is done to a sum of floats, or to the int32 sums that a cube could not scale.
+        epilogue: Epilogue,
         /// The result.
         dst: Region,
     },
 }
 
 impl Step {
-    /// The regions that it reads, given its plan's `parts`.
+    /// The regions that it reads, given its plan's `parts`. Its epilogue's come last.
     pub fn reads<'a>(&self, parts: &'a [Region]) -> impl Iterator<Item = Region> + use<'a> {
-        let (own, listed) = match *self {
-            Self::Wait(_) | Self::Signal(_) => ([None; 5], 0..0),
-            Self::Matmul { a, b, addend, scales: [rows, cols], .. } => {
-                ([Some(a), Some(b), addend, rows, cols], 0..0)
-            }
-            Self::Copy { src, .. } => ([Some(src), None, None, None, None], 0..0),
-            Self::Reduce { parts, scales: [rows, cols], addend, .. } => {
-                ([rows, cols, addend, None, None], parts.iter())
-            }
+        let none = Epilogue::default();
+        let (listed, factors, epilogue) = match *self {
+            Self::Wait(_) | Self::Signal(_) => (0..0, [None; 2], none),
+            Self::Matmul { a, b, epilogue, .. } => (0..0, [Some(a), Some(b)], epilogue),
+            Self::Copy { src, .. } => (0..0, [Some(src), None], none),
+            Self::Reduce { parts, epilogue, .. } => (parts.iter(), [None; 2], epilogue),
         };
+        let Epilogue { row_scales, col_scales, addend } = epilogue;
+        let own = [factors[0], factors[1], row_scales, col_scales, addend];
         parts[listed].iter().copied().chain(own.into_iter().flatten())
     }
 

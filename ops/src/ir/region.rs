@@ -1,8 +1,7 @@
 //! Names for parts of matrices. They hold no pointers, so a plan outlives any one call.
 
-use shmem_cpu::Elem;
-
-use crate::Operand;
+use super::elem::Elem;
+use super::operand::Matrix;
 
 /// A run of indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -109,8 +108,8 @@ pub struct Stage {
 /// A matrix that steps can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Buffer {
-    /// One of the caller's tensors. The executor knows its strides.
-    Operand(Operand),
+    /// The call's operand with that index. The executor knows its strides.
+    Operand(usize),
     /// Symmetric memory.
     Heap(Stage),
 }
@@ -127,6 +126,11 @@ pub struct Region {
 }
 
 impl Region {
+    /// The whole of a buffer that holds `matrix`.
+    pub fn whole(buffer: Buffer, matrix: Matrix) -> Self {
+        Self { buffer, elem: matrix.elem, block: Block::sized(matrix.rows, matrix.cols) }
+    }
+
     /// How many rows it has.
     pub fn height(self) -> usize {
         self.block.rows.len

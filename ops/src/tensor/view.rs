@@ -3,11 +3,10 @@
 //! A view absorbs strides, leading dimensions and the gathered or scattered dimension, so plans
 //! know nothing of them, and no operand is ever copied into shape.
 
-use shmem_cpu::Elem;
 use smallvec::SmallVec;
 
-use crate::tensor::Tensor;
-use crate::{Matrix, Span};
+use super::strided::Tensor;
+use crate::ir::{Elem, Matrix, Span};
 
 /// Evenly spaced indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,6 +114,11 @@ impl View {
             rows: Axis::new(shards.into_iter().chain((0..first_col_dim).map(level))),
             cols: Axis::new((first_col_dim..tensor.shape.len()).map(level)),
         }
+    }
+
+    /// The last dimension is the columns.
+    pub fn rows_of(tensor: &Tensor, sharding: Option<Sharding>) -> Self {
+        Self::new(tensor, tensor.shape.len() - 1, sharding)
     }
 
     /// A vector, repeated as each of `rows` rows.

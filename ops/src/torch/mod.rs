@@ -1,6 +1,6 @@
 //! The operators on `tch::Tensor`, for Rust programs that have no Python.
 //!
-//! They take CPU tensors, on ranks that share a host, and record no gradients. Otherwise they
+//! They take CPU tensors, and record no gradients. Otherwise they
 //! mean what their namesakes in Python do, and read the same `SHMEM_OPS_*` settings.
 
 mod operators;
@@ -11,13 +11,14 @@ use std::time::Duration;
 
 pub use operators::{Gather, Product, ReduceOp};
 pub use shmem_symm::Store;
-use shmem_symm::{Connection, TeamConfig, WaitPolicy};
+use shmem_symm::{Liveness, Rendezvous};
 pub use store::FolderStore;
 use tch::Tensor;
 
-use crate::Settings;
-use crate::executor::cpu::ScopedThreads;
-use crate::semantics::{Refusal, Request};
+use crate::call::{Arguments, Operator, Refusal};
+use crate::executor::cpu::{CpuExecutor, ScopedThreads};
+use crate::executor::{self, Executor};
+use crate::settings::{self, Settings};
 
 /// The result of a call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -37,7 +38,7 @@ pub enum Error {
 }
 
 /// One rank's part in a group. All ranks make the same calls in the same order.
-pub struct Group(crate::Group);
+pub struct Group(CpuExecutor);
 
 impl Group {
     /// Meets the other ranks through an empty `store`. `timeout` is the longest wait for a peer.
@@ -46,16 +47,16 @@ impl Group {
             Err(Refusal(format!("rank is {rank}, but must be below the size, {size}")))?;
         }
         let settings = Settings::from_env();
-        let own_timeout = settings.as_ref().ok().and_then(|settings| settings.timeout);
-        let offer = settings.as_ref().map(Settings::offer).map_err(Clone::clone);
-        let retries = settings.as_ref().map(|settings| settings.retries).unwrap_or_default();
-        let patience = WaitPolicy { retries, ..WaitPolicy::new(own_timeout.unwrap_or(timeout)) };
-        match shmem_symm::connect(store, TeamConfig { rank, size, offer, patience })? {
-            Connection::Fallback(reason) => Err(Error::Apart(reason)),
-            Connection::Team(team) => {
-                Ok(Self(crate::Group::new(team, settings.expect("bad settings fail to connect"))))
-            }
-        }
+        let policy = settings::wait_policy(settings.as_ref().ok(), timeout);
+        let liveness = Liveness::new(rank, size);
+        liveness.register(store)?;
+        let rendezvous = Rendezvous::new(store, &liveness, policy);
+        let connect = || match executor::agree(&rendezvous, size, settings, "cpu")? {
+            Ok(settings) => CpuExecutor::connect(rendezvous, settings),
+            Err(fallback) => Ok(Err(fallback)),
+        };
+        let connected = connect().inspect_err(|error| liveness.leave(store, error))?;
+        connected.map(Self).map_err(|fallback| Error::Apart(fallback.reason))
     }
 
     /// This rank.
@@ -73,19 +74,20 @@ impl Group {
         Ok(self.0.team.barrier()?)
     }
 
-    /// Runs a request on tensors that the caller has borrowed, and returns its `N` results.
-    fn run<'a, const N: usize>(
+    /// Runs an operator on tensors that the caller has borrowed, and returns its `N` results.
+    fn run<const N: usize>(
         &mut self,
-        request: impl FnOnce() -> std::result::Result<Request<'a>, Refusal>,
+        operator: &Operator,
+        arguments: impl FnOnce() -> std::result::Result<Arguments, Refusal>,
     ) -> Result<[Tensor; N]> {
-        let mut results = tensors::Results::default();
-        let call = request()
-            .and_then(|request| request.check(self.rank(), self.size(), &mut results))
+        let (mut results, rank, size) = (tensors::Results::default(), self.rank(), self.size());
+        let call = arguments()
+            .and_then(|given| operator.check(&operator.complete(given), rank, size, &mut results))
             // The refusal is what the caller reports. A failure here shows in the next call.
             .inspect_err(|refusal| drop(self.0.team.refuse(&refusal.0)))?;
-        let threads = ScopedThreads(tch::get_num_threads().max(1) as usize);
+        let threads = &mut ScopedThreads(tch::get_num_threads().max(1) as usize);
         // SAFETY: the arguments are borrowed and the results held until this returns.
-        unsafe { self.0.run(&call, &threads, None) }?;
+        unsafe { self.0.run(&call, threads) }?;
         let mut results = results.0.into_iter();
         Ok(std::array::from_fn(|_| results.next().expect("the operator has that many")))
     }

@@ -4,7 +4,10 @@ use tch::{Kind, Tensor};
 
 use super::tensors::{describe, dtype, list, optional};
 use super::{Group, Result};
-use crate::semantics::{Experts, Indices, Matmul, Refusal, Request, Shuffle};
+use crate::call::{Arguments, Indices, Operator, Refusal};
+use crate::operators::*;
+
+type Described = std::result::Result<Arguments, Refusal>;
 
 /// `a @ b`, and what goes with it.
 #[derive(Clone, Copy, Debug)]
@@ -31,16 +34,17 @@ impl<'a> Product<'a> {
         Self { a, b, bias: None, a_scale: None, b_scale: None, comm_turn: 0, out_kind: None }
     }
 
-    fn describe(self) -> std::result::Result<Matmul, Refusal> {
-        Ok(Matmul {
-            a: describe("a", self.a)?,
-            b: describe("b", self.b)?,
-            bias: optional("bias", self.bias)?,
-            a_scale: optional("a_scale", self.a_scale)?,
-            b_scale: optional("b_scale", self.b_scale)?,
-            comm_turn: self.comm_turn,
-            out_dtype: self.out_kind.map(|kind| dtype("out_kind", Some(kind))).transpose()?,
-        })
+    fn describe(self) -> Described {
+        Ok(tensor("a", self.a)?
+            .with("b", describe("b", self.b)?)
+            .with("bias", optional("bias", self.bias)?)
+            .with("a_scale", optional("a_scale", self.a_scale)?)
+            .with("b_scale", optional("b_scale", self.b_scale)?)
+            .with("comm_turn", self.comm_turn)
+            .with(
+                "out_dtype",
+                self.out_kind.map(|kind| dtype("out_kind", Some(kind))).transpose()?,
+            ))
     }
 }
 
@@ -79,17 +83,12 @@ impl Group {
         gather: Gather,
         gather_output: bool,
     ) -> Result<[Tensor; 2]> {
-        let (gather_dim, gather_index) = match gather {
-            Gather::A(dim) => (dim, 0),
-            Gather::B => (0, 1),
+        let (name, value) = match gather {
+            Gather::A(dim) => ("gather_dim", dim),
+            Gather::B => ("gather_index", 1),
         };
-        self.run(|| {
-            Ok(Request::AllgatherMatmul {
-                matmul: product.describe()?,
-                gather_dim,
-                gather_index,
-                gather_output,
-            })
+        self.run(&allgather_matmul::OPERATOR, || {
+            Ok(product.describe()?.with(name, value).with("gather_output", gather_output))
         })
     }
 
@@ -100,16 +99,15 @@ impl Group {
         scatter_dim: i64,
         op: ReduceOp,
     ) -> Result<Tensor> {
-        let reduce_op = op.name();
-        self.run_for_one(|| {
-            Ok(Request::MatmulReduceScatter { matmul: product.describe()?, scatter_dim, reduce_op })
+        self.run_for_one(&matmul_reduce_scatter::OPERATOR, || {
+            Ok(product.describe()?.with("scatter_dim", scatter_dim).with("reduce_op", op.name()))
         })
     }
 
     /// All ranks' products combined.
     pub fn matmul_allreduce(&mut self, product: Product<'_>, op: ReduceOp) -> Result<Tensor> {
-        self.run_for_one(|| {
-            Ok(Request::MatmulAllreduce { matmul: product.describe()?, reduce_op: op.name() })
+        self.run_for_one(&matmul_allreduce::OPERATOR, || {
+            Ok(product.describe()?.with("reduce_op", op.name()))
         })
     }
 
@@ -121,10 +119,7 @@ impl Group {
         b: &Tensor,
         bias: Option<&Tensor>,
     ) -> Result<[Tensor; 2]> {
-        let product = Product { bias, ..Product::new(a, b) };
-        self.run(|| {
-            Ok(Request::AlltoallMatmul { matmul: product.describe()?, exchange_output: true })
-        })
+        self.run(&alltoall_matmul::OPERATOR, || Product { bias, ..Product::new(a, b) }.describe())
     }
 
     /// Sends column block `j` of `a @ b + bias` to rank `j`, and returns the arrivals stacked.
@@ -135,7 +130,7 @@ impl Group {
         bias: Option<&Tensor>,
     ) -> Result<Tensor> {
         let product = Product { bias, ..Product::new(a, b) };
-        self.run_for_one(|| Ok(Request::MatmulAlltoall { matmul: product.describe()? }))
+        self.run_for_one(&matmul_alltoall::OPERATOR, || product.describe())
     }
 
     /// Sends rows to their experts. Returns each arrival times its expert in `b`, and the arrivals.
@@ -146,11 +141,7 @@ impl Group {
         send_counts: &[i64],
         recv_counts: &[i64],
     ) -> Result<[Tensor; 2]> {
-        self.run(|| {
-            let experts =
-                Experts { a: describe("a", a)?, b: describe("b", b)?, send_counts, recv_counts };
-            Ok(Request::AlltoallvGroupedMatmul { experts, exchange_output: true })
-        })
+        self.run(&alltoallv_grouped_matmul::OPERATOR, || experts(a, b, send_counts, recv_counts))
     }
 
     /// Multiplies rows by their experts in `b`, and sends them back to where they came from.
@@ -161,33 +152,32 @@ impl Group {
         send_counts: &[i64],
         recv_counts: &[i64],
     ) -> Result<Tensor> {
-        self.run_for_one(|| {
-            let experts =
-                Experts { a: describe("a", a)?, b: describe("b", b)?, send_counts, recv_counts };
-            Ok(Request::GroupedMatmulAlltoallv { experts })
-        })
+        let arguments = || experts(a, b, send_counts, recv_counts);
+        self.run_for_one(&grouped_matmul_alltoallv::OPERATOR, arguments)
     }
 
     /// Every rank's `x`, joined along `gather_dim`.
     pub fn all_gather(&mut self, x: &Tensor, gather_dim: i64) -> Result<Tensor> {
-        self.run_for_one(|| Ok(Request::AllGather { x: describe("x", x)?, gather_dim }))
+        self.run_for_one(&all_gather::OPERATOR, || {
+            Ok(tensor("x", x)?.with("gather_dim", gather_dim))
+        })
     }
 
     /// This rank's chunk along `scatter_dim` of all ranks' `x` combined.
     pub fn reduce_scatter(&mut self, x: &Tensor, scatter_dim: i64, op: ReduceOp) -> Result<Tensor> {
-        self.run_for_one(|| {
-            Ok(Request::ReduceScatter { x: describe("x", x)?, scatter_dim, reduce_op: op.name() })
+        self.run_for_one(&reduce_scatter::OPERATOR, || {
+            Ok(tensor("x", x)?.with("scatter_dim", scatter_dim).with("reduce_op", op.name()))
         })
     }
 
     /// All ranks' `x` combined.
     pub fn all_reduce(&mut self, x: &Tensor, op: ReduceOp) -> Result<Tensor> {
-        self.run_for_one(|| Ok(Request::AllReduce { x: describe("x", x)?, reduce_op: op.name() }))
+        self.run_for_one(&all_reduce::OPERATOR, || Ok(tensor("x", x)?.with("reduce_op", op.name())))
     }
 
     /// Sends block `j` of dimension 0 to rank `j`, and returns the arrivals in rank order.
     pub fn all_to_all(&mut self, x: &Tensor) -> Result<Tensor> {
-        self.run_for_one(|| Ok(Request::AllToAll { x: describe("x", x)? }))
+        self.run_for_one(&all_to_all::OPERATOR, || tensor("x", x))
     }
 
     /// Copies each sender's blocks `src_blocks[i]` to its partner's `dst_blocks[i]`. The table has
@@ -200,22 +190,34 @@ impl Group {
         src_blocks: &[i64],
         dst_blocks: &[i64],
     ) -> Result<()> {
-        let request = || {
-            Ok(Request::KvShuffle(Shuffle {
-                k_cache: describe("k_cache", k_cache)?,
-                v_cache: describe("v_cache", v_cache)?,
-                shuffle_table: Indices::new(&[shuffle_table.len(), 2], shuffle_table.concat()),
-                src_blocks: list(src_blocks),
-                dst_blocks: list(dst_blocks),
-            }))
+        let table = Indices::new(&[shuffle_table.len(), 2], shuffle_table.concat());
+        let arguments = || {
+            Ok(tensor("k_cache", k_cache)?
+                .with("v_cache", describe("v_cache", v_cache)?)
+                .with("shuffle_table", table)
+                .with("src_blocks", list(src_blocks))
+                .with("dst_blocks", list(dst_blocks)))
         };
-        self.run(request).map(|[]| ())
+        self.run(&kv_shuffle::OPERATOR, arguments).map(|[]| ())
     }
 
-    fn run_for_one<'a>(
+    fn run_for_one(
         &mut self,
-        request: impl FnOnce() -> std::result::Result<Request<'a>, Refusal>,
+        operator: &Operator,
+        arguments: impl FnOnce() -> Described,
     ) -> Result<Tensor> {
-        self.run(request).map(|[result]| result)
+        self.run(operator, arguments).map(|[result]| result)
     }
+}
+
+/// Arguments that so far are just that tensor.
+fn tensor(name: &'static str, tensor: &Tensor) -> Described {
+    Ok(Arguments::default().with(name, describe(name, tensor)?))
+}
+
+fn experts(a: &Tensor, b: &Tensor, send_counts: &[i64], recv_counts: &[i64]) -> Described {
+    Ok(Product::new(a, b)
+        .describe()?
+        .with("send_counts", send_counts)
+        .with("recv_counts", recv_counts))
 }

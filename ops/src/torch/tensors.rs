@@ -2,29 +2,30 @@
 
 use tch::Kind;
 
-use crate::semantics::{Allocator, Indices, Refusal};
+use crate::call::{Allocator, Indices, Refusal};
 use crate::tensor::{DType, Device, Tensor};
 
-const DTYPES: [(Kind, DType); 15] = [
-    (Kind::BFloat16, DType::BF16),
-    (Kind::Half, DType::F16),
-    (Kind::Float, DType::F32),
-    (Kind::Int8, DType::I8),
-    (Kind::Uint8, DType::opaque("uint8", 1)),
-    (Kind::Int16, DType::opaque("int16", 2)),
-    (Kind::Int, DType::opaque("int32", 4)),
-    (Kind::Int64, DType::opaque("int64", 8)),
-    (Kind::Double, DType::opaque("float64", 8)),
-    (Kind::ComplexHalf, DType::opaque("complex32", 4)),
-    (Kind::ComplexFloat, DType::opaque("complex64", 8)),
-    (Kind::ComplexDouble, DType::opaque("complex128", 16)),
-    (Kind::Bool, DType::opaque("bool", 1)),
-    (Kind::Float8e5m2, DType::opaque("float8_e5m2", 1)),
-    (Kind::Float8e4m3fn, DType::opaque("float8_e4m3fn", 1)),
+const DTYPES: [(Kind, &str); 15] = [
+    (Kind::BFloat16, "bfloat16"),
+    (Kind::Half, "float16"),
+    (Kind::Float, "float32"),
+    (Kind::Int8, "int8"),
+    (Kind::Uint8, "uint8"),
+    (Kind::Int16, "int16"),
+    (Kind::Int, "int32"),
+    (Kind::Int64, "int64"),
+    (Kind::Double, "float64"),
+    (Kind::ComplexHalf, "complex32"),
+    (Kind::ComplexFloat, "complex64"),
+    (Kind::ComplexDouble, "complex128"),
+    (Kind::Bool, "bool"),
+    (Kind::Float8e5m2, "float8_e5m2"),
+    (Kind::Float8e4m3fn, "float8_e4m3fn"),
 ];
 
 pub fn dtype(name: &str, kind: Option<Kind>) -> Result<DType, Refusal> {
-    let found = DTYPES.iter().find(|entry| Some(entry.0) == kind).map(|entry| entry.1);
+    let found =
+        DTYPES.iter().find(|entry| Some(entry.0) == kind).and_then(|entry| DType::named(entry.1));
     found.ok_or_else(|| {
         Refusal(format!("{name} has an unusual kind, but must have a plain numeric one"))
     })
@@ -68,7 +69,7 @@ pub struct Results(pub Vec<tch::Tensor>);
 
 impl Allocator for Results {
     fn allocate(&mut self, shape: &[usize], dtype: DType) -> Result<*mut u8, Refusal> {
-        let entry = DTYPES.iter().find(|entry| entry.1 == dtype);
+        let entry = DTYPES.iter().find(|entry| entry.1 == dtype.name);
         let kind = entry.expect("every type came from the table").0;
         let size: Vec<_> = shape.iter().map(|&len| len as i64).collect();
         let tensor = tch::Tensor::f_empty(size, (kind, tch::Device::Cpu)).map_err(|_| {

@@ -15,8 +15,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 pub(crate) use file::prepare;
 use serde_json::{Value, json};
 
-use crate::ir::plan::Step;
-use crate::{Plan, Profile, Settings};
+use crate::ir::{Plan, Profile, Step};
 
 /// One rank's writer for one group. A failure to write ends the trace, and never a call.
 pub(crate) struct Trace {
@@ -46,9 +45,9 @@ impl Steps {
 }
 
 impl Trace {
-    /// Joins this run's file, if the settings ask for a trace.
-    pub fn open(settings: &Settings, rank: usize, ranks: usize) -> Option<Self> {
-        let folder = settings.trace.as_ref()?;
+    /// Joins this run's file, if there is a folder for traces.
+    pub fn open(folder: Option<&Path>, rank: usize, ranks: usize) -> Option<Self> {
+        let folder = folder?;
         let (file, path) = file::join(folder).inspect_err(|error| complain(folder, error)).ok()?;
         let (machine, pid) = (file::machine(), std::process::id());
         // Random, as ranks on other machines and of other groups choose theirs without asking.

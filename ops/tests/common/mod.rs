@@ -2,18 +2,24 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use shmem_cpu::Elem;
-use shmem_ops::{Hosts, Matrix, Pattern, Plan, Problem, Profile, planners};
+use shmem_ops::call::{Arguments, NoMemory, Operator, Problem, Sample};
+use shmem_ops::ir::{Hosts, Plan, Profile};
+use shmem_ops::operators;
+use shmem_ops::tensor::DType;
 
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-pub const PATTERNS: [Pattern; 3] = [
-    Pattern::AllGather,
-    Pattern::ReduceScatter { average: false },
-    Pattern::AllReduce { average: false },
-];
+/// A collective, with or without a matmul.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pattern {
+    AllGather,
+    ReduceScatter,
+    AllReduce,
+}
+
+pub const PATTERNS: [Pattern; 3] = [Pattern::AllGather, Pattern::ReduceScatter, Pattern::AllReduce];
 
 /// A problem whose shards have `m` rows. `n` is the width of the weight, if there is one.
 #[derive(Clone, Copy, Debug)]
@@ -25,33 +31,37 @@ pub struct Case {
     pub bias: bool,
     pub keep_gathered: bool,
     pub turns: usize,
+    /// Whether a plain all-reduce overwrites its input.
+    pub in_place: bool,
 }
 
 impl Case {
     pub fn problem(self, ranks: usize) -> Problem {
-        let Self { pattern, m, k, n, .. } = self;
-        let matrix = |rows, cols| Some(Matrix { rows, cols, elem: Elem::F32 });
-        let (in_rows, out_rows) = match pattern {
-            Pattern::AllGather => (m, ranks * m),
-            Pattern::ReduceScatter { .. } => (ranks * m, m),
-            _ => (m, m),
+        let Self { pattern, m, k, n, bias, keep_gathered, turns, in_place } = self;
+        let (names, m) = match pattern {
+            Pattern::AllGather => (["all_gather", "allgather_matmul"], ranks * m),
+            Pattern::ReduceScatter => (["reduce_scatter", "matmul_reduce_scatter"], ranks * m),
+            Pattern::AllReduce => (["all_reduce", "matmul_allreduce"], m),
         };
-        let gathers = pattern == Pattern::AllGather;
-        let out = matrix(out_rows, n.unwrap_or(k)).filter(|_| n.is_some() || !gathers);
-        let operands = [
-            matrix(in_rows, k),
-            n.and_then(|n| matrix(k, n)),
-            out.filter(|_| self.bias && n.is_some()),
-            out,
-            matrix(out_rows, k).filter(|_| gathers && (self.keep_gathered || n.is_none())),
-        ];
-        Problem { turns: self.turns, ..Problem::new(pattern, &operands) }
+        let operator = operators::named(names[usize::from(n.is_some())]).unwrap();
+        let usual = Sample::new([m, k, n.unwrap_or(0)], DType::F32, ranks);
+        let sample =
+            Sample { bias, gather_output: keep_gathered, comm_turn: turns as i64, ..usual };
+        let mut arguments = operator.sample(&sample).unwrap();
+        if in_place && operator.name == "all_reduce" {
+            arguments = arguments.clone().with("out", arguments.get("x").clone());
+        }
+        problem(operator, &arguments, 0, ranks)
     }
 
     pub fn plans(self, profile: &Profile) -> Vec<Plan> {
         let problem = self.problem(profile.ranks);
-        (0..profile.ranks).map(|rank| planners::plan(&problem, profile, rank)).collect()
+        (0..profile.ranks).map(|rank| problem.plan(profile, rank)).collect()
     }
+}
+
+pub fn problem(operator: &Operator, arguments: &Arguments, rank: usize, ranks: usize) -> Problem {
+    operator.check(arguments, rank, ranks, &mut NoMemory::default()).unwrap().problem
 }
 
 /// Cases with sides up to `longest`, often empty or very short.
@@ -59,8 +69,8 @@ pub fn cases(longest: usize) -> impl Strategy<Value = Case> {
     let side = move || prop_oneof![1 => Just(0), 5 => 1..4_usize, 14 => 1..=longest];
     let turns = prop_oneof![Just(0), 0..6_usize];
     let n = prop::option::weighted(0.7, side());
-    (prop::sample::select(&PATTERNS[..]), side(), side(), n, any::<[bool; 2]>(), turns).prop_map(
-        |(pattern, m, k, n, [bias, keep_gathered], turns)| Case {
+    (prop::sample::select(&PATTERNS[..]), side(), side(), n, any::<[bool; 3]>(), turns).prop_map(
+        |(pattern, m, k, n, [bias, keep_gathered, in_place], turns)| Case {
             pattern,
             m,
             k,
@@ -68,6 +78,7 @@ pub fn cases(longest: usize) -> impl Strategy<Value = Case> {
             bias,
             keep_gathered,
             turns,
+            in_place,
         },
     )
 }

@@ -23,9 +23,10 @@ if not TYPE_CHECKING:
 
 def stats() -> dict[str, dict[str, int]]:
     """How this process's calls ran: ``{operator: {"fused": calls, "serial": calls}}``."""
+    counts = {name: _native.counts(name) for name in _ops.OPERATORS}
     return {
         name: {"fused": fused, "serial": serial + _unfused.counts[name]}
-        for name, fused, serial in _native.counts()
+        for name, (fused, serial) in counts.items()
     }
 
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use shmem_symm::Process;
+use pyo3::prelude::*;
+use shmem_symm::{Error, Process, Result};
 
-use super::Group;
-use crate::dispatch::Result;
-use crate::python::PythonGroup;
+use super::group::Group;
+use crate::bootstrap::Member;
+use crate::torch::python::attached;
 
 /// One process's groups, by every name that each has been called.
 struct Registry {
@@ -22,29 +23,32 @@ pub fn find(name: &str) -> Result<Arc<Group>> {
     if let Some(group) = groups().get(name) {
         return Ok(Arc::clone(group));
     }
-    let new = Group::new(PythonGroup::resolve(name)?);
+    let new = Group::new(attached(|py| {
+        Member::new(&py.import("shmem_ops._runtime.groups")?.call_method1("resolve", (name,))?)
+    })?);
     let mut groups = groups();
-    let group = Arc::clone(groups.entry(new.python.name.clone()).or_insert(Arc::clone(&new)));
+    let group = Arc::clone(groups.entry(new.member.name.clone()).or_insert(Arc::clone(&new)));
     groups.insert(name.into(), Arc::clone(&group));
     Ok(group)
 }
 
 /// Takes in a process group that has just been made, so that its other ranks notice if this one
 /// dies before its first call.
-pub fn enrol(python: PythonGroup) {
-    let group = Group::new(python);
+pub fn register(member: Member) {
+    let group = Group::new(member);
     // Without it they notice at their timeout, and the program may never use the group with us.
-    let _ = group.with_store(|store| group.roll.register(store));
-    let _replaced = groups().insert(group.python.name.clone(), group);
+    let _ = group.member.with_store(|store| group.member.liveness.register(store));
+    let _replaced = groups().insert(group.member.name.clone(), group);
 }
 
 /// Forgets a group, or all of them, and ends any call that another thread is making on it.
 pub fn release(name: Option<&str>) {
-    let doomed = |_: &_, group: &mut Arc<Group>| name.is_none_or(|name| group.python.name == name);
+    let is_named =
+        |_: &_, group: &mut Arc<Group>| name.is_none_or(|name| group.member.name == name);
     // Dropping a group can run Python code, so it happens after the lock is given back.
-    let released: Vec<_> = groups().extract_if(.., doomed).collect();
+    let released: Vec<_> = groups().extract_if(.., is_named).collect();
     for (_, group) in released {
-        group.doom("the group was destroyed during the call");
+        group.member.poison(Error::Local("the group was destroyed during the call".into()));
     }
 }
 

@@ -7,7 +7,8 @@ use question::Question;
 use serde_json::json;
 
 use crate::analysis::model::{Interval, simulate};
-use crate::{Operand, Problem, Profile};
+use crate::call::Problem;
+use crate::ir::{Matrix, Operand, Profile, Role};
 
 /// The most steps that are planned for all ranks together, by a rough count. Each takes 0.5 KB.
 const MAX_STEPS: f64 = 1e6;
@@ -19,7 +20,7 @@ pub fn answer(question: &str) -> Result<String, String> {
     let (target, rank) = (question.target()?, question.rank);
     let asked =
         (0..question.ranks).map(|rank| question.ask(rank)).collect::<Result<Vec<_>, _>>()?;
-    let problems: Vec<_> = asked.iter().map(|asked| asked.call.problem()).collect();
+    let problems: Vec<_> = asked.iter().map(|asked| asked.call.problem.clone()).collect();
     if !target.profile.shared_memory
         && let Some(obstacle) = problems[0].npu_obstacle()
     {
@@ -58,12 +59,17 @@ fn rough_steps(problem: &Problem, profile: &Profile) -> f64 {
     let ranks = profile.ranks as f64;
     let message_bytes = (profile.bank_bytes as f64 / (6.0 * ranks)).min(profile.chunk_bytes as f64);
     let tile_elems = (profile.max_tile[0] * profile.max_tile[1]) as f64;
-    let steps = |operand| {
-        let matrix = problem.operand(operand).filter(|_| operand != Operand::B)?;
+    let steps = |&(_, matrix): &(Operand, Matrix)| {
         let elems = matrix.rows as f64 * matrix.cols as f64;
-        Some(elems / tile_elems + elems * matrix.elem.size_bytes() as f64 / message_bytes)
+        elems / tile_elems + elems * matrix.elem.size_bytes() as f64 / message_bytes
     };
-    let by_size = Operand::ALL.into_iter().filter_map(steps).fold(0.0, f64::max);
+    let by_size = problem
+        .operands
+        .0
+        .iter()
+        .filter(|entry| entry.0.role != Role::Weight)
+        .map(steps)
+        .fold(0.0, f64::max);
     // A shuffle's blocks are adjacent here, and so travel together.
     let by_expert = problem.routing.iter().filter(|routing| !routing.experts.is_empty());
     let spans = by_expert.flat_map(|routing| routing.sends.iter().flatten());

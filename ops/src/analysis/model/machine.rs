@@ -1,10 +1,8 @@
 //! A target's rates and latencies, and what one step costs on it.
 
 use serde::Serialize;
-use shmem_cpu::Elem;
 
-use crate::ir::plan::Step;
-use crate::{Operand, Plan};
+use crate::ir::{Elem, Plan, Step};
 
 /// Which transfers compete for a link.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -106,7 +104,7 @@ impl Machine {
 pub struct Prices<'a> {
     machine: &'a Machine,
     plan: &'a Plan,
-    /// The share of the plan's loads of `B` that come from memory. The rest find it cached.
+    /// The share of the plan's loads of the weight that come from memory. The rest find it cached.
     first_loads: f64,
 }
 
@@ -116,7 +114,7 @@ impl<'a> Prices<'a> {
         let loaded_bytes: usize = steps
             .map(|step| if let Step::Matmul { b, .. } = step { b.size_bytes() } else { 0 })
             .sum();
-        let weight_bytes = plan.operands[Operand::B as usize].map_or(0, |b| b.size_bytes());
+        let weight_bytes = plan.operands.weight().map_or(0, |b| b.size_bytes());
         let first_loads = (weight_bytes as f64 / loaded_bytes.max(1) as f64).min(1.0);
         Self { machine, plan, first_loads }
     }
@@ -131,7 +129,7 @@ impl<'a> Prices<'a> {
         let [a_bytes, b_bytes, dst_bytes] = [a, b, dst].map(|region| region.size_bytes() as f64);
         let gain = if a.elem == Elem::I8 { machine.int8_gain } else { 1.0 };
         let flops = 2.0 * dst.block.elems() as f64 * a.width() as f64;
-        let all_cols = self.plan.operands[Operand::B as usize].map_or(b.width(), |all| all.cols);
+        let all_cols = self.plan.operands.weight().map_or(b.width(), |all| all.cols);
         // Stages are reused too soon to leave the cache.
         let result_bytes = if dst.in_heap().is_some() { 0.0 } else { dst_bytes };
         let memory_bytes = a_bytes * b.width() as f64 / all_cols as f64

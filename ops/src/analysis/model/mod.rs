@@ -1,7 +1,6 @@
 //! The cost model: it plays real plans through on a [`Machine`]. Its times are modelled, never
 //! measured.
 
-mod halves;
 mod link;
 mod machine;
 mod simulate;
@@ -11,7 +10,8 @@ pub use machine::{Machine, Wiring};
 pub use simulate::{Interval, simulate};
 pub use tune::Tuner;
 
-use crate::{Hosts, Plan, Problem, Profile, planners};
+use crate::call::Problem;
+use crate::ir::{Hosts, Plan, Profile};
 
 /// A group's hardware, as the planner and the model see it.
 #[derive(Clone, Debug)]
@@ -59,7 +59,7 @@ impl Target {
     /// Every rank's plan, given every rank's problem, and the profile that they were made with.
     pub fn plans(&self, problems: &[Problem]) -> (Vec<Plan>, Profile) {
         let profile = self.profile_for(&problems[0]);
-        let plan = |(rank, problem)| planners::plan(problem, &profile, rank);
+        let plan = |(rank, problem): (_, &Problem)| problem.plan(&profile, rank);
         (problems.iter().enumerate().map(plan).collect(), profile)
     }
 
@@ -67,9 +67,11 @@ impl Target {
     pub fn estimate(&self, problems: &[Problem]) -> Estimate {
         let alone = Profile { ranks: 1, hosts: Hosts::default(), ..self.profile.clone() };
         let alone = Self { profile: alone, ..*self };
-        let transfers: Vec<_> = problems.iter().map(halves::communication).collect();
+        let halves = |problem: &Problem| problem.operator.halves.map(|halves| halves(problem));
+        let transfer = |problem| halves(problem).map_or(problem.clone(), |own| own.communication);
+        let transfers: Vec<_> = problems.iter().map(transfer).collect();
         Estimate {
-            matmul_s: halves::matmul(&problems[0]).map_or(0.0, |matmul| alone.time_s(&[matmul])),
+            matmul_s: halves(&problems[0]).map_or(0.0, |own| alone.time_s(&[own.matmul])),
             comm_s: self.time_s(&transfers),
             fused_s: self.time_s(problems),
         }

@@ -10,8 +10,8 @@ use shmem_symm::SIGNALS_PER_PEER;
 
 use super::link::Link;
 use super::machine::{Machine, Prices, Wiring};
-use crate::ir::plan::{Core, Event, Flag, Step};
-use crate::{Plan, Profile};
+use crate::ir::{Core, Event, Flag, Step};
+use crate::ir::{Plan, Profile};
 
 /// When a step does its work.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 use lru::LruCache;
 
 use super::{Machine, Target, Wiring, simulate};
-use crate::{Matrix, Operand, Pattern, Problem, Profile, planners};
+use crate::call::Problem;
+use crate::ir::{Matrix, Profile, Role};
 
 /// The search ends once it has planned this many steps, which bounds its time.
 const BUDGET_STEPS: usize = 150_000;
@@ -49,26 +50,24 @@ impl Tuner {
 /// The problem that is tuned in this one's place, if it is worth tuning. Its rows are rounded to a
 /// power of two, so that a program whose batches vary has few of them.
 fn sample(problem: &Problem, ranks: usize) -> Option<Problem> {
-    let data = [Operand::A, Operand::Out, Operand::Exchanged];
-    let data = data.iter().filter_map(|&operand| problem.operand(operand));
+    let mut sample = problem.clone();
+    (problem.operator.normalise)(&mut sample);
+    let data =
+        sample.operands.0.iter().filter(|entry| entry.0.role == Role::Rows).map(|entry| entry.1);
     // A routing is new with every call, and differs between ranks.
     if problem.routing.is_some() || data.clone().map(Matrix::size_bytes).max()? < LEAST_BYTES {
         return None;
     }
-    let blocks = if problem.pattern == Pattern::AllToAll { ranks } else { 1 };
-    let rows = data.clone().map(|x| x.rows).min().filter(|&rows| rows > 0)? / blocks;
+    let rows = data.clone().map(|x| x.rows).min().filter(|&rows| rows > 0)?;
+    // Rows that can be dealt out to the ranks stay so.
+    let rows = if rows.is_multiple_of(ranks) { rows / ranks } else { rows };
     let row_elems = data.map(|x| x.rows / rows * x.cols).max()?;
     let sample_rows = rows.min(SAMPLE_ELEMS / row_elems).next_power_of_two();
 
-    let mut sample = problem.clone();
-    for (operand, matrix) in Operand::ALL.into_iter().zip(&mut sample.operands) {
-        if !matches!(operand, Operand::B | Operand::ColScales) {
-            matrix.iter_mut().for_each(|x| x.rows = x.rows / rows * sample_rows);
+    for (operand, matrix) in &mut sample.operands.0 {
+        if !matches!(operand.role, Role::Weight | Role::ColScales) {
+            matrix.rows = matrix.rows / rows * sample_rows;
         }
-    }
-    // Ranks need not agree on whether these have a bias.
-    if matches!(problem.pattern, Pattern::AllToAllMatmul | Pattern::MatmulAllToAll) {
-        sample.operands[Operand::Bias as usize] = None;
     }
     Some(sample)
 }
@@ -76,7 +75,7 @@ fn sample(problem: &Problem, ranks: usize) -> Option<Problem> {
 /// The fastest profile found. Only rank 0's plan is simulated, so all ranks find the same one.
 fn best(problem: &Problem, usual: &Profile, machine: &Machine) -> Profile {
     let attempt = |profile: &Profile| {
-        let plan = planners::plan(problem, profile, 0);
+        let plan = problem.plan(profile, 0);
         let steps: usize = plan.lanes.iter().map(|lane| lane.steps.len()).sum();
         (simulate(&[plan], profile, machine, &mut |_| {}), steps)
     };
@@ -109,12 +108,11 @@ fn chunks(_: &Problem, profile: &Profile) -> Vec<Profile> {
 /// Whole tiles load less for each product, and narrow ones occupy more cores.
 fn tiles(problem: &Problem, profile: &Profile) -> Vec<Profile> {
     let whole = Profile { min_tile: profile.max_tile, ..profile.clone() };
-    Vec::from_iter(problem.operand(Operand::B).map(|_| whole))
+    Vec::from_iter(problem.operands.weight().map(|_| whole))
 }
 
-fn orders(problem: &Problem, profile: &Profile) -> Vec<Profile> {
-    let matters = matches!(problem.pattern, Pattern::AllGather | Pattern::AllReduce { .. });
-    Vec::from_iter(matters.then(|| Profile { sends_ahead: true, ..profile.clone() }))
+fn orders(_: &Problem, profile: &Profile) -> Vec<Profile> {
+    vec![Profile { sends_ahead: true, ..profile.clone() }]
 }
 
 /// The same number of sending lanes for each peer.

@@ -16,8 +16,7 @@ use access_log::AccessLog;
 use clock::{Clock, Timestamp};
 use partners::Partners;
 
-use crate::ir::plan::{Event, Flag, Step};
-use crate::{Buffer, Operand, Plan, Profile, Region, Span};
+use crate::ir::{Access, Buffer, Event, Flag, Plan, Profile, Region, Span, Step};
 
 /// A step of one of the plans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,16 +56,19 @@ pub enum Violation {
     /// A step reads bytes of the heap or of a result that nothing wrote in this call.
     #[error("{0} reads what nothing has written")]
     Uninitialised(StepId),
+    /// A step reads an input that has been overwritten in place.
+    #[error("{0} reads an input that {1} has overwritten")]
+    Overwritten(StepId, StepId),
     /// An element of a result is produced twice.
     #[error("{0} produces an element that {1} produced too")]
     ProducedTwice(StepId, StepId),
     /// An element of a result is never produced.
-    #[error("rank {rank} leaves part of {operand:?} unwritten")]
+    #[error("rank {rank} leaves part of {operand} unwritten")]
     Unproduced {
         /// The rank.
         rank: usize,
         /// The result.
-        operand: Operand,
+        operand: &'static str,
     },
 }
 
@@ -87,17 +89,24 @@ pub fn verify_with_banks(
     let mut starts = vec![Clock::new(profile.ranks * lanes * (1 + hosts)); profile.ranks];
     for (call, plans) in calls.iter().enumerate() {
         let bank_start_bytes = bank_of(call) * (profile.bank_bytes + profile.scratch_bytes());
-        let (signals, partners, results) = Default::default();
-        let mut run =
-            Run { plans, profile, bank_start_bytes, heaps: &mut heaps, signals, partners, results };
+        let (signals, partners, operands) = Default::default();
+        let mut run = Run {
+            plans,
+            profile,
+            bank_start_bytes,
+            heaps: &mut heaps,
+            signals,
+            partners,
+            operands,
+        };
         let cursors = run.simulate(call, &starts, lanes, hosts)?;
         run.partners.check_spent(profile.cube_lanes)?;
         run.check_results()?;
 
-        // A rank moves on when its own lanes are done and every peer has greeted it (rule 6).
-        let mut greetings = starts[0].clone();
-        starts.iter().for_each(|start| greetings.join(start));
-        starts.fill(greetings);
+        // A rank moves on when its own lanes are done and it has every peer's header (rule 6).
+        let mut headers = starts[0].clone();
+        starts.iter().for_each(|start| headers.join(start));
+        starts.fill(headers);
         for cursor in &cursors {
             let clocks = cursor.puts.values().chain([&cursor.clock]);
             clocks.for_each(|clock| starts[cursor.place.rank].join(clock));
@@ -136,7 +145,8 @@ struct Run<'a> {
     /// Each flag's writer, and the counts that it has set, with what it knew at the time.
     signals: HashMap<Wire, (usize, Vec<(u32, Clock)>)>,
     partners: Partners,
-    results: HashMap<(usize, Operand), AccessLog>,
+    /// By rank and index, the operands that plans may write.
+    operands: HashMap<(usize, usize), AccessLog>,
 }
 
 impl Run<'_> {
@@ -224,10 +234,19 @@ impl Run<'_> {
             }
             _ => {
                 let now = cursor.clock.tick(cursor.id, place);
-                for region in step.reads(&plan.parts) {
+                let dst = step.writes().expect("the step does work");
+                // Only a reduction can read an element and then write it.
+                let is_in_place = |src: &Region| {
+                    matches!(step, Step::Reduce { .. })
+                        && *src == dst
+                        && self.is_input(dst, place.rank)
+                };
+                let reads: Vec<_> =
+                    step.reads(&plan.parts).filter(|src| !is_in_place(src)).collect();
+                for region in reads {
                     self.read(region, now, &cursor.clock)?;
                 }
-                self.write(step.writes().expect("the step does work"), now, &cursor.clock)?;
+                self.write(dst, now, &cursor.clock)?;
             }
         }
         Ok(true)
@@ -236,33 +255,42 @@ impl Run<'_> {
     fn read(&mut self, region: Region, now: Timestamp, clock: &Clock) -> Result<(), Violation> {
         let rank = now.place.rank;
         let mut runs = self.runs(region, rank);
-        let log = match region.buffer {
-            Buffer::Heap(stage) => &mut self.heaps[stage.rank],
-            Buffer::Operand(operand) if operand.is_output() => {
-                self.results.entry((rank, operand)).or_default()
+        match region.buffer {
+            Buffer::Heap(stage) => {
+                runs.try_for_each(|bytes| self.heaps[stage.rank].read(bytes, now, clock))
             }
-            Buffer::Operand(_) => return Ok(()),
-        };
-        runs.try_for_each(|bytes| log.read(bytes, now, clock))
+            Buffer::Operand(index) => {
+                let log = self.operands.entry((rank, index)).or_default();
+                runs.try_for_each(|bytes| match self.plans[rank].operands.0[index].0.access {
+                    Access::Read => Ok(()),
+                    Access::Write => log.read(bytes, now, clock),
+                    Access::InPlace | Access::Update => log.read_input(bytes, now, clock),
+                })
+            }
+        }
     }
 
     fn write(&mut self, region: Region, now: Timestamp, clock: &Clock) -> Result<(), Violation> {
         let rank = now.place.rank;
         self.runs(region, rank).try_for_each(|bytes| match region.buffer {
             Buffer::Heap(stage) => self.heaps[stage.rank].write(bytes, now, clock),
-            Buffer::Operand(operand) => {
-                self.results.entry((rank, operand)).or_default().produce(bytes, now)
+            Buffer::Operand(index) => {
+                self.operands.entry((rank, index)).or_default().produce(bytes, now, clock)
             }
         })
+    }
+
+    /// Whether it is in an operand that holds the caller's data until the plan overwrites that.
+    fn is_input(&self, region: Region, rank: usize) -> bool {
+        let Buffer::Operand(index) = region.buffer else { return false };
+        self.plans[rank].operands.0[index].0.access != Access::Write
     }
 
     /// A region's contiguous runs of bytes, within its heap or its operand.
     fn runs(&self, region: Region, rank: usize) -> impl Iterator<Item = Span> + use<> {
         let (base_bytes, stride_elems) = match region.buffer {
             Buffer::Heap(stage) => (self.bank_start_bytes + stage.offset_bytes, stage.stride_elems),
-            Buffer::Operand(operand) => {
-                (0, self.plans[rank].operands[operand as usize].expect("it is in bounds").cols)
-            }
+            Buffer::Operand(index) => (0, self.plans[rank].operands.0[index].1.cols),
         };
         let (block, elem_bytes) = (region.block, region.elem.size_bytes());
         let rows_per_run = if block.cols.len == stride_elems { block.rows.len.max(1) } else { 1 };
@@ -274,12 +302,12 @@ impl Run<'_> {
 
     fn check_results(&self) -> Result<(), Violation> {
         for (rank, plan) in self.plans.iter().enumerate() {
-            for operand in Operand::ALL.into_iter().filter(|operand| operand.is_output()) {
-                let due_bytes = plan.operands[operand as usize].map_or(0, |out| out.size_bytes());
-                if self.results.get(&(rank, operand)).map_or(0, AccessLog::written_bytes)
-                    != due_bytes
-                {
-                    return Err(Violation::Unproduced { rank, operand });
+            for (index, (operand, matrix)) in plan.operands.0.iter().enumerate() {
+                let written_bytes =
+                    self.operands.get(&(rank, index)).map_or(0, AccessLog::written_bytes);
+                let is_due = matches!(operand.access, Access::Write | Access::InPlace);
+                if is_due && written_bytes != matrix.size_bytes() {
+                    return Err(Violation::Unproduced { rank, operand: operand.name });
                 }
             }
         }

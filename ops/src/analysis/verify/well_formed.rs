@@ -3,8 +3,7 @@
 use shmem_symm::SIGNALS_PER_PEER;
 
 use super::StepId;
-use crate::ir::plan::{Core, Event, Flag, Step};
-use crate::{Buffer, Plan, Profile, Region};
+use crate::ir::{Access, Buffer, Core, Epilogue, Event, Flag, Plan, Profile, Region, Step};
 
 type Verdict = Result<(), &'static str>;
 
@@ -23,10 +22,10 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
             require(in_block || !on_cube, "a cube core reaches only its own block")?;
         }
     }
-    if let Step::Matmul { a, scales, addend, dst, .. } = *step {
+    if let Step::Matmul { a, epilogue, dst, .. } = *step {
         let [tallest, widest] = profile.max_tile;
         require(dst.height() <= tallest && dst.width() <= widest, "the tile is too large")?;
-        let only_multiplies = scales == [None; 2] && addend.is_none() && a.width() > 0;
+        let only_multiplies = epilogue.is_empty() && a.width() > 0;
         require(profile.cube_adds || only_multiplies, "a cube core can only multiply")?;
     }
     let dst = match *step {
@@ -52,8 +51,11 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
     for (region, writes) in accesses {
         require(is_in_bounds(region, plan, profile), "a region is out of bounds")?;
         match region.buffer {
-            Buffer::Operand(operand) => {
-                require(operand.is_writable() || !writes, "it writes an input")?;
+            Buffer::Operand(index) => {
+                require(
+                    plan.operands.0[index].0.access != Access::Read || !writes,
+                    "it writes an input",
+                )?;
             }
             Buffer::Heap(stage) if !profile.hosts.together(stage.rank, place.rank) => require(
                 writes && is_heap_to_heap(step, place.rank),
@@ -79,20 +81,19 @@ fn is_heap_to_heap(step: &Step, rank: usize) -> bool {
 
 fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
     let like_dst = |region: Region| region.block.at_origin() == dst.block.at_origin();
-    let scales_fit = |[rows, cols]: [Option<Region>; 2]| {
-        rows.is_none_or(|rows| (rows.height(), rows.width()) == (dst.height(), 1))
-            && cols.is_none_or(|cols| (cols.height(), cols.width()) == (1, dst.width()))
+    let fits = |Epilogue { row_scales, col_scales, addend }| {
+        row_scales.is_none_or(|rows| (rows.height(), rows.width()) == (dst.height(), 1))
+            && col_scales.is_none_or(|cols| (cols.height(), cols.width()) == (1, dst.width()))
+            && addend.is_none_or(like_dst)
     };
     match *step {
-        Step::Matmul { a, b, addend, scales, .. } => {
+        Step::Matmul { a, b, epilogue, .. } => {
             (a.height(), a.width(), b.width()) == (dst.height(), b.height(), dst.width())
                 && a.elem == b.elem
-                && addend.is_none_or(like_dst)
-                && scales_fit(scales)
+                && fits(epilogue)
         }
-        Step::Reduce { parts, scales, addend, .. } => {
-            plan.parts[parts.iter()].iter().copied().chain(addend).all(like_dst)
-                && scales_fit(scales)
+        Step::Reduce { parts, epilogue, .. } => {
+            plan.parts[parts.iter()].iter().copied().all(like_dst) && fits(epilogue)
         }
         Step::Copy { src, .. } => like_dst(src) && src.elem == dst.elem,
         Step::Wait(_) | Step::Signal(_) => true,
@@ -102,7 +103,7 @@ fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
 fn is_in_bounds(region: Region, plan: &Plan, profile: &Profile) -> bool {
     let (rows, cols) = (region.block.rows.end(), region.block.cols.end());
     match region.buffer {
-        Buffer::Operand(operand) => plan.operands[operand as usize].is_some_and(|matrix| {
+        Buffer::Operand(index) => plan.operands.0.get(index).is_some_and(|(_, matrix)| {
             rows <= matrix.rows && cols <= matrix.cols && region.elem == matrix.elem
         }),
         Buffer::Heap(_) => region.in_heap().is_some_and(|(stage, bytes)| {

@@ -1,12 +1,9 @@
 //! Writes a plan in the kernel's layout.
 
 use shmem_ascend::{Image, sys};
-use shmem_cpu::Elem;
 
-use crate::ir::plan::{Event, Flag, INT32_SUMS, Step};
-use crate::{Buffer, Operand, Plan, Profile, Region};
+use crate::ir::{Buffer, Elem, Epilogue, Event, Flag, Plan, Profile, Reduction, Region, Step};
 
-const _: () = assert!(Operand::ALL.len() <= sys::ASCEND_MAX_OPERANDS as usize);
 const _: () = assert!(shmem_symm::SIGNALS_PER_PEER <= sys::ASCEND_SIGNALS_PER_PEER as usize);
 
 /// The highest count is the kernel's own.
@@ -75,9 +72,8 @@ fn lower(
                 [peer, ASCEND_STEP_SIGNAL_LANE, ASCEND_STEP_SIGNAL_PARTNERS],
             );
         }
-        Step::Matmul { a, scales, addend, dst, .. } => {
-            let only_multiplies = scales == [None; 2] && addend.is_none();
-            assert!(is_tile(dst) && only_multiplies, "the profile is not an NPU's");
+        Step::Matmul { a, epilogue, dst, .. } => {
+            assert!(is_tile(dst) && epilogue.is_empty(), "the profile is not an NPU's");
             AscendStep { kind: ASCEND_STEP_MATMUL, depth: size(a.width())?, ..Default::default() }
         }
         Step::Copy { dst, .. } if uses_roce => {
@@ -85,14 +81,27 @@ fn lower(
             AscendStep { kind: ASCEND_STEP_ROCE_PUT, ..Default::default() }
         }
         Step::Copy { .. } => AscendStep { kind: ASCEND_STEP_COPY, ..Default::default() },
-        Step::Reduce { parts, scales, divisor, dst, .. } => {
-            assert!(is_tile(dst) || scales == [None; 2], "only a tile can be scaled");
+        Step::Reduce {
+            parts,
+            reduction,
+            epilogue: Epilogue { row_scales, col_scales, .. },
+            dst,
+        } => {
+            assert!(
+                is_tile(dst) || row_scales.or(col_scales).is_none(),
+                "only a tile can be scaled"
+            );
             AscendStep {
                 kind: ASCEND_STEP_REDUCE,
                 parts: size(parts.len)?,
-                scales_rows: scales[0].is_some().into(),
-                scales_cols: scales[1].is_some().into(),
-                divisor: size(divisor)?,
+                reduction: match reduction {
+                    Reduction::Sum | Reduction::Avg => ASCEND_REDUCTION_SUM,
+                    Reduction::Max => ASCEND_REDUCTION_MAX,
+                    Reduction::Min => ASCEND_REDUCTION_MIN,
+                },
+                scales_rows: row_scales.is_some().into(),
+                scales_cols: col_scales.is_some().into(),
+                divisor: size(if reduction == Reduction::Avg { parts.len } else { 1 })?,
                 ..Default::default()
             }
         }
@@ -120,7 +129,7 @@ fn synchronise(event: Event, [peer, lane, partners]: [u32; 3]) -> Result<sys::As
 
 fn corner(region: Region, own_rank: usize) -> sys::AscendRegion {
     let (operand, rank, offset_bytes, stride_elems) = match region.buffer {
-        Buffer::Operand(operand) => (operand as u32, own_rank, 0, 0),
+        Buffer::Operand(index) => (index as u32, own_rank, 0, 0),
         Buffer::Heap(at) => (sys::ASCEND_IN_HEAP, at.rank, at.offset_bytes, at.stride_elems),
     };
     sys::AscendRegion {
@@ -135,7 +144,7 @@ fn corner(region: Region, own_rank: usize) -> sys::AscendRegion {
             Elem::BF16 => sys::ASCEND_ELEM_BF16,
             Elem::F32 => sys::ASCEND_ELEM_F32,
             Elem::I8 => sys::ASCEND_ELEM_I8,
-            INT32_SUMS => sys::ASCEND_ELEM_I32,
+            Elem::I32 => sys::ASCEND_ELEM_I32,
             _ => sys::ASCEND_ELEM_OPAQUE,
         },
         elem_bytes: region.elem.size_bytes() as u32,

@@ -1,24 +1,27 @@
 //! Tells the kernel where a call's tensors are. It takes one stride for each, so a tensor that
-//! needs more is replaced by a contiguous stand-in.
+//! needs more is replaced by a contiguous copy.
 
 use std::ffi::c_void;
 
 use shmem_ascend::sys;
 
-use crate::tensor::view::{Axis, View};
-use crate::{Operand, PerOperand, Span};
+use crate::call::Call;
+use crate::ir::{Operand, Role, Span};
+use crate::tensor::{Axis, Device, View};
 
-/// What the caller's framework does for a call.
-pub trait Framework {
-    /// The address of a row-major stand-in for `view`, which is filled from it unless
-    /// `operand` is an output.
+/// What the caller's framework does for a call on a device.
+pub trait DeviceFramework {
+    /// The address of a row-major copy of `view`, which is filled from it unless it is only written.
     /// Unless `is_needed`, there is one only if the memory is not laid out as the view says.
-    fn stand_in(
+    fn contiguous_copy(
         &mut self,
         view: &View,
         operand: Operand,
         is_needed: bool,
     ) -> Result<Option<*mut u8>, String>;
+
+    /// Fails unless `device` is the group's.
+    fn accepts(&self, device: Device) -> Result<(), String>;
 
     /// The `aclrtStream` to launch on, with all the framework's earlier work already in it.
     fn stream(&mut self) -> Result<*mut c_void, String>;
@@ -29,32 +32,34 @@ pub trait Framework {
     /// What the latest upload holds now.
     fn download(&mut self) -> Result<Vec<u8>, String>;
 
-    /// Queues the copies from the stand-ins that the call may write.
+    /// Queues the copies from the contiguous copies that the call may write.
     fn copy_back(&mut self) -> Result<(), String>;
 }
 
-pub type Operands = [sys::AscendOperand; sys::ASCEND_MAX_OPERANDS as usize];
+pub type Addresses = [sys::AscendOperand; sys::ASCEND_MAX_OPERANDS as usize];
 
-pub fn locate(views: &PerOperand<View>, framework: &mut dyn Framework) -> Result<Operands, String> {
-    let mut operands = Operands::default();
-    for operand in Operand::ALL {
-        let Some(view) = &views[operand as usize] else { continue };
+pub fn locate(call: &Call, framework: &mut dyn DeviceFramework) -> Result<Addresses, String> {
+    let mut operands = Addresses::default();
+    for (index, (&(operand, _), view)) in
+        call.problem.operands.0.iter().zip(&call.views).enumerate()
+    {
         if view.matrix().size_bytes() == 0 {
             continue;
         }
         // Only vector lanes read a bias, and they can load the same row again and again.
-        let by_rows = stride_elems(&view.rows, &view.cols, operand == Operand::Bias)
+        let by_rows = stride_elems(&view.rows, &view.cols, operand.role == Role::Addend)
             // A column of scales is loaded as one run.
-            .filter(|&stride_elems| operand != Operand::RowScales || stride_elems == 1);
-        let by_cols = stride_elems(&view.cols, &view.rows, false).filter(|_| operand == Operand::B);
+            .filter(|&stride_elems| operand.role != Role::RowScales || stride_elems == 1);
+        let by_cols =
+            stride_elems(&view.cols, &view.rows, false).filter(|_| operand.role == Role::Weight);
         let is_needed = by_rows.or(by_cols).is_none();
         let (data, stride_elems, column_major) =
-            match (framework.stand_in(view, operand, is_needed)?, by_rows) {
+            match (framework.contiguous_copy(view, operand, is_needed)?, by_rows) {
                 (Some(data), _) => (data, view.cols.count(), false),
                 (None, Some(stride_elems)) => (view.data, stride_elems, false),
-                (None, None) => (view.data, by_cols.ok_or("the framework made no stand-in")?, true),
+                (None, None) => (view.data, by_cols.ok_or("the framework made no copy")?, true),
             };
-        operands[operand as usize] = sys::AscendOperand {
+        operands[index] = sys::AscendOperand {
             address: data as u64,
             stride_elems: stride_elems as u64,
             column_major: column_major.into(),

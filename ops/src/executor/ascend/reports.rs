@@ -3,38 +3,42 @@
 use shmem_ascend::sys;
 use shmem_symm::{Error, Result};
 
-use super::{Group, digest};
+use super::{AscendExecutor, digest};
 
-impl Group {
+impl AscendExecutor {
     /// Fails if any call has that nobody has been told of.
     pub(super) fn status(&mut self, wait: bool, latest_fingerprint: &str) -> Result<()> {
-        self.look(wait, latest_fingerprint)?;
-        self.untold.take().map_or(Ok(()), Err)
+        self.poll_report(wait, latest_fingerprint)?;
+        self.unreported.take().map_or(Ok(()), Err)
     }
 
     /// Waits for the latest launch, and fails only if that did. The ranks go on together from it,
-    /// so old news, which the peers may have had already, must not stop this one.
+    /// so an earlier error, which the peers may have raised already, must not stop this one.
     pub(super) fn confirm(&mut self, fingerprint: &str) -> Result<()> {
-        match self.look(true, fingerprint)? {
-            true => self.untold.take().map_or(Ok(()), Err),
+        match self.poll_report(true, fingerprint)? {
+            true => self.unreported.take().map_or(Ok(()), Err),
             false => Ok(()),
         }
     }
 
     /// Notes the device's latest failure, and says whether a call with this fingerprint had it.
-    fn look(&mut self, wait: bool, latest_fingerprint: &str) -> Result<bool> {
-        let report = self.link.status(wait).map_err(|reason| self.give_up(Error::Local(reason)))?;
+    fn poll_report(&mut self, wait: bool, latest_fingerprint: &str) -> Result<bool> {
+        let report = self.context.status(wait).map_err(|reason| self.fail(Error::Local(reason)))?;
         let Some(report) = report else { return Ok(false) };
         let (cause, call) = (self.explain(report, latest_fingerprint), report.call);
         // Each lane keeps only its latest report.
-        let earlier = if self.waits { "" } else { ", and calls queued before it may have none" };
+        let earlier = if self.context.is_synchronous() {
+            ""
+        } else {
+            ", and calls queued before it may have none"
+        };
         let error = Error::Local(format!(
             "the group's NPU call {call} has no valid result{earlier}: {cause}"
         ));
         if !cause.is_recoverable() {
-            return Err(self.give_up(error));
+            return Err(self.fail(error));
         }
-        self.untold = Some(error);
+        self.unreported = Some(error);
         Ok(report.fingerprint == digest(latest_fingerprint))
     }
 

@@ -1,22 +1,33 @@
 //! Finds a region's elements in this process's memory.
 
-use shmem_cpu::{Axis, Elem, Mat, MatMut};
+use shmem_cpu::{Axis, Mat, MatMut};
 use shmem_symm::ActiveCall;
 
-use crate::ir::problem::PerOperand;
-use crate::tensor::view::{self, View};
-use crate::{Buffer, Region, Span};
+use crate::ir::{Buffer, Elem, Region, Span};
+use crate::tensor::{self, View};
 
 /// The buffers of one call.
 pub struct Memory<'a> {
-    pub views: &'a PerOperand<View>,
-    pub link: &'a ActiveCall<'a>,
+    pub views: &'a [View],
+    /// A rank without peers has no heap.
+    pub heaps: Option<&'a ActiveCall<'a>>,
+}
+
+/// What the kernels need to know of a type.
+pub fn kernel_elem(elem: Elem) -> shmem_cpu::Elem {
+    match elem {
+        Elem::F16 => shmem_cpu::Elem::F16,
+        Elem::BF16 => shmem_cpu::Elem::BF16,
+        Elem::F32 => shmem_cpu::Elem::F32,
+        Elem::I8 => shmem_cpu::Elem::I8,
+        _ => shmem_cpu::Elem::Bytes(elem.size_bytes() as u8),
+    }
 }
 
 /// A region whose bounds have been checked.
 pub struct Located {
     data: *mut u8,
-    elem: Elem,
+    elem: shmem_cpu::Elem,
     rows: Offsets,
     cols: Offsets,
 }
@@ -28,20 +39,24 @@ enum Offsets {
 
 impl Memory<'_> {
     pub fn locate(&self, region: Region) -> Located {
-        let Region { elem, block, .. } = region;
+        let (elem, block) = (kernel_elem(region.elem), region.block);
         match region.buffer {
             Buffer::Heap(_) => {
                 let (stage, bytes) = region.in_heap().expect("it is in a heap");
                 Located {
-                    data: self.link.address(stage.rank, bytes.start, bytes.len),
+                    data: self.heaps.expect("the plan has peers").address(
+                        stage.rank,
+                        bytes.start,
+                        bytes.len,
+                    ),
                     elem,
                     rows: Offsets::Even { len: block.rows.len, stride_elems: stage.stride_elems },
                     cols: Offsets::Even { len: block.cols.len, stride_elems: 1 },
                 }
             }
-            Buffer::Operand(operand) => {
-                let view = self.views[operand as usize].as_ref().expect("the call has the operand");
-                assert_eq!(elem, view.elem);
+            Buffer::Operand(index) => {
+                let view = &self.views[index];
+                assert_eq!(region.elem, view.elem);
                 let (row_elems, rows) = Offsets::new(&view.rows, block.rows);
                 let (col_elems, cols) = Offsets::new(&view.cols, block.cols);
                 let data = view.data.wrapping_add((row_elems + col_elems) * elem.size_bytes());
@@ -69,7 +84,7 @@ impl Located {
 
 impl Offsets {
     /// The offsets of `span`, and what they count from.
-    fn new(axis: &view::Axis, span: Span) -> (usize, Self) {
+    fn new(axis: &tensor::Axis, span: Span) -> (usize, Self) {
         assert!(span.end() <= axis.count(), "{span:?} is outside its operand");
         match axis.runs(span).next() {
             None => (0, Self::Even { len: 0, stride_elems: 1 }),

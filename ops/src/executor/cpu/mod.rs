@@ -1,69 +1,164 @@
-//! A team of ranks that runs operators.
+//! Runs plans on CPUs, within and across hosts.
 
+mod compute;
+mod framework;
 mod memory;
 mod run;
 
-pub use run::{ScopedThreads, Threads, run};
-use shmem_cpu::{Elem, Engine};
-use shmem_symm::{Result, Team};
+use std::sync::Arc;
 
-use crate::executor::cache::PlanCache;
-use crate::semantics::Call;
+pub use framework::{CpuFramework, ScopedThreads};
+pub use run::{Peers, run};
+use shmem_symm::{Connection, Error, Rendezvous, Result, Team, TeamOptions};
+
+use super::cache::PlanCache;
+use super::interface::{Executor, Fallback, Outcome};
+use crate::call::{Call, Problem};
+use crate::ir::{Elem, Plan, Profile};
+use crate::settings::{Backend, Settings};
+use crate::tensor::Device;
 use crate::trace::{Steps, Trace};
-use crate::{Operand, Profile, Settings};
 
 const PLAN_CACHE_BYTES: usize = 16 << 20;
 
-/// One rank's part in a group.
-pub struct Group {
-    /// The ranks. A call that is refused, or run by other means, takes its turn here too.
+/// One rank's part in a group of CPUs.
+pub struct CpuExecutor {
+    /// The ranks.
     pub team: Team,
+    runner: Runner,
+}
+
+/// Plans and runs calls. By itself it runs those of a rank that has no peers.
+pub struct Runner {
+    rank: usize,
     settings: Settings,
-    plans: PlanCache,
+    /// By the problem and the number of threads.
+    plans: PlanCache<(Problem, usize), Arc<(Plan, Profile)>>,
     trace: Option<Trace>,
 }
 
-impl Group {
-    /// Runs operators on `team`.
-    pub fn new(team: Team, settings: Settings) -> Self {
-        let trace = Trace::open(&settings, team.rank(), team.size());
-        Self { plans: PlanCache::new(team.rank(), PLAN_CACHE_BYTES), team, settings, trace }
+impl CpuExecutor {
+    /// Connects ranks that have [agreed](super::agree).
+    pub fn connect(
+        rendezvous: Rendezvous<'_>,
+        settings: Settings,
+    ) -> Result<std::result::Result<Self, Fallback>> {
+        // A build that has the twin sends its operators there, and comes here only for `symm`.
+        if settings.backend == Backend::Twin {
+            let reason = "SHMEM_OPS_BACKEND is twin (for operators only, after `make twin`)";
+            return Ok(Err(reason.to_owned().into()));
+        }
+        let (workspace_bytes, host) = (settings.workspace_bytes, settings.host.clone());
+        Ok(
+            match rendezvous.connect_team(TeamOptions { workspace_bytes, host, declined: None })? {
+                Connection::Fallback(reason) => Err(reason.into()),
+                Connection::Team(team) => {
+                    Ok(Self { runner: Runner::new(settings, team.rank(), team.size()), team })
+                }
+            },
+        )
+    }
+}
+
+impl<F: CpuFramework> Executor<F> for CpuExecutor {
+    unsafe fn run(&mut self, call: &Call, framework: &mut F) -> Result<Outcome> {
+        let Self { team, runner } = self;
+        Trace::begin(&mut runner.trace, &call.fingerprint);
+        let result = call.validate(|mine| team.gather(&call.fingerprint, mine)).and_then(|()| {
+            if call.device != Device::CPU {
+                team.call(&call.fingerprint, |_| Ok(()))?;
+                let kind = call.device.kind;
+                let reason = format!("this build has no fused back end for {kind} tensors");
+                return Ok(Outcome::Fallback(reason.into()));
+            }
+            let (ranks, bank_bytes, comm_threads) =
+                (team.size(), team.bank_bytes(), runner.settings.comm_threads);
+            let (hosts, link_bytes_per_s) = (team.hosts(), team.link_bytes_per_s());
+            let profile = |threads| {
+                Profile::cpu(ranks, bank_bytes, threads, comm_threads)
+                    .across(hosts, link_bytes_per_s)
+            };
+            team.call(&call.fingerprint, |active| {
+                // SAFETY: the caller vouches for the tensors.
+                unsafe { runner.run(call, profile, Peers::Team(active), framework) }
+            })
+            .map(|()| Outcome::Fused)
+        });
+        Trace::end(&mut runner.trace, result.as_ref().err());
+        result
     }
 
-    /// Runs a call whose tensors are on the CPU. `framework` is the caller's own matmul, if it
-    /// has one, for matrix units that we have no engine for.
+    fn take_turn(&mut self, header: std::result::Result<&str, &str>, _: &mut F) -> Result<()> {
+        match header {
+            Ok(fingerprint) => self.team.call(fingerprint, |_| Ok(())),
+            Err(reason) => self.team.refuse(reason),
+        }
+    }
+
+    fn give_up(&mut self, error: Error) -> Error {
+        self.team.give_up(&error);
+        error
+    }
+
+    fn team(&mut self) -> std::result::Result<&mut Team, &str> {
+        Ok(&mut self.team)
+    }
+}
+
+impl Runner {
+    /// For `rank` of `ranks`.
+    pub fn new(settings: Settings, rank: usize, ranks: usize) -> Self {
+        let trace = Trace::open(settings.trace.as_deref(), rank, ranks);
+        Self { rank, settings, plans: PlanCache::new(PLAN_CACHE_BYTES), trace }
+    }
+
+    /// Runs a call on CPU tensors that involves no other rank. `interrupted` is polled between tiles.
     ///
     /// # Safety
-    /// The tensors that `call` was made from must be alive and as described. Nothing else may
-    /// write them, or read the results, until this returns.
-    pub unsafe fn run(
+    /// As for [`Executor::run`].
+    pub unsafe fn run_alone(
         &mut self,
         call: &Call,
-        threads: &dyn Threads,
-        framework: Option<&dyn Engine>,
+        interrupted: &(dyn Fn() -> bool + Sync),
+        framework: &dyn CpuFramework,
     ) -> Result<()> {
-        let (ranks, bank_bytes) = (self.team.size(), self.team.bank_bytes());
-        let profile = Profile::cpu(ranks, bank_bytes, threads.count(), self.settings.comm_threads)
-            .across(self.team.hosts(), self.team.link_bytes_per_s());
-        let elem = call.views[Operand::B as usize].as_ref().map_or(Elem::F32, |b| b.elem);
-        let engine = self.settings.isa.engine(elem, framework);
         Trace::begin(&mut self.trace, &call.fingerprint);
-        let validated = call.validate(|mine| self.team.gather(&call.fingerprint, mine));
-        let mut timed = None;
-        let result = validated.and_then(|()| {
-            self.team.call(&call.fingerprint, |link| {
-                let plan = self.plans.get(call.problem(), profile.clone());
-                let steps = self.trace.is_some().then(Steps::default);
-                // SAFETY: the plan is a planner's, for these views, and the caller vouches for them.
-                let ran = unsafe { run(&plan, &call.views, link, engine, threads, steps.as_ref()) };
-                timed = steps.map(|steps| (plan, steps));
-                ran
-            })
-        });
-        if let (Some(trace), Some((plan, steps))) = (&mut self.trace, timed) {
-            trace.add_steps(&plan, &profile, steps);
-        }
+        let profile = |threads| Profile::cpu(1, 0, threads, 0);
+        // SAFETY: the caller vouches for the tensors.
+        let result = unsafe { self.run(call, profile, Peers::None { interrupted }, framework) };
         Trace::end(&mut self.trace, result.as_ref().err());
+        result
+    }
+
+    /// # Safety
+    /// As for [`Executor::run`].
+    unsafe fn run(
+        &mut self,
+        call: &Call,
+        profile: impl FnOnce(usize) -> Profile,
+        peers: Peers<'_>,
+        framework: &dyn CpuFramework,
+    ) -> Result<()> {
+        let key = (call.problem.clone(), framework.thread_count());
+        let planned = self.plans.get(&key).cloned().unwrap_or_else(|| {
+            let profile = profile(key.1);
+            let planned = Arc::new((call.problem.plan(&profile, self.rank), profile));
+            // A routing is new with every call, and a huge plan is for a call that dwarfs planning.
+            let size_bytes = planned.0.size_bytes();
+            if call.problem.routing.is_none() && size_bytes <= PLAN_CACHE_BYTES {
+                self.plans.insert(key, Arc::clone(&planned), size_bytes);
+            }
+            planned
+        });
+        let (plan, profile) = &*planned;
+        let elem = plan.operands.weight().map_or(Elem::F32, |weight| weight.elem);
+        let engine = self.settings.isa.engine(memory::kernel_elem(elem), framework.engine());
+        let steps = self.trace.is_some().then(Steps::default);
+        // SAFETY: the plan is a planner's, for these views, and the caller vouches for them.
+        let result = unsafe { run(plan, &call.views, peers, engine, framework, steps.as_ref()) };
+        if let (Some(trace), Some(steps)) = (&mut self.trace, steps) {
+            trace.add_steps(plan, profile, steps);
+        }
         result
     }
 }

@@ -8,69 +8,56 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 
-use shmem_cpu::{Elem, Engine, Scales, Tile};
+use shmem_cpu::Engine;
 use shmem_symm::{ActiveCall, Awaited, Error, Result};
 use smallvec::SmallVec;
 
+use super::compute::compute;
+use super::framework::CpuFramework;
 use super::memory::Memory;
-use crate::ir::plan::{Core, Event, Flag, Step};
-use crate::ir::problem::PerOperand;
-use crate::tensor::view::View;
+use crate::ir::{Buffer, Core, Event, Flag, Plan, Region, Step};
+use crate::tensor::View;
 use crate::trace::Steps;
-use crate::{Buffer, Plan, Region};
 
-/// The caller's thread pool.
-pub trait Threads {
-    /// How many threads a call may use.
-    fn count(&self) -> usize;
-
-    /// Calls `job` once with each index below `workers`, in parallel if it can, and waits.
-    fn run(&self, workers: usize, job: &(dyn Fn(usize) + Sync));
+/// Who else takes part in a call.
+#[derive(Clone, Copy)]
+pub enum Peers<'a> {
+    /// A team's other ranks.
+    Team(&'a ActiveCall<'a>),
+    /// Nobody, so that no step of the plan waits for another.
+    None {
+        /// Says whether to give up.
+        interrupted: &'a (dyn Fn() -> bool + Sync),
+    },
 }
 
-/// That many threads, started anew for each call, for callers without a pool.
-pub struct ScopedThreads(pub usize);
-
-impl Threads for ScopedThreads {
-    fn count(&self) -> usize {
-        self.0
-    }
-
-    fn run(&self, workers: usize, job: &(dyn Fn(usize) + Sync)) {
-        std::thread::scope(|scope| {
-            for worker in 1..workers {
-                scope.spawn(move || job(worker));
-            }
-            job(0);
-        });
-    }
-}
-
-/// Runs `plan` as this rank's part of the call `link`, and notes its steps' times in `trace`.
+/// Runs `plan` as this rank's part of a call, and notes its steps' times in `trace`.
 ///
 /// # Safety
 /// The plan, with its peers', must be one that the verifier accepts. The views must be of live
 /// memory that nothing else writes, with outputs that nothing else reads or overlaps.
 pub unsafe fn run(
     plan: &Plan,
-    views: &PerOperand<View>,
-    link: &ActiveCall<'_>,
+    views: &[View],
+    peers: Peers<'_>,
     engine: &dyn Engine,
-    threads: &dyn Threads,
+    framework: &dyn CpuFramework,
     trace: Option<&Steps>,
 ) -> Result<()> {
+    let heaps = if let Peers::Team(call) = peers { Some(call) } else { None };
     let run = Run {
         plan,
-        memory: Memory { views, link },
+        peers,
+        memory: Memory { views, heaps },
         engine,
-        workers: threads.count().min(plan.useful_cores),
+        workers: framework.thread_count().min(plan.useful_cores),
         lanes: plan.lanes.iter().map(|_| LaneState::default()).collect(),
         failure: OnceLock::new(),
         trace,
     };
     match run.workers {
         1 => run.work(0),
-        workers => threads.run(workers, &|worker| run.work(worker)),
+        workers => framework.parallel_for(workers, &|worker| run.work(worker)),
     }
     match run.failure.get() {
         Some(error) => Err(error.clone()),
@@ -81,6 +68,7 @@ pub unsafe fn run(
 
 struct Run<'a> {
     plan: &'a Plan,
+    peers: Peers<'a>,
     memory: Memory<'a>,
     engine: &'a dyn Engine,
     workers: usize,
@@ -101,18 +89,19 @@ struct LaneState {
 
 impl Run<'_> {
     fn work(&self, worker: usize) {
-        let link = self.memory.link;
         let can_move = || (0..self.lanes.len()).any(|lane| self.can_move(lane));
         let work = || {
             while !self.is_over() {
                 if !self.preference(worker).any(|lane| self.advance(lane)) {
-                    link.wait_until(|| can_move() || self.is_over(), || self.holdup())?;
+                    // Without peers, the threads that hold the remaining lanes finish them.
+                    let Peers::Team(call) = self.peers else { break };
+                    call.wait_until(|| can_move() || self.is_over(), || self.blocking_signal())?;
                 }
             }
             Ok(())
         };
         // A panic must neither unwind into the pool nor leave the other threads waiting.
-        let result = catch_unwind(AssertUnwindSafe(work))
+        let result = shmem_cpu::with_denormals(|| catch_unwind(AssertUnwindSafe(work)))
             .unwrap_or_else(|panic| Err(Error::from_panic(&*panic)));
         self.fail_on(result);
     }
@@ -122,7 +111,7 @@ impl Run<'_> {
         if let Err(error) = result {
             // The first error is the cause.
             let _ = self.failure.set(error);
-            self.memory.link.wake();
+            self.wake_workers();
         }
         self.failure.get().is_some()
     }
@@ -154,7 +143,7 @@ impl Run<'_> {
                 Some(trace) => trace.time(lane, index, || self.execute(lane, step)),
             }
             state.next_step.store(index + 1, Ordering::Relaxed);
-            if step.writes().is_some() && self.fail_on(self.memory.link.check_peers()) {
+            if step.writes().is_some() && self.fail_on(self.check_peers()) {
                 break;
             }
         }
@@ -167,7 +156,7 @@ impl Run<'_> {
         match *step {
             Step::Wait(_) => {}
             Step::Signal(Event { flag: Flag::Peer { rank, signal }, count }) => {
-                self.memory.link.signal_from(lane, rank, signal, count);
+                self.team().signal_from(lane, rank, signal, count);
             }
             Step::Signal(Event { flag: Flag::Lane(lane), count }) => {
                 self.lanes[lane].count.store(count, Ordering::Release);
@@ -175,54 +164,36 @@ impl Run<'_> {
             }
             Step::Signal(Event { flag: Flag::Partners, .. }) => panic!("a CPU has no such flag"),
             Step::Copy { src, dst: dst @ Region { buffer: Buffer::Heap(stage), .. } }
-                if !self.memory.link.is_local(stage.rank) =>
+                if !self.team().is_local(stage.rank) =>
             {
                 let bytes = |end: Region| end.in_heap().expect("both ends are in heaps").1;
                 let (source, target) = (bytes(src), bytes(dst));
                 // SAFETY: the plan's signals order it as the verifier has it (rules 2, 4 and 10).
-                unsafe { self.memory.link.send(lane, source.iter(), stage.rank, target.start) };
+                unsafe { self.team().send(lane, source.iter(), stage.rank, target.start) };
             }
-            _ => self.compute(step),
+            // SAFETY: `run`'s caller keeps the operands alive, and the plan's waits order this step
+            // against every other that touches these regions (protocol rules 2, 4 and 6). A peer
+            // that disagrees may still write a stage, but those bytes are only ever summed or copied
+            // into results that are then thrown away (rule 5).
+            _ => unsafe { compute(step, &self.plan.parts, &self.memory, self.engine) },
         }
     }
 
-    fn compute(&self, step: &Step) {
-        let locate = |region| self.memory.locate(region);
-        let sources: SmallVec<[_; 4]> = step.reads(&self.plan.parts).map(locate).collect();
-        let target = locate(step.writes().expect("the step does work"));
-        // SAFETY: `run`'s caller keeps the operands alive, and the plan's waits order this step
-        // against every other that touches these regions (protocol rules 2, 4 and 6). A peer that
-        // disagrees may still write a stage, but those bytes are only ever summed or copied into
-        // results that are then thrown away (rule 5).
-        let (reads, dst) = unsafe {
-            (
-                sources.iter().map(|source| source.read()).collect::<SmallVec<[_; 4]>>(),
-                target.write(),
-            )
-        };
-        match *step {
-            Step::Matmul { a, addend, scales: [rows, cols], .. } => {
-                let mut rest = reads[2..].iter().copied();
-                let [addend, rows, cols] =
-                    [addend, rows, cols].map(|x| x.and_then(|_| rest.next()));
-                let tile = Tile { a: reads[0], b: reads[1], addend, c: dst };
-                match a.elem {
-                    Elem::I8 => self.engine.matmul_int8(tile, Scales { rows, cols }),
-                    _ => self.engine.matmul(tile),
-                }
-            }
-            Step::Reduce { parts, scales, divisor, .. } => {
-                assert!(scales == [None; 2], "a CPU scales in its matmul steps");
-                let addend = reads.get(parts.len).copied();
-                shmem_cpu::reduce(&reads[..parts.len], divisor as f32, addend, dst);
-            }
-            _ => shmem_cpu::copy(reads[0], dst),
+    fn team(&self) -> &ActiveCall<'_> {
+        self.memory.heaps.expect("the plan has peers")
+    }
+
+    fn check_peers(&self) -> Result<()> {
+        match self.peers {
+            Peers::Team(call) => call.check_peers(),
+            Peers::None { interrupted } if interrupted() => Err(Error::Interrupted),
+            Peers::None { .. } => Ok(()),
         }
     }
 
     fn wake_workers(&self) {
-        if self.workers > 1 {
-            self.memory.link.wake();
+        if let (Peers::Team(call), 2..) = (self.peers, self.workers) {
+            call.wake();
         }
     }
 
@@ -235,7 +206,7 @@ impl Run<'_> {
             Step::Wait(Event { flag: Flag::Lane(lane), count }) => {
                 self.lanes[lane].count.load(Ordering::Acquire) >= count
             }
-            _ => awaited(step).is_none_or(|awaited| self.memory.link.test(awaited)),
+            _ => awaited(step).is_none_or(|awaited| self.team().test(awaited)),
         }
     }
 
@@ -250,12 +221,12 @@ impl Run<'_> {
     }
 
     /// The peer's signal that this rank is stuck on, unless one of its own threads is busy.
-    fn holdup(&self) -> Option<Awaited> {
+    fn blocking_signal(&self) -> Option<Awaited> {
         if self.lanes.iter().any(|lane| lane.taken.load(Ordering::Acquire)) {
             return None;
         }
         let waits = (0..self.lanes.len()).filter_map(|lane| awaited(self.next_step(lane)?));
-        waits.into_iter().find(|&awaited| !self.memory.link.test(awaited))
+        waits.into_iter().find(|&awaited| !self.team().test(awaited))
     }
 }
 

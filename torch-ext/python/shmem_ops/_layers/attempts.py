@@ -4,7 +4,7 @@ A rank's graph does not show whether the other ranks' weights have the same shap
 requires. If they do not, the call fails on every rank and leaves the group usable.
 """
 
-import re
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 import shmem_ops
+from shmem_ops import _native
 from shmem_ops._layers import unfused
-from shmem_ops._ops import _shapes, local
-from shmem_ops._ops._rules import Call, by_name, library, shapes
+from shmem_ops._ops import local
+from shmem_ops._ops._rules import Call, by_name, empty_results, library, shapes
 
 
 def _gather_then_multiply(call: Call) -> tuple[Tensor, Tensor]:
@@ -32,16 +33,15 @@ def _multiply_then_reduce(call: Call) -> Tensor:
     return out if call.bias is None else out.add_(call.bias)
 
 
-def _define(name: str, shape_rule: Callable[[Call], Any], in_turn: Callable[[Call], Any]) -> Any:
+def _define(name: str, in_turn: Callable[[Call], Any]) -> Any:
     fused = getattr(torch.ops.shmem, name).default
 
     def attempt(*args: Any, **kwargs: Any) -> Any:
         try:
             return fused(*args, **kwargs)
-        except RuntimeError as error:
-            # An NPU's error is an earlier call's, and a rank in another operator will not follow.
-            called = set(re.findall(r"called (\w+)", str(error)))
-            if "ranks disagree" not in str(error) or called != {name} or not args[0].is_cpu:
+        except RuntimeError:
+            # A rank that is in another operator would not follow.
+            if _native.last_failure() != "shapes_differ":
                 raise
         call = Call(**by_name(name, args, kwargs))
         results = in_turn(call)
@@ -50,12 +50,10 @@ def _define(name: str, shape_rule: Callable[[Call], Any], in_turn: Callable[[Cal
 
     own = library.define(str(fused._schema).replace("shmem::", "_try_", 1))
     library.impl(own, attempt, "CompositeExplicitAutograd")
-    shapes(own)(shape_rule)
+    shapes(own)(functools.partial(empty_results, name))
     return getattr(torch.ops.shmem, own).default
 
 
-allgather_matmul = _define("allgather_matmul", _shapes._allgather_matmul, _gather_then_multiply)
-matmul_reduce_scatter = _define(
-    "matmul_reduce_scatter", _shapes._matmul_reduce_scatter, _multiply_then_reduce
-)
-matmul_allreduce = _define("matmul_allreduce", _shapes._matmul, _multiply_then_reduce)
+allgather_matmul = _define("allgather_matmul", _gather_then_multiply)
+matmul_reduce_scatter = _define("matmul_reduce_scatter", _multiply_then_reduce)
+matmul_allreduce = _define("matmul_allreduce", _multiply_then_reduce)

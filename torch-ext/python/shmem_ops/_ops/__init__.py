@@ -4,7 +4,6 @@
 
 from typing import TYPE_CHECKING
 
-from shmem_ops._ops import _shapes  # noqa: F401  # It registers its rules.
 from shmem_ops._ops._operator import OPERATORS as OPERATORS
 
 from shmem_ops._ops.allgather_matmul import allgather_matmul as allgather_matmul

@@ -40,6 +40,18 @@ def of_one_term(call: Call, grad: Tensor) -> Tensor:
     return grad / resolve(call.group).size if getattr(call, "reduce_op", "") == "avg" else grad
 
 
+def keep_extremes(call: Call, result: Tensor) -> dict[str, Any]:
+    """Only a maximum or a minimum needs anything, to tell where it came from."""
+    return {"x": call.x, "result": result} if call.reduce_op in ("max", "min") else {"result": None}
+
+
+def of_extreme(call: Call, result: Tensor, grad: Tensor) -> Tensor:
+    """The gradient of one rank's term in a max or a min. Ties share it, as in `torch.amax`."""
+    is_chosen = call.x == result
+    ties: Tensor = shmem.all_reduce(is_chosen.float(), call.group)
+    return grad * is_chosen / ties.to(grad.dtype)
+
+
 def grad_b(call: Call, a: Tensor, grad: Tensor) -> Tensor:
     """Laid out like ``b``, so that autograd can keep it without a transposing copy."""
     return local.outer(grad, a).t() if call.b_is_transposed else local.outer(a, grad)

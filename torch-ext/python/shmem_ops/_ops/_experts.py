@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops._ops import _cases, _pair_counts, local
+from shmem_ops._ops import _cases, local
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._rules import Call
 from shmem_ops._runtime.collectives import Collectives
@@ -51,9 +51,6 @@ def multiply(a: Tensor, b: Tensor, rows: list[int], out: Tensor) -> Tensor:
 def exchange(call: Call, collectives: Collectives, x: Tensor, out: Tensor | None = None) -> Tensor:
     """Sends rows by the call's counts, and returns the arrivals in rank order."""
     experts, sides = len(call.b), (call.send_counts, call.recv_counts)
-    lists = [[c[first : first + experts] for first in range(0, len(c), experts)] for c in sides]
-    counts: list[list[_pair_counts.PairCount]] = [[(sum(c), c) for c in side] for side in lists]
-    _pair_counts.validate(counts, "rows", ["send_counts", "recv_counts"], x.device, collectives)
     sent, received = (sums(side, experts)[0] for side in sides)
     return collectives.all_to_all_v(x, sent, received, out)
 

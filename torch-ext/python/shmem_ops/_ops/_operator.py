@@ -1,5 +1,6 @@
 """What an operator's module defines, for the rest of the package to read."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -37,6 +38,7 @@ class Operator:
     def register(self) -> None:
         name = self.function.__name__
         OPERATORS[name] = self
+        _rules.shapes(name)(functools.partial(_rules.empty_results, name))
         if self.gradient:
             _rules.gradient(name, self.keep)(self.gradient)
         if self.flops:

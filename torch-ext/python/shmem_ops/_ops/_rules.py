@@ -24,6 +24,16 @@ library = torch.library.Library("shmem", "FRAGMENT")
 shmem = torch.ops.shmem
 
 
+def empty_results(operator: str, call: Call) -> Any:
+    """What the operator returns, uninitialised. ``call.ranks`` is the size of any group."""
+    first = getattr(call, next(iter(_defaults(operator))))
+    results = tuple(
+        first.new_empty(shape, dtype=getattr(torch, dtype))
+        for shape, dtype in _native.result_shapes(operator, vars(call), getattr(call, "ranks", 1))
+    )
+    return results[0] if len(results) == 1 else results or None
+
+
 def shapes(operator: str) -> Callable[[Rule], Rule]:
     """Registers ``rule(call)``, which returns empty results. ``call.ranks`` is the group's size.
 

@@ -1,37 +1,39 @@
 """The plain all-gather."""
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops._ops import _cases, local
+from shmem_ops._ops import _cases
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator
+from shmem_ops._ops._out import into
 from shmem_ops._ops._pipeline import shards
 from shmem_ops._ops._rules import Call, Named, shmem
 from shmem_ops._runtime.collectives import Collectives
-from shmem_ops._runtime.groups import GroupLike, in_step, name_of, resolve
+from shmem_ops._runtime.groups import GroupLike, in_step, name_of
 
 
 @in_step
-def all_gather(x: Tensor, group: GroupLike = None, *, gather_dim: int = 0) -> Tensor:
+def all_gather(
+    x: Tensor, group: GroupLike = None, *, gather_dim: int = 0, out: Tensor | None = None
+) -> Tensor:
     """Returns every rank's ``x``, of any type, joined along ``gather_dim``."""
-    result: Tensor = shmem.all_gather.default(
-        x, name_of("all_gather", group), gather_dim=gather_dim
-    )
+    operator = shmem.all_gather.default if out is None else into("all_gather", out)
+    result: Tensor = operator(x, name_of("all_gather", group), gather_dim=gather_dim)
     return result
 
 
 def _gradient(call: Call, grad: Tensor) -> Named:
     dim = call.gather_dim % grad.dim()
-    if grad.dtype in local.FLOATS:
-        return {"x": shmem.reduce_scatter(grad, call.group, scatter_dim=dim)}
-    if grad.dtype.itemsize == 1:
-        # Not even torch can sum float8.
-        return {"x": shmem.reduce_scatter(grad.float(), call.group, scatter_dim=dim).to(grad.dtype)}
-    # We can move float64 and complex numbers, but not sum them.
-    group = resolve(call.group)
-    total = shmem.all_gather(grad.unsqueeze(0), call.group).sum(0)
-    return {"x": total.tensor_split(group.size, dim)[group.rank]}
+    if grad.is_complex():
+        parts = shmem.reduce_scatter(
+            torch.view_as_real(grad.resolve_conj()), call.group, scatter_dim=dim
+        )
+        return {"x": torch.view_as_complex(parts)}
+    # Not even torch can sum float8.
+    terms = grad.float() if grad.itemsize == 1 else grad
+    return {"x": shmem.reduce_scatter(terms, call.group, scatter_dim=dim).to(grad.dtype)}
 
 
 def _on_process_group(call: Call, collectives: Collectives, out: Tensor) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor
 from shmem_ops._ops import _cases
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator
+from shmem_ops._ops._out import into
 from shmem_ops._ops._pipeline import shards
 from shmem_ops._ops._rules import Call, Named, shmem
 from shmem_ops._runtime.collectives import Collectives
@@ -12,9 +13,10 @@ from shmem_ops._runtime.groups import GroupLike, in_step, name_of
 
 
 @in_step
-def all_to_all(x: Tensor, group: GroupLike = None) -> Tensor:
+def all_to_all(x: Tensor, group: GroupLike = None, *, out: Tensor | None = None) -> Tensor:
     """Sends block ``j`` of dimension 0 to rank ``j``, and returns the arrivals in rank order."""
-    result: Tensor = shmem.all_to_all.default(x, name_of("all_to_all", group))
+    operator = shmem.all_to_all.default if out is None else into("all_to_all", out)
+    result: Tensor = operator(x, name_of("all_to_all", group))
     return result
 
 

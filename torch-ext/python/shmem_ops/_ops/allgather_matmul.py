@@ -12,6 +12,7 @@ from shmem_ops._ops._backward import begin, factor_gradients, keep_factors
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._linear_backward import Exchange, linear_backward
 from shmem_ops._ops._operator import Operator, flops_after_exchange
+from shmem_ops._ops._out import into
 from shmem_ops._ops._pipeline import (
     ALL,
     by_rank,
@@ -42,6 +43,7 @@ def allgather_matmul(
     gather_output: bool = True,
     comm_turn: int = 0,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns ``(g @ b + bias, g)``, where ``g`` is every rank's ``a`` joined on ``gather_dim``.
 
@@ -58,8 +60,10 @@ def allgather_matmul(
         gather_output: With ``False``, ``g`` is never built and the second result is empty.
         comm_turn: How many chunks each rank's rows travel in. 0 lets the planner choose.
         out_dtype: The first result's type, if not the operands' (for int8, bfloat16).
+        out: A tensor to hold the first result. It must share no memory with the inputs.
     """
-    results: tuple[Tensor, Tensor] = shmem.allgather_matmul.default(
+    operator = shmem.allgather_matmul.default if out is None else into("allgather_matmul", out)
+    results: tuple[Tensor, Tensor] = operator(
         a,
         b,
         name_of("allgather_matmul", group),

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shmem_ops import _torch_compat
-from shmem_ops._ops import _cases, _pair_counts
+from shmem_ops._ops import _cases
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator
 from shmem_ops._ops._rules import Call, by_name, library, refuse, refuse_tangents, shapes, shmem
@@ -98,12 +98,8 @@ def _on_process_group(call: Call, collectives: Collectives) -> None:
         call.src_blocks,
         call.dst_blocks,
     )
-    counts: list[list[_pair_counts.PairCount]] = [[(0, [])] * collectives.size for _ in range(2)]
-    if partner >= 0:
-        counts[role][partner] = (len(src), src.tolist() + dst.tolist())
-    names = ["src_blocks and dst_blocks"] * 2
-    _pair_counts.validate(counts, "blocks", names, call.k_cache.device, collectives)
-    sent, received = ([blocks for blocks, _ in side] for side in counts)
+    blocks_by_peer = [len(src) * (peer == partner) for peer in range(collectives.size)]
+    sent, received = ([n * (role == own) for n in blocks_by_peer] for own in range(2))
     for cache in (call.k_cache, call.v_cache):
         # torch cannot index every type, so elements go as bytes, in a dimension of their own.
         raw = cache.detach().unsqueeze(-1).view(torch.uint8)

@@ -1,9 +1,15 @@
 """Matmuls that involve no other rank. On a CPU they use our tile engines, which are faster."""
 
+import functools
+
 import torch
 from torch import Tensor
 
+from shmem_ops._ops._rules import empty_results, shapes
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+shapes("_matmul")(functools.partial(empty_results, "_matmul"))
 
 
 def matmul(

@@ -8,6 +8,7 @@ from shmem_ops._ops._backward import begin, factor_gradients, keep_factors, of_o
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._linear_backward import Exchange
 from shmem_ops._ops._operator import Operator, count_flops, flops_before_exchange
+from shmem_ops._ops._out import into
 from shmem_ops._ops._pipeline import multiply_and_reduce
 from shmem_ops._ops._rules import Call, Named, gradient, shmem
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of
@@ -25,13 +26,15 @@ def matmul_allreduce(
     reduce_op: str = "sum",
     comm_turn: int = 0,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns the sum of every rank's ``a @ b``, plus ``bias`` once.
 
     Every rank gets the same bits. ``reduce_op`` is ``"sum"`` or ``"avg"``. The other arguments are
     as in `allgather_matmul`.
     """
-    result: Tensor = shmem.matmul_allreduce.default(
+    operator = shmem.matmul_allreduce.default if out is None else into("matmul_allreduce", out)
+    result: Tensor = operator(
         a,
         b,
         name_of("matmul_allreduce", group),

@@ -8,6 +8,7 @@ from shmem_ops._ops._backward import begin, factor_gradients, keep_factors, of_o
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._linear_backward import Exchange
 from shmem_ops._ops._operator import Operator, flops_before_exchange
+from shmem_ops._ops._out import into
 from shmem_ops._ops._pipeline import multiply_and_reduce
 from shmem_ops._ops._rules import Call, Named, shmem
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of
@@ -26,13 +27,17 @@ def matmul_reduce_scatter(
     reduce_op: str = "sum",
     comm_turn: int = 0,
     out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns this rank's chunk of the sum of every rank's ``a @ b``, plus ``bias`` once.
 
     ``scatter_dim`` is any dimension of ``a`` but the last, and must divide by the number of ranks.
     ``reduce_op`` is ``"sum"`` or ``"avg"``. The other arguments are as in `allgather_matmul`.
     """
-    result: Tensor = shmem.matmul_reduce_scatter.default(
+    operator = (
+        shmem.matmul_reduce_scatter.default if out is None else into("matmul_reduce_scatter", out)
+    )
+    result: Tensor = operator(
         a,
         b,
         name_of("matmul_reduce_scatter", group),

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from shmem_ops import _torch_compat
-from shmem_ops._ops import _shapes
 from shmem_ops._ops._operator import OPERATORS
-from shmem_ops._ops._rules import Call, by_name, library
+from shmem_ops._ops._rules import Call, by_name, empty_results, library
 from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupHandle
 
@@ -36,7 +35,7 @@ def run(
     reason: str,
     results: list[Tensor],
     arguments: dict[str, Any],
-    is_serial: bool = True,
+    is_serial: bool,
 ) -> None:
     """Fills ``results``, and warns the first time that ``reason`` is the cause."""
     # Any others are the fused path's temporaries.
@@ -55,7 +54,8 @@ def warn_once(reason: str) -> None:
 def answers(group: GroupHandle, operator: str, arguments: dict[str, Any]) -> list[Tensor]:
     """What a valid call should return, to check a fused one by. It may leave defaults out."""
     call = Call(**by_name(operator, (), arguments), ranks=group.size)
-    results = _shapes.empty_results(operator, call)
+    made = empty_results(operator, call)
+    results = list(made) if isinstance(made, tuple) else [made]
     _fill(results, operator, call, Collectives(group, is_serial=True))
     return results
 

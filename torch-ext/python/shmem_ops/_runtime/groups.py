@@ -5,6 +5,7 @@ import functools
 import hashlib
 import inspect
 import os
+import re
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -32,10 +33,6 @@ os.register_at_fork(
 )
 
 
-class Disagreement(RuntimeError):
-    """An error that every rank raises at the same point, so that the group stays usable."""
-
-
 def name_of(operator: str, group: GroupLike) -> str:
     """The name that ``torch.ops.shmem`` knows ``group`` by."""
     if group is None:
@@ -59,7 +56,7 @@ def name_of(operator: str, group: GroupLike) -> str:
 
 
 def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Tells the peers of a call that Python or torch's parser rejects, as of one that we refuse.
+    """Tells the peers of a call that fails before it reaches the group, as of one that we refuse.
 
     Otherwise this rank's next call would pair with the one that its peers are waiting in.
     """
@@ -70,18 +67,25 @@ def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        turns = _native.turns()
         try:
             return function(*args, **kwargs)
-        except (RuntimeError, TypeError) as error:
-            reason = str(error).partition("\n")[0]
-            if reason.startswith((f"shmem::{operator}() ", f"{operator}() ")):
-                reason = reason.partition(" ")[2]
-            elif reason.startswith(f"Could not run 'shmem::{operator}'"):
-                reason = f"its tensors must be dense ones. {reason.partition('. ')[0]}"
-            else:
+        except Exception as error:
+            is_traced = any(
+                isinstance(x, _torch_compat.FakeTensor) for x in (*args, *kwargs.values())
+            )
+            if _native.turns() != turns or is_traced:
                 raise
+            # Our message names the operator, so Python's or torch's need not.
+            reason = re.sub(r"^\S+\(\) ", "", str(error).partition("\n")[0])
+            if isinstance(error, NotImplementedError):
+                reason = f"its tensors must be dense ones. {reason.partition('. ')[0]}"
             group: Any = args[position] if position < len(args) else kwargs.get("group")
             message = _native.refuse(operator, name_of(operator, group), reason)
+            if type(error) not in (RuntimeError, TypeError, NotImplementedError):
+                raise
             raise type(error)(message) from None
 
     return call
@@ -161,14 +165,24 @@ class GroupHandle:
         if len(header) > _HEADER_BYTES:
             end = f"... (digest {hashlib.sha256(header).hexdigest()[:16]})".encode()
             header = header[: _HEADER_BYTES - len(end)] + end
-        mine = torch.frombuffer(bytearray(header.ljust(_HEADER_BYTES)), dtype=torch.uint8)
-        headers = [torch.empty_like(mine) for _ in range(self.size)]
+        work, read_bytes = self.gather_bytes(header.ljust(_HEADER_BYTES), "cpu")
 
         def read() -> list[tuple[bool, str]]:
-            parts = (bytes(n.tolist()).decode(errors="replace").partition(" ") for n in headers)
+            joined = read_bytes()
+            headers = (
+                joined[at : at + _HEADER_BYTES] for at in range(0, len(joined), _HEADER_BYTES)
+            )
+            parts = (header.decode(errors="replace").partition(" ") for header in headers)
             return [(verdict == "True", text.rstrip()) for verdict, _, text in parts]
 
-        return dist.all_gather(headers, mine, self.process_group, async_op=True), read
+        return work, read
+
+    def gather_bytes(self, mine: bytes, device: str) -> tuple[dist.Work, Callable[[], bytes]]:
+        """Starts to join every rank's bytes, by way of ``device``. Returns what `exchange` does."""
+        own = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        work = dist.all_gather(parts, own, self.process_group, async_op=True)
+        return work, lambda: bytes(torch.cat(parts).tolist())
 
 
 def _register(process_group: dist.ProcessGroup) -> None:

@@ -80,11 +80,15 @@ class KnownAnswerRun:
         ]
         self._results: list[Tensor] = []
 
-    def operands(self, operator: str) -> list[tuple[int, str, torch.Size, tuple[int, ...]]]:
-        """``a``, ``b`` and ``bias``, then any scales."""
+    def calls(self) -> list[tuple[str, list[tuple[object, ...]]]]:
+        """Each operator, with its tensors' names, addresses, types, shapes and strides."""
+
+        def describe(name: str, x: Tensor) -> tuple[object, ...]:
+            return name, x.data_ptr(), str(x.dtype).removeprefix("torch."), x.shape, x.stride()
+
         return [
-            (x.data_ptr(), str(x.dtype).removeprefix("torch."), x.shape, x.stride())
-            for x in self._calls[operator].values()
+            (operator, list(map(describe, own, own.values())))
+            for operator, own in self._calls.items()
         ]
 
     def allocate(self, shape: list[int], dtype: str) -> int:

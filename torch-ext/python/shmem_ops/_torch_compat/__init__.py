@@ -5,6 +5,7 @@ a submodule of its own, which is imported on first use.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -56,6 +57,17 @@ def autograd_kernel(operator: str, backward: Callable[..., Any], setup: Callable
 def is_forward_ad_active() -> bool:
     """Whether any tensor can have a tangent, at far less cost than asking each. All."""
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_intercepted(x: torch.Tensor) -> bool:
+    """Whether a mode, a subclass or a fake-tensor rule would see a call on ``x``. All."""
+    is_plain = type(x).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
+    return not is_plain or x.is_meta or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_in_operator_call() -> bool:
+    """For the extension: whether the running operator was called by Python, and not by C++. All."""
+    return bool(sys._getframe(1).f_globals["__name__"] == "torch._ops")
 
 
 def process_groups() -> dict[str, dist.ProcessGroup]:

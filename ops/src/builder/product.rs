@@ -1,0 +1,58 @@
+//! A matmul as a value, which a planner cuts up and hands to the builder.
+
+use crate::ir::{Block, Region, Span};
+
+/// A matmul's right factor.
+#[derive(Clone, Copy)]
+pub struct Weight {
+    pub values: Region,
+    pub format: Format,
+}
+
+/// What a weight's values stand for.
+#[derive(Clone, Copy)]
+pub enum Format {
+    /// Themselves.
+    Plain,
+    /// Themselves times a scale for each column. All of K is one group, so `scales` has one row.
+    Quantised { scales: Region },
+}
+
+impl Weight {
+    pub fn rows(self, rows: Span) -> Self {
+        Self { values: self.values.rows(rows), ..self }
+    }
+
+    pub fn cols(self, cols: Span) -> Self {
+        let format = match self.format {
+            Format::Plain => Format::Plain,
+            Format::Quantised { scales } => Format::Quantised { scales: scales.cols(cols) },
+        };
+        Self { values: self.values.cols(cols), format }
+    }
+}
+
+/// `(a @ b) * row_scales + addend`.
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub a: Region,
+    pub b: Weight,
+    pub row_scales: Option<Region>,
+    pub addend: Option<Region>,
+}
+
+impl Product {
+    pub fn new(a: Region, b: Weight) -> Self {
+        Self { a, b, row_scales: None, addend: None }
+    }
+
+    /// What computes a block of it.
+    pub fn part(self, block: Block) -> Self {
+        Self {
+            a: self.a.rows(block.rows),
+            b: self.b.cols(block.cols),
+            row_scales: self.row_scales.map(|scales| scales.rows(block.rows)),
+            addend: self.addend.map(|addend| addend.part(block)),
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! What every operator is made of, and how its arguments become a call. No operator is named here.
+
+mod arguments;
+pub(crate) mod checks;
+mod context;
+mod operator;
+mod pair_counts;
+mod sample;
+mod schema;
+mod shapes;
+
+pub use arguments::{Arguments, Indices, Value};
+pub use checks::Refusal;
+pub(crate) use context::Context;
+pub use context::{Allocator, NoMemory};
+pub use operator::{Call, Halves, Operator, Problem, Routing};
+pub(crate) use pair_counts::{PairCount, PairCounts, checksum};
+pub use sample::Sample;
+pub use schema::{Kind, Parameter};
+pub use shapes::{Extent, Results, Shape};

@@ -1,0 +1,77 @@
+//! Hands a step that does work to the kernels.
+
+use half::{bf16, f16};
+use shmem_cpu::{Engine, Mat, MatMut, Scalar, Scales, Tile, fold};
+use smallvec::SmallVec;
+
+use super::memory::Memory;
+use crate::ir::{Elem, Epilogue, Reduction, Region, Step};
+
+/// # Safety
+/// The step's buffers must be alive. Meanwhile nobody may write what it reads, or touch what it
+/// writes.
+pub unsafe fn compute(step: &Step, parts: &[Region], memory: &Memory<'_>, engine: &dyn Engine) {
+    let sources: SmallVec<[_; 4]> = step.reads(parts).map(|src| memory.locate(src)).collect();
+    let target = memory.locate(step.writes().expect("the step does work"));
+    // SAFETY: the caller vouches for the same.
+    let (mut reads, dst): (SmallVec<[_; 4]>, _) =
+        unsafe { (sources.iter().map(|source| source.read()).collect(), target.write()) };
+    let mut take_epilogue = |Epilogue { row_scales, col_scales, addend }| {
+        [addend, col_scales, row_scales].map(|region| region.and_then(|_| reads.pop()))
+    };
+    match *step {
+        Step::Matmul { a, epilogue, .. } => {
+            let [addend, cols, rows] = take_epilogue(epilogue);
+            let tile = Tile { a: reads[0], b: reads[1], addend, c: dst };
+            match a.elem {
+                Elem::I8 => engine.matmul_int8(tile, Scales { rows, cols }),
+                _ => engine.matmul(tile),
+            }
+        }
+        Step::Reduce { reduction, epilogue, dst: Region { elem, .. }, .. } => {
+            let [addend, None, None] = take_epilogue(epilogue) else {
+                panic!("a CPU scales in its matmul steps")
+            };
+            reduce(&reads, reduction, elem, addend, dst);
+        }
+        _ => shmem_cpu::copy(reads[0], dst),
+    }
+}
+
+fn reduce(parts: &[Mat], reduction: Reduction, elem: Elem, addend: Option<Mat>, dst: MatMut) {
+    let divisor = if reduction == Reduction::Avg { parts.len() } else { 1 };
+    let is_sum = matches!(reduction, Reduction::Sum | Reduction::Avg);
+    macro_rules! integers {
+        ($type:ty) => {
+            match is_sum {
+                true => fold(parts, dst, <$type>::wrapping_add, |sum| sum),
+                false => extreme::<$type>(parts, reduction, dst),
+            }
+        };
+    }
+    match elem {
+        _ if is_sum && elem.is_float() => shmem_cpu::reduce(parts, divisor as f32, addend, dst),
+        Elem::F64 if is_sum => fold(parts, dst, |a: f64, b| a + b, |sum| sum / divisor as f64),
+        Elem::F16 => extreme::<f16>(parts, reduction, dst),
+        Elem::BF16 => extreme::<bf16>(parts, reduction, dst),
+        Elem::F32 => extreme::<f32>(parts, reduction, dst),
+        Elem::F64 => extreme::<f64>(parts, reduction, dst),
+        Elem::I8 => integers!(i8),
+        Elem::I16 => integers!(i16),
+        Elem::I32 => integers!(i32),
+        Elem::I64 => integers!(i64),
+        Elem::U8 => integers!(u8),
+        Elem::U16 => integers!(u16),
+        Elem::U32 => integers!(u32),
+        Elem::U64 => integers!(u64),
+        Elem::Bytes(_) => panic!("bytes can only be copied"),
+    }
+}
+
+#[expect(clippy::eq_op, reason = "only a NaN differs from itself")]
+fn extreme<T: Scalar + PartialOrd>(parts: &[Mat], reduction: Reduction, dst: MatMut) {
+    match reduction {
+        Reduction::Max => fold(parts, dst, |a: T, b| if b > a || b != b { b } else { a }, |x| x),
+        _ => fold(parts, dst, |a: T, b| if b < a || b != b { b } else { a }, |x| x),
+    }
+}

@@ -1,0 +1,50 @@
+//! The first round of every rendezvous, whichever executor follows it.
+
+use serde::{Deserialize, Serialize};
+use shmem_symm::{Error, MAX_RANKS, Rendezvous, Result};
+
+use super::interface::Fallback;
+use crate::settings::{Backend, Settings};
+
+#[derive(Serialize, Deserialize)]
+struct Proposal {
+    /// What must be the same on all ranks, as text that follows the rank's name.
+    terms: String,
+    backend: Backend,
+}
+
+/// Checks that all `ranks` run the same code with compatible settings, on the same kind of
+/// `device`. Returns this rank's settings, or why the group has no use for an executor of plans.
+pub fn agree(
+    rendezvous: &Rendezvous<'_>,
+    ranks: usize,
+    settings: std::result::Result<Settings, String>,
+    device: &str,
+) -> Result<std::result::Result<Settings, Fallback>> {
+    if ranks > MAX_RANKS {
+        return Ok(Err(format!("it has {ranks} ranks, more than {MAX_RANKS}").into()));
+    }
+    let proposal = settings.clone().map(|Settings { workspace_bytes, backend, .. }| Proposal {
+        terms: format!(
+            "has a workspace of {} MiB for {device} tensors{} (version {}, source {})",
+            workspace_bytes >> 20,
+            if backend == Backend::Twin { " with SHMEM_OPS_BACKEND=twin" } else { "" },
+            env!("CARGO_PKG_VERSION"),
+            env!("SOURCE_HASH"),
+        ),
+        backend,
+    });
+    let all = rendezvous.gather("settings", proposal)?;
+    if all.iter().any(|proposal| proposal.terms != all[0].terms) {
+        return Err(Error::disagreement(
+            all.into_iter().map(|proposal| proposal.terms).enumerate(),
+        ));
+    }
+    for (backend, name) in [(Backend::Serial, "serial"), (Backend::Pipelined, "pipelined")] {
+        if let Some(rank) = all.iter().position(|proposal| proposal.backend == backend) {
+            let reason = format!("SHMEM_OPS_BACKEND is {name} on rank {rank}");
+            return Ok(Err(Fallback { reason, is_serial: backend == Backend::Serial }));
+        }
+    }
+    Ok(Ok(settings.expect("every rank made a proposal")))
+}

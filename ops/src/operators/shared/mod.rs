@@ -1,0 +1,8 @@
+//! Checks and schedules that several operators have in common.
+
+pub mod collective;
+pub mod dense;
+pub mod experts;
+pub mod partials;
+pub mod routed;
+mod scales;
