@@ -11,7 +11,7 @@ use crate::ir::{Access, Block, Epilogue, Matrix, Operand, Reduction, Region};
 use crate::tensor::View;
 
 /// The only operand of a call whose `out` is its `x`.
-const IN_PLACE: Operand = Operand::rows("x", Access::InPlace);
+pub const IN_PLACE: Operand = Operand::rows("x", Access::InPlace);
 
 /// Its definition.
 pub static OPERATOR: Operator = Operator {

@@ -113,6 +113,9 @@ fn planner(plan: &mut Builder, _: &Problem) {
             plan.message_limit_bytes(&[Route::Broadcast; 4]),
         );
     }
+    if plan.operand(OUT).width() == 0 && plan.optional(GATHERED).is_none() {
+        return;
+    }
     let (a, profile) = (plan.operand(A), plan.profile);
     let row_bytes = (a.width() * a.elem.size_bytes()).max(1);
     let limit_bytes = plan.message_limit_bytes(&[Route::Broadcast, Route::Local]);

@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use shmem_ops::call::{Arguments, NoMemory, Operator, Problem, Sample};
-use shmem_ops::ir::{Hosts, Plan, Profile};
-use shmem_ops::operators;
+use shmem_ops::ir::{Elem, Hosts, Matrix, Plan, Profile};
+use shmem_ops::operators::*;
 use shmem_ops::tensor::DType;
 
 pub fn seeded(cases: u32) -> Config {
@@ -38,20 +38,22 @@ pub struct Case {
 impl Case {
     pub fn problem(self, ranks: usize) -> Problem {
         let Self { pattern, m, k, n, bias, keep_gathered, turns, in_place } = self;
-        let (names, m) = match pattern {
-            Pattern::AllGather => (["all_gather", "allgather_matmul"], ranks * m),
-            Pattern::ReduceScatter => (["reduce_scatter", "matmul_reduce_scatter"], ranks * m),
-            Pattern::AllReduce => (["all_reduce", "matmul_allreduce"], m),
+        let x = Matrix { rows: m, cols: k, elem: Elem::F32 };
+        let (operator, m) = match (pattern, n) {
+            (Pattern::AllGather, None) => return all_gather::problem(x, ranks * m),
+            (Pattern::ReduceScatter, None) => return reduce_scatter::problem(ranks * m, x),
+            (Pattern::AllReduce, None) if in_place => {
+                return Problem::new(&all_reduce::OPERATOR, &[(all_reduce::IN_PLACE, x)]);
+            }
+            (Pattern::AllReduce, None) => return all_reduce::problem(x),
+            (Pattern::AllGather, _) => (&allgather_matmul::OPERATOR, ranks * m),
+            (Pattern::ReduceScatter, _) => (&matmul_reduce_scatter::OPERATOR, ranks * m),
+            (Pattern::AllReduce, _) => (&matmul_allreduce::OPERATOR, m),
         };
-        let operator = operators::named(names[usize::from(n.is_some())]).unwrap();
         let usual = Sample::new([m, k, n.unwrap_or(0)], DType::F32, ranks);
         let sample =
             Sample { bias, gather_output: keep_gathered, comm_turn: turns as i64, ..usual };
-        let mut arguments = operator.sample(&sample).unwrap();
-        if in_place && operator.name == "all_reduce" {
-            arguments = arguments.clone().with("out", arguments.get("x").clone());
-        }
-        problem(operator, &arguments, 0, ranks)
+        problem(operator, &operator.sample(&sample).unwrap(), 0, ranks)
     }
 
     pub fn plans(self, profile: &Profile) -> Vec<Plan> {

@@ -49,7 +49,7 @@ def of_extreme(call: Call, result: Tensor, grad: Tensor) -> Tensor:
     """The gradient of one rank's term in a max or a min. Ties share it, as in `torch.amax`."""
     is_chosen = call.x == result
     ties: Tensor = shmem.all_reduce(is_chosen.float(), call.group)
-    return grad * is_chosen / ties.to(grad.dtype)
+    return torch.div(grad * is_chosen, ties.to(grad.dtype))
 
 
 def grad_b(call: Call, a: Tensor, grad: Tensor) -> Tensor:
