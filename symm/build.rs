@@ -4,12 +4,11 @@ use std::path::PathBuf;
 use std::process::Command;
 
 const FUNCTIONS: &str = "ucp_(config_(read|modify|release)|init_version|cleanup|get_version_string\
-    |mem_(map|unmap)|rkey_(pack|buffer_release|destroy)|request_(check_status|free)\
-    |worker_(create|destroy|progress|arm|get_efd|get_address|release_address)\
-    |ep_(create|close_nbx|flush_nbx|rkey_unpack|evaluate_perf)|(put|get|tag_send|tag_msg_recv)_nbx|tag_probe_nb)\
-    |ucs_(status_string|global_opts_set_value)";
-const FLAGS: &str = "ucp_(feature|params_field|worker_params_field|mem_map_params_field\
-    |ep_params_field|ep_close_flags_t|op_attr_t|ep_perf_(param|attr)_field)";
+    |context_print_info|request_(check_status|free)|ep_(create|close_nbx|evaluate_perf)|am_send_nbx\
+    |worker_(create|destroy|progress|arm|get_efd|get_address|release_address|set_am_recv_handler))\
+    |ucs_(status_string|log_push_handler)";
+const FLAGS: &str = "ucp_(feature|params_field|ep_params_field|ep_close_flags_t|op_attr_t\
+    |ep_perf_(param|attr)_field|am_handler_param_field|am_recv_attr_t|send_am_flags)";
 
 fn main() {
     println!("cargo::rustc-check-cfg=cfg(ucx)");
@@ -38,7 +37,7 @@ fn generate(include: PathBuf) {
     let builtins = String::from_utf8_lossy(&compiler.stdout).trim().to_owned();
     let out_dir = PathBuf::from(std::env::var_os("OUT_DIR").expect("Cargo sets it"));
     bindgen::builder()
-        .header_contents("ucx.h", "#include <ucp/api/ucp.h>\n#include <ucs/config/global_opts.h>")
+        .header_contents("ucx.h", "#include <ucp/api/ucp.h>\n#include <ucs/debug/log_def.h>")
         .clang_args([format!("-I{}", include.display()), format!("-idirafter{builtins}")])
         .allowlist_function(FUNCTIONS)
         .allowlist_type(FLAGS)

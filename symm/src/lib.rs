@@ -25,15 +25,17 @@
 //! 9. The heap has no name. Its descriptor goes only to the sockets that the ranks published in
 //!    the store, and a forked child keeps neither it, nor those sockets, nor the mapping.
 //!
-//! Between hosts, rule 2's ordering and rule 8's lock give way to these:
+//! Between hosts, these stand in for rule 2's ordering and rule 8's lock:
 //!
-//! 10. A signal leaves only after the data that it announces is confirmed to have landed, and after
-//!     its own last value is. A rank starts no call until all of its previous one has landed.
-//! 11. After a fault, both ends of a link discard all that could still deliver its old traffic.
-//!     Only then is whatever was not confirmed sent again. By rule 10 no signal has announced
-//!     that data, and a signal only gets the value that it may already have. A link that cannot be
-//!     repaired counts as a death.
-//! 12. An atomic is applied by the rank that owns the word, once for each number that it is sent.
+//! 10. A signal travels behind the data that it announces, and waits for no round trip. If that
+//!     data is under way to several ranks of the reader's host, a copy follows each part, and the
+//!     last to arrive raises the signal. Raising never lowers it, so a late copy does no harm. A
+//!     rank starts no call until all of its previous one has landed.
+//! 11. Messages are numbered, and kept until they are acknowledged. After a fault the sender
+//!     connects again and repeats them. The receiver applies only the next number, so every write,
+//!     signal and atomic happens exactly once. A link that cannot be repaired counts as a death.
+//! 12. Only a rank's own progress thread writes what other hosts send it, after checking that the
+//!     message stays within the banks, the sender's inbox or a segment. A bad one ends the link.
 
 mod bootstrap;
 mod error;
@@ -53,11 +55,12 @@ pub use error::{Error, Result};
 pub use fork::Process;
 pub use memory::mapping::{Update, Word};
 pub use memory::one_sided::Receipt;
+pub use memory::runs::Runs;
 pub use memory::segment::Segment;
 pub use protocol::control::{BANKS, MAX_RANKS, SIGNALS_PER_PEER, bank_of};
 pub use protocol::wait::{Awaited, Retries, WaitPolicy};
 pub use team::{ActiveCall, Hosts, Team};
-pub use transport::ucx_version;
+pub use transport::{rdma_devices, set_fallback_ucx_home, ucx_version};
 
 /// Ignores poisoning: a panic leaves none of this crate's shared values half changed.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

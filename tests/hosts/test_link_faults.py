@@ -159,8 +159,8 @@ def test_other_threads_puts_precede_a_barrier_and_starve_no_call():
 
 def test_too_few_ports_are_named():
     def body(_rank):
-        os.environ["UCX_TCP_PORT_RANGE"] = "2000-2001"
-        with ranks.expect_path("serial", "every port of UCX_TCP_PORT_RANGE, 2000-2001, is in use"):
+        os.environ["UCX_TCP_PORT_RANGE"] = "2000-2000"
+        with ranks.expect_path("serial", "every port of UCX_TCP_PORT_RANGE, 2000-2000, is in use"):
             good_call()
 
     with namespaces(1, 1) as hosts:
@@ -217,3 +217,46 @@ def test_bad_retry_settings_are_named():
         good_call()
 
     on_hosts(Loopback(1, 1), body)
+
+
+@pytest.mark.timely
+@pytest.mark.parametrize(
+    ("sizes", "topic"),
+    [((2,), "outcome"), ((1, 1), "outcome"), ((1, 1), "contact"), ((1, 1), "links")],
+)
+def test_a_rank_that_times_out_while_connecting_gave_up_and_is_not_dead(sizes, topic, monkeypatch):
+    gave_up, publish = SharedEvent(), shmem_ops._runtime.store.GroupStore.set
+
+    def publish_late(store, key, value):
+        if key.startswith(topic):
+            gave_up.wait()
+        publish(store, key, value)
+
+    def body(rank):
+        dist.barrier()
+        if rank == 0:
+            monkeypatch.setattr(shmem_ops._runtime.store.GroupStore, "set", publish_late)
+        with pytest.raises(RuntimeError, match=["rank 1 gave up: timed out", "timed out"][rank]):
+            good_call()
+        if rank == 1:
+            gave_up.mark()
+        dist.barrier()
+
+    with namespaces(*sizes) if len(sizes) > 1 else Loopback(*sizes) as hosts:
+        ranks.run(2, body, enter=hosts.enter, env=lambda rank: {"TIMEOUT_S": [30, 1.5][rank]})
+
+
+@pytest.mark.timely
+def test_with_no_retries_both_ends_learn_of_one_reset_connection():
+    def body(rank):
+        good_call()
+        dist.barrier()
+        if rank == 1:
+            first = iter([True])
+            assert network.reset_connections(lambda: next(first, False)) == 1
+        dist.barrier()
+        with raises_soon(f"rank {1 - rank} died, or the link to it is down"):
+            while True:
+                good_call()
+
+    on_hosts(Loopback(1, 1), body, env={"RETRIES": 0})

@@ -119,7 +119,7 @@ def reset_connections(choose=lambda: True):
     """Resets those of this process's UCX connections that `choose` agrees to, and counts them."""
     unspecified, count = bytes(16), 0
     for copy in tcp_sockets():
-        # The library gives UCX's connections this option, and Gloo's do not have it.
+        # We have UCX give its connections this option, and Gloo's do not have it.
         if copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT) == 1 and choose():
             count += _libc.connect(copy.fileno(), unspecified, len(unspecified)) == 0
             # That sent the peer a reset. This wakes our own end's reader, as a real one would.

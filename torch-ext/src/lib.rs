@@ -24,7 +24,7 @@ mod _native {
     use crate::dispatch::{self, stopwatch};
     use crate::groups;
     #[pymodule_export]
-    use crate::symm::{Receipt, Segment, barrier, quiet};
+    use crate::symm::{Receipt, Segment, barrier, quiet, rdma_devices, set_fallback_ucx_home};
     #[pymodule_export]
     use crate::tools::{engines, explain, findings, peak_gflops};
     use crate::torch::ffi::bridge;

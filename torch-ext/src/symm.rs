@@ -3,8 +3,8 @@
 use anyhow::{Result, bail};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
-use shmem_symm::{Update, Word};
+use pyo3::types::PyByteArray;
+use shmem_symm::{Runs, Update, Word};
 
 use crate::dispatch::message;
 use crate::groups;
@@ -15,14 +15,15 @@ use crate::torch::invocation::Invocation;
 #[pyclass(frozen, module = "shmem_ops._native")]
 pub struct Segment(shmem_symm::Segment);
 
-/// A put to another host that may be under way.
+/// A put or a get on another host that may be under way.
 #[pyclass(frozen, module = "shmem_ops._native")]
 pub struct Receipt(shmem_symm::Receipt);
 
 #[pymethods]
 impl Receipt {
-    fn wait(&self, py: Python<'_>, function: &str) -> PyResult<()> {
-        waiting(py, function, || Ok(self.0.wait().map(drop)?))
+    /// Returns the bytes that it read, if any.
+    fn wait<'py>(&self, py: Python<'py>, function: &str) -> PyResult<Bound<'py, PyByteArray>> {
+        waiting(py, function, || Ok(self.0.wait()?)).map(|bytes| PyByteArray::new(py, bytes))
     }
 }
 
@@ -47,26 +48,23 @@ impl Segment {
         self.0.address(rank, 0, 0).ok().map(|address| address as usize)
     }
 
-    /// Starts to write equal runs of `data` on another host.
+    fn transfer_limit_bytes(&self, function: &str) -> PyResult<usize> {
+        raising(function, self.0.transfer_limit_bytes())
+    }
+
+    /// Starts to copy `data` into `runs` on another host.
     fn put(
         &self,
         function: &str,
         rank: usize,
-        offsets_bytes: Vec<usize>,
-        data: &[u8],
+        runs: RunsTuple,
+        data: &Bound<'_, PyByteArray>,
     ) -> PyResult<Receipt> {
-        raising(function, self.0.put(rank, offsets_bytes, data.into())).map(Receipt)
+        raising(function, self.0.put(rank, runs_of(runs), data.to_vec())).map(Receipt)
     }
 
-    fn get<'py>(
-        &self,
-        py: Python<'py>,
-        rank: usize,
-        offsets_bytes: Vec<usize>,
-        len_bytes: usize,
-    ) -> PyResult<Bound<'py, PyBytes>> {
-        let receipt = raising("get", self.0.get(rank, offsets_bytes, len_bytes))?;
-        waiting(py, "get", || Ok(receipt.wait()?)).map(|bytes| PyBytes::new(py, bytes))
+    fn get(&self, rank: usize, runs: RunsTuple) -> PyResult<Receipt> {
+        raising("get", self.0.get(rank, runs_of(runs))).map(Receipt)
     }
 
     fn wake(&self, function: &str, rank: usize) -> PyResult<()> {
@@ -127,6 +125,25 @@ pub fn barrier(py: Python<'_>, group: &str) -> PyResult<()> {
 pub fn quiet(py: Python<'_>, function: &str, group: &str) -> PyResult<()> {
     std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
     waiting(py, function, || Ok(groups::find(group).map(drop)?))
+}
+
+/// The RDMA devices that UCX can use. Raises why there are none.
+#[pyfunction]
+pub fn rdma_devices() -> PyResult<Vec<String>> {
+    shmem_symm::rdma_devices().map_err(PyRuntimeError::new_err)
+}
+
+/// Names the folder of the UCX to use if the system has none.
+#[pyfunction]
+pub fn set_fallback_ucx_home(home: std::path::PathBuf) {
+    shmem_symm::set_fallback_ucx_home(home);
+}
+
+/// The fields of a [`Runs`].
+type RunsTuple = (usize, usize, Vec<(usize, usize)>);
+
+fn runs_of((offset_bytes, run_bytes, dims): RunsTuple) -> Runs {
+    Runs { offset_bytes, run_bytes, dims }
 }
 
 fn word_at((offset_bytes, size_bytes): (usize, usize)) -> Word {

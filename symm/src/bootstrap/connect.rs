@@ -8,14 +8,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::liveness::Address;
 use super::rendezvous::{Entry, Rendezvous};
-use super::{liveness::Address, remote};
 use crate::bootstrap::fd_socket::FdSocket;
 use crate::fork::PrivateFd;
 use crate::memory::budget::{self, Pool};
 use crate::memory::heap::{self, Heaps, Layout};
 use crate::team::fabric::Fabric;
-use crate::transport::Setup;
 use crate::{Error, Hosts, Liveness, MAX_RANKS, Result, Store, Team, WaitPolicy};
 
 /// A rank's place in a team.
@@ -132,24 +131,36 @@ impl Rendezvous<'_> {
         }
         let (_, socket) = sockets.expect("every rank published its details");
         let hosts = Hosts::new(peers.iter().map(|info| (&info.offer.host, &info.address.host)));
-        let mut heaps = self.share_heaps(&socket, &peers, &hosts)?;
-        heaps.in_process = (0..self.size)
-            .filter(|&rank| peers[rank].process == peers[self.rank].process)
-            .collect();
-        let (rank, heaps, retries) = (self.rank, Arc::new(heaps), self.policy.retries);
-        let mut fabric = Fabric { rank, heaps: Arc::clone(&heaps), hosts, remote: None };
-        if hosts.are_several() {
-            let is_one_machine = peers.iter().all(|one| one.address.host == peers[0].address.host);
-            let (devices, has_rdma) = (remote::devices(is_one_machine), remote::has_rdma());
-            match self.connect_hosts(Setup { rank, heaps, hosts, retries, devices, has_rdma })? {
-                Ok(remote) => fabric.remote = Some(remote),
-                Err(reason) => return Ok(Connection::Fallback(reason)),
+        let mut heaps = match self.open_heaps(&socket, &peers, &hosts)? {
+            Ok(heaps) => heaps,
+            Err(error) => {
+                let failure: Entry<()> = Err(format!("cannot set up its shared memory: {error}"));
+                return Err(self.gather("outcome", failure).expect_err("this rank has failed"));
             }
-        }
-        Ok(Connection::Team(Team::new(fabric, self.policy)))
+        };
+        let is_in_process = |&rank: &usize| peers[rank].process == peers[self.rank].process;
+        heaps.in_process = (0..self.size).filter(is_in_process).collect();
+        let (rank, heaps, link_bytes_per_s) = (self.rank, Arc::new(heaps), f64::INFINITY);
+        let mut fabric = Fabric { rank, heaps, hosts, transport: None, link_bytes_per_s };
+        let is_one_machine = peers.iter().all(|one| one.address.host == peers[0].address.host);
+        let fallback = self.gather("outcome", Ok(())).and_then(|_| match hosts.are_several() {
+            true => self.connect_hosts(&mut fabric, is_one_machine),
+            false => Ok(None),
+        });
+        // A peer that has all our entries goes on to its call, and would take us for dead.
+        Ok(match fallback.inspect_err(|error| fabric.give_up(error))? {
+            Some(reason) => Connection::Fallback(reason),
+            None => Connection::Team(Team::new(fabric, self.policy)),
+        })
     }
 
-    fn share_heaps(&self, socket: &FdSocket, peers: &[PeerInfo], hosts: &Hosts) -> Result<Heaps> {
+    /// An outer error ends the rendezvous, and an inner one is this rank's to publish.
+    fn open_heaps(
+        &self,
+        socket: &FdSocket,
+        peers: &[PeerInfo],
+        hosts: &Hosts,
+    ) -> Result<io::Result<Heaps>> {
         let layout = Layout::new(self.size, peers[0].offer.workspace_bytes);
         let pools = peers.iter().map(|info| &info.pools[..]);
         let advise = |reason: String| reason + ": lower SHMEM_OPS_WORKSPACE_MB";
@@ -159,16 +170,10 @@ impl Rendezvous<'_> {
             leader if leader == self.rank => self.send_heaps(layout, socket, peers, hosts)?,
             leader => self.receive_heaps(socket, leader, &peers[leader])?,
         };
-        let heaps = file.and_then(|file| Heaps::open(file, layout, self.rank, hosts));
-        let outcome = match &heaps {
-            Ok(_) => Ok(()),
-            Err(error) => Err(format!("cannot set up its shared memory: {error}")),
-        };
-        self.gather("outcome", outcome)?;
-        Ok(heaps.expect("every rank's outcome was good"))
+        Ok(file.and_then(|file| Heaps::open(file, layout, self.rank, hosts)))
     }
 
-    /// The host leader's part. An outer error ends the rendezvous, and an inner one is published.
+    /// The host leader's part.
     fn send_heaps(
         &self,
         layout: Layout,
@@ -189,7 +194,7 @@ impl Rendezvous<'_> {
         Ok(Ok(file))
     }
 
-    /// The other ranks' part, with errors as in `send_heaps`.
+    /// The other ranks' part.
     fn receive_heaps(&self, socket: &FdSocket, leader: usize, info: &PeerInfo) -> Result<HeapFile> {
         self.poll(|| {
             let failed = matches!(self.read::<()>("outcome", leader)?, Some(Err(_)));

@@ -82,6 +82,11 @@ impl Liveness {
         lock(&self.own).take();
     }
 
+    /// Whether `rank`, on any host, has called [`Self::leave`].
+    pub(crate) fn has_left(store: &dyn Store, rank: usize) -> bool {
+        matches!(store::read::<String>(store, "/exit_reason", rank), Ok(Some(_)))
+    }
+
     /// The address of this rank's liveness socket, which is opened on first use.
     pub(crate) fn address(&self) -> io::Result<Address> {
         let mut own = lock(&self.own);

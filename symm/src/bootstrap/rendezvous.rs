@@ -73,16 +73,19 @@ impl<'a> Rendezvous<'a> {
         mut attempt: impl FnMut() -> Result<std::result::Result<T, usize>>,
     ) -> Result<T> {
         let (start, mut next_check) = (Instant::now(), LIVENESS_EVERY);
+        let mut awaited = None;
         loop {
             // Check before the attempt, as a rank that has read every entry may exit.
             let mut gone = Vec::new();
             if start.elapsed() >= next_check {
                 self.liveness.refresh(self.store)?;
                 (gone, next_check) = (self.liveness.gone(), start.elapsed() + LIVENESS_EVERY);
+                // The socket of a rank on another host is out of reach, but not its exit reason.
+                gone.extend(awaited.filter(|&rank| Liveness::has_left(self.store, rank)));
             }
-            let awaited = match attempt()? {
+            let rank = match attempt()? {
                 Ok(value) => return Ok(value),
-                Err(rank) => rank,
+                Err(rank) => *awaited.insert(rank),
             };
             if let Some(error) = self.liveness.explain(self.store, &gone) {
                 return Err(error);
@@ -93,7 +96,7 @@ impl<'a> Rendezvous<'a> {
             let after = self.policy.timeout;
             if start.elapsed() > after {
                 let what = "to connect in epoch 1, the first call: it has set no signal yet".into();
-                return Err(Error::Timeout { after, rank: awaited, what });
+                return Err(Error::Timeout { after, rank, what });
             }
             std::thread::sleep((start.elapsed() / 4).min(LONGEST_PAUSE));
         }

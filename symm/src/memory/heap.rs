@@ -45,6 +45,12 @@ impl Layout {
         let start_bytes = CONTROL_BYTES + bank_of(epoch) * self.bank_bytes + offset_bytes;
         start_bytes..start_bytes + len_bytes
     }
+
+    /// That range of a heap, if it is within the banks.
+    pub fn in_banks(&self, start_bytes: usize, len_bytes: usize) -> Option<Range<usize>> {
+        let range = start_bytes..start_bytes.checked_add(len_bytes)?;
+        (range.start >= CONTROL_BYTES && range.end <= self.heap_bytes).then_some(range)
+    }
 }
 
 /// Makes a file, sealed so that nobody can shrink it under a mapping.
@@ -81,6 +87,15 @@ fn allocate(file: &PrivateFd, start_bytes: usize, len_bytes: usize) -> io::Resul
         rustix::io::retry_on_intr(allocate)?;
     }
     Ok(())
+}
+
+/// Goes through libc, where UCX learns that what it may have registered is gone.
+///
+/// # Safety
+/// The range must be a mapping that nothing uses any more.
+pub unsafe fn unmap(base: NonNull<u8>, len_bytes: usize) {
+    // SAFETY: the caller vouches for the range.
+    unsafe { libc::munmap(base.as_ptr().cast(), len_bytes) };
 }
 
 /// This process's mapping of every rank's heap.
@@ -148,7 +163,7 @@ impl Heaps {
         self.in_process.contains(&rank) || self.lock(libc::F_GETLK, rank).map_or(true, is_held)
     }
 
-    pub fn heap(&self, rank: usize) -> NonNull<u8> {
+    fn heap(&self, rank: usize) -> NonNull<u8> {
         assert!(rank < self.layout.ranks, "rank {rank} is outside the team");
         // SAFETY: the mapping holds `ranks` heaps.
         unsafe { self.base.add(rank * self.layout.heap_bytes) }
@@ -175,7 +190,7 @@ impl Drop for Heaps {
         // A forked child has no mapping, so it must not unmap whatever now has that address.
         if !self.is_forked() {
             // SAFETY: this is our mapping, and every reference into it borrowed `self`.
-            let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.layout.file_bytes) };
+            unsafe { unmap(self.base, self.layout.file_bytes) };
         }
     }
 }

@@ -8,7 +8,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::fork::PrivateFd;
-use crate::{Error, Result};
+use crate::{Error, Result, Runs};
 
 /// An integer in each rank's part of a segment.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -67,11 +67,6 @@ impl Mapping {
         Ok(Self { base, len_bytes, stride_bytes, ranks })
     }
 
-    /// The start and the size of `rank`'s part, in whole pages.
-    pub fn part(&self, rank: usize) -> (*mut u8, usize) {
-        (self.base.as_ptr().wrapping_add(rank * self.stride_bytes), self.stride_bytes)
-    }
-
     pub fn address(&self, rank: usize, offset_bytes: usize, len_bytes: usize) -> Result<*mut u8> {
         if rank >= self.ranks || offset_bytes.saturating_add(len_bytes) > self.len_bytes {
             return Err(Error::Local(format!(
@@ -80,7 +75,33 @@ impl Mapping {
                 self.len_bytes, self.ranks
             )));
         }
-        Ok(self.part(rank).0.wrapping_add(offset_bytes))
+        Ok(self.base.as_ptr().wrapping_add(rank * self.stride_bytes + offset_bytes))
+    }
+
+    /// Copies `data` into `runs`, past their first `skip_bytes`.
+    pub fn write(&self, rank: usize, runs: &Runs, skip_bytes: usize, data: &[u8]) -> Result<()> {
+        let start = self.address(rank, runs.offset_bytes, runs.span_bytes())?;
+        let end_bytes = skip_bytes.checked_add(data.len()).filter(|&end| end <= runs.len_bytes());
+        let end_bytes =
+            end_bytes.ok_or_else(|| Error::Local("a put is longer than its target".into()))?;
+        runs.visit(skip_bytes..end_bytes, |offset_bytes, range| {
+            let run = &data[range];
+            // SAFETY: every run is within the span. Users' signals order it against other access.
+            unsafe { start.add(offset_bytes).copy_from_nonoverlapping(run.as_ptr(), run.len()) };
+        });
+        Ok(())
+    }
+
+    /// The bytes of `runs`, packed.
+    pub fn read(&self, rank: usize, runs: &Runs) -> Result<Vec<u8>> {
+        let start = self.address(rank, runs.offset_bytes, runs.span_bytes())?;
+        let mut data = vec![0; runs.len_bytes()];
+        runs.visit(0..data.len(), |offset_bytes, range| {
+            let run = &mut data[range];
+            // SAFETY: as in `write`.
+            unsafe { start.add(offset_bytes).copy_to_nonoverlapping(run.as_mut_ptr(), run.len()) };
+        });
+        Ok(data)
     }
 
     /// Returns what the word held.
@@ -131,6 +152,6 @@ impl Atomic<'_> {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is our mapping, and its addresses were only good while `self` lived.
-        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.ranks * self.stride_bytes) };
+        unsafe { super::heap::unmap(self.base, self.ranks * self.stride_bytes) };
     }
 }

@@ -4,4 +4,5 @@ pub mod budget;
 pub mod heap;
 pub mod mapping;
 pub mod one_sided;
+pub mod runs;
 pub mod segment;

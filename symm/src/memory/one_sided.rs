@@ -7,8 +7,8 @@ use std::time::Duration;
 use crate::protocol::control::State;
 use crate::protocol::wait;
 use crate::team::fabric::Fabric;
-use crate::transport::{Action, RemoteOp, Reply, Stream, Transfer};
-use crate::{Error, Result, Segment, Update, WaitPolicy, Word};
+use crate::transport::{Message, Operation, Reply};
+use crate::{Error, Result, Runs, Segment, Update, WaitPolicy, Word};
 
 /// An operation in progress on a rank on another host.
 #[must_use]
@@ -20,28 +20,42 @@ pub struct Receipt {
 }
 
 impl Segment {
-    /// Starts to write equal runs of `data` to `rank` on another host, one at each offset.
-    pub fn put(&self, rank: usize, offsets_bytes: Vec<usize>, data: Vec<u8>) -> Result<Receipt> {
-        self.transfer(rank, offsets_bytes, data.len(), Action::Put(data))
+    /// The most that one [`Self::put`] or [`Self::get`] may move: half of the workspace.
+    pub fn transfer_limit_bytes(&self) -> Result<usize> {
+        Ok(live(&self.fabric)?.heaps.layout.bank_bytes)
     }
 
-    /// Starts to read `len_bytes` from there in the same way.
-    pub fn get(&self, rank: usize, offsets_bytes: Vec<usize>, len_bytes: usize) -> Result<Receipt> {
-        self.transfer(rank, offsets_bytes, len_bytes, Action::Get(vec![0; len_bytes]))
+    /// Starts to copy the packed `data` into `runs` on `rank`, which is on another host.
+    pub fn put(&self, rank: usize, runs: Runs, data: Vec<u8>) -> Result<Receipt> {
+        assert_eq!(data.len(), runs.len_bytes(), "the data must fill the runs");
+        self.check(rank, &runs)?;
+        self.start(rank, |reply| Operation::Put {
+            segment: self.id,
+            runs,
+            data: data.into(),
+            reply,
+        })
+    }
+
+    /// Starts to read `runs` from there.
+    pub fn get(&self, rank: usize, runs: Runs) -> Result<Receipt> {
+        self.check(rank, &runs)?;
+        let (len_bytes, message) = (runs.len_bytes(), Message::Get { segment: self.id, runs });
+        self.start(rank, |reply| Operation::Ask { message, len_bytes, reply })
     }
 
     /// Changes `rank`'s word after this thread's earlier puts to it, and returns what it held.
     pub fn update(&self, rank: usize, word: Word, update: Update) -> Result<i64> {
         let fabric = live(&self.fabric)?;
         self.mapping.atomic(rank, word)?;
-        let Some(remote) = fabric.route(rank) else {
+        if self.is_local(rank) {
             let old = self.mapping.update(rank, word, update);
             fabric.heaps.control(rank).doorbell.ring();
             return old;
-        };
-        let reply = remote.transport.ask(rank, RemoteOp::Update { segment: self.id, word, update });
-        let old = self.receipt(rank, reply).wait()?.try_into().map(i64::from_le_bytes);
-        old.map_err(|_| Error::Local(format!("rank {rank} has no such word")))
+        }
+        let message = Message::Update { segment: self.id, word, update };
+        let receipt = self.start(rank, |reply| Operation::Ask { message, len_bytes: 8, reply })?;
+        Ok(i64::from_le_bytes(receipt.wait()?.try_into().expect("an answer has its full length")))
     }
 
     /// Fails if the team is gone. Otherwise wakes `rank`, which may be waiting for a store through
@@ -64,27 +78,21 @@ impl Segment {
         wait_for(&self.fabric, &self.policy, || wanted(atomic.load()), any_peer_failure, expired)
     }
 
-    fn transfer(
-        &self,
-        rank: usize,
-        offsets_bytes: Vec<usize>,
-        len_bytes: usize,
-        action: Action,
-    ) -> Result<Receipt> {
-        let (fabric, run_bytes) = (live(&self.fabric)?, len_bytes / offsets_bytes.len().max(1));
-        self.mapping.address(rank, offsets_bytes.iter().copied().max().unwrap_or(0), run_bytes)?;
-        let remote =
-            fabric.route(rank).ok_or(Error::Local(format!("rank {rank} is on this host")))?;
-        peer_failure(&fabric, rank).map_or(Ok(()), Err)?;
-        let (key, reply) = (Arc::clone(&self.keys[rank]), Reply::default());
-        let (stream, receipt) = (Stream::User, self.receipt(rank, Arc::clone(&reply)));
-        let reply = Some(reply);
-        remote.transport.submit(Transfer { rank, stream, key, offsets_bytes, action, reply });
-        Ok(receipt)
+    fn check(&self, rank: usize, runs: &Runs) -> Result<()> {
+        self.mapping.address(rank, runs.offset_bytes, runs.span_bytes())?;
+        match (runs.len_bytes(), self.transfer_limit_bytes()?) {
+            (len, limit) if len <= limit => Ok(()),
+            (len, limit) => Err(Error::Local(format!("{len} bytes at once are more than {limit}"))),
+        }
     }
 
-    fn receipt(&self, rank: usize, reply: Reply) -> Receipt {
-        Receipt { rank, reply, fabric: self.fabric.clone(), policy: Arc::clone(&self.policy) }
+    fn start(&self, rank: usize, operation: impl FnOnce(Reply) -> Operation) -> Result<Receipt> {
+        let (fabric, reply) = (live(&self.fabric)?, Reply::default());
+        let is_here = || Error::Local(format!("rank {rank} is on this host"));
+        let transport = fabric.route(rank).ok_or_else(is_here)?;
+        peer_failure(&fabric, rank).map_or(Ok(()), Err)?;
+        transport.submit(rank, operation(Arc::clone(&reply)));
+        Ok(Receipt { rank, reply, fabric: self.fabric.clone(), policy: Arc::clone(&self.policy) })
     }
 }
 
@@ -94,13 +102,8 @@ impl Receipt {
         let (rank, is_done) = (self.rank, || self.reply.get().is_some());
         let expired = |after| Error::Timeout { after, rank, what: "to confirm a transfer".into() };
         if !is_done() {
-            wait_for(
-                &self.fabric,
-                &self.policy,
-                is_done,
-                |fabric| peer_failure(fabric, rank),
-                expired,
-            )?;
+            let obstacle = |fabric: &Fabric| peer_failure(fabric, rank);
+            wait_for(&self.fabric, &self.policy, is_done, obstacle, expired)?;
         }
         Ok(self.reply.get().expect("it is done"))
     }

@@ -17,7 +17,7 @@ use crate::memory::budget::{self, Pool};
 use crate::memory::heap::{self, PAGE_BYTES};
 use crate::memory::mapping::Mapping;
 use crate::team::fabric::Fabric;
-use crate::transport::{RemoteKey, RemoteOp};
+use crate::transport::Operation;
 use crate::{Error, Hosts, Result, Team, WaitPolicy};
 
 /// Room for what a rank tells the others. That of the largest team fits in the smallest bank.
@@ -30,8 +30,6 @@ pub struct Segment {
     pub(crate) id: u64,
     pub(crate) rank: usize,
     hosts: Hosts,
-    /// The remote key of every rank's part, once a team on several hosts has shared them.
-    pub(crate) keys: Vec<Arc<RemoteKey>>,
     /// The team's, which a segment does not keep alive.
     pub(crate) fabric: Weak<Fabric>,
     pub(crate) policy: Arc<WaitPolicy>,
@@ -65,17 +63,14 @@ impl Team {
         let file = created.transpose().unwrap_or_else(receive);
         let made = file.and_then(|file| Segment::map(self, &file, len_bytes, stride_bytes));
         let id = self.epoch;
-        let keys = self.share(fingerprint, made.as_ref().map(|made| made.1.clone()));
-        // A peer may still use our key, unless every rank got this error.
-        if let (Some(remote), Err(error)) = (&self.fabric.remote, &keys)
+        let outcome = self.share(fingerprint, made.as_ref().map(drop));
+        // A peer may still use the segment, unless every rank got this error.
+        if let (Some(transport), Err(error)) = (&self.fabric.transport, &outcome)
             && error.is_recoverable()
         {
-            remote.transport.release(id, !0);
+            transport.release(id, !0);
         }
-        let keys = keys?;
-        let (mut segment, _) = made.expect("every rank's outcome was good");
-        segment.keys = keys.into_iter().flatten().map(Arc::new).collect();
-        Ok(segment)
+        outcome.map(|_| made.expect("every rank's outcome was good"))
     }
 
     /// Every rank's value, or on all of them the lowest rank's failure.
@@ -96,22 +91,20 @@ impl Team {
 }
 
 impl Segment {
-    /// Also gives the key to this rank's part, if there are other hosts.
     fn map(
         team: &Team,
         file: &PrivateFd,
         len_bytes: usize,
         stride_bytes: usize,
-    ) -> io::Result<(Self, Option<RemoteKey>)> {
+    ) -> io::Result<Self> {
         let (rank, id) = (team.rank(), team.epoch);
         heap::allocate_part(file, rank, team.size(), stride_bytes)?;
         let mapping = Arc::new(Mapping::new(file, team.size(), len_bytes, stride_bytes)?);
-        let transport = team.fabric.remote.as_ref().map(|remote| &remote.transport);
-        let key = transport.map(|transport| transport.export(id, Arc::clone(&mapping)));
-        let key = key.transpose().map_err(io::Error::other)?;
+        if let Some(transport) = &team.fabric.transport {
+            transport.export(id, Arc::clone(&mapping));
+        }
         let (fabric, policy) = (Arc::downgrade(&team.fabric), Arc::clone(&team.policy));
-        let (hosts, keys) = (team.hosts(), Vec::new());
-        Ok((Self { mapping, id, rank, hosts, keys, fabric, policy }, key))
+        Ok(Self { mapping, id, rank, hosts: team.hosts(), fabric, policy })
     }
 
     /// Whether `rank` is on this host.
@@ -131,12 +124,12 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         let Some(fabric) = self.fabric.upgrade() else { return };
-        let Some(transport) = fabric.remote.as_ref().map(|remote| &remote.transport) else {
+        let Some(transport) = &fabric.transport else {
             return;
         };
         transport.release(self.id, 1 << self.rank);
         for rank in fabric.remote_peers() {
-            transport.ask(rank, RemoteOp::Release { segment: self.id });
+            transport.submit(rank, Operation::Release { segment: self.id });
         }
     }
 }

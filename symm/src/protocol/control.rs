@@ -49,16 +49,33 @@ pub struct Inbox {
     pub signals: [Line<Signal>; SIGNALS_PER_PEER],
     /// A copy of the writer's status, if it is on another host.
     pub status: Line<Status>,
+    /// How many of such a writer's messages the reader has applied, by channel (rule 11).
+    pub applied: Line<[AtomicU64; 2]>,
 }
 
 impl Inbox {
-    #[cfg_attr(not(ucx), allow(dead_code))]
-    pub const FLAGS: usize = BANKS + SIGNALS_PER_PEER + 2;
-
-    /// The words that publish something, the status last.
-    pub fn flags(&self) -> impl DoubleEndedIterator<Item = &AtomicU64> {
+    /// The words that publish something, the call headers' first.
+    pub fn flags(&self) -> impl Iterator<Item = &AtomicU64> {
         let status = [&*self.status.finished_epoch, &self.status.state];
         self.all_signals().map(Signal::word).chain(status)
+    }
+
+    /// Repeats what a writer on another host did to that one of the [`Self::flags`], unless the
+    /// flag is there or further already (rule 10).
+    pub fn raise(&self, index: usize, value: u64, text: &[u8]) -> Result<(), &'static str> {
+        let flag = self.flags().nth(index).ok_or("a signal that does not exist")?;
+        let slots = match self.headers.get(index) {
+            Some(header) => &header.text.0[..],
+            None if std::ptr::eq(flag, &self.status.state) => &self.status.reason.0,
+            None => &[],
+        };
+        let slots = slots.get(..text.len().div_ceil(8)).ok_or("a text that is too long")?;
+        for (slot, word) in slots.iter().zip(text.as_chunks().0) {
+            slot.store(u64::from_le_bytes(*word), Ordering::Relaxed);
+        }
+        let advance = |old: u64| (value.wrapping_sub(old) as i64 > 0).then_some(value);
+        let _ = flag.fetch_update(Ordering::Release, Ordering::Relaxed, advance);
+        Ok(())
     }
 
     pub fn header(&self, epoch: u64) -> &CallHeader {
@@ -72,7 +89,7 @@ impl Inbox {
         }
     }
 
-    fn all_signals(&self) -> impl DoubleEndedIterator<Item = &Signal> {
+    fn all_signals(&self) -> impl Iterator<Item = &Signal> {
         let headers = self.headers.iter().map(|header| &header.signal);
         headers.chain(self.signals.iter().map(Deref::deref))
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use crate::protocol::signal::{Doorbell, Signal, Stamp};
 use crate::protocol::wait;
-use crate::transport::{Action, Stream};
+use crate::transport::{Operation, Order, Payload};
 use crate::{Awaited, Result, Team};
 
 /// How often a rank that never waits checks its peers. Polling for an interrupt can take as long
@@ -58,9 +58,8 @@ impl<'a> ActiveCall<'a> {
     /// # Safety
     /// Signals must order this against every other access to the range (rules 2 and 4).
     pub unsafe fn put(&self, rank: usize, offset_bytes: usize, data: &[u8]) {
-        if let Some(remote) = self.team.fabric.route(rank) {
-            let start_bytes = self.in_bank(offset_bytes, data.len()).start;
-            return remote.submit(rank, Stream::Lane(0), start_bytes, Action::Put(data.into()));
+        if !self.is_local(rank) {
+            return self.write(0, data.to_vec().into(), rank, offset_bytes);
         }
         let target = self.address(rank, offset_bytes, data.len());
         // SAFETY: the range is in bounds, and the caller vouches that it is ours for now.
@@ -74,10 +73,9 @@ impl<'a> ActiveCall<'a> {
     /// Those signals, or the call's end, must order it against every other access to the target and
     /// every write to the source (rules 2, 4 and 10).
     pub unsafe fn send(&self, lane: usize, source: Range<usize>, rank: usize, offset_bytes: usize) {
-        let remote = self.team.fabric.route(rank).expect("the rank is on another host");
-        let start_bytes = self.in_bank(offset_bytes, source.len()).start;
-        let action = Action::Send(self.in_bank(source.start, source.len()));
-        remote.submit(rank, Stream::Lane(lane), start_bytes, action);
+        let source = self.in_bank(source.start, source.len());
+        let data = Payload::in_heap(&self.team.fabric.heaps, self.team.rank(), source);
+        self.write(lane, data, rank, offset_bytes);
     }
 
     /// Fills `data` from `rank` on this host.
@@ -99,7 +97,7 @@ impl<'a> ActiveCall<'a> {
     /// The same for one of several lanes, none of which waits for another's puts to other hosts.
     pub fn signal_from(&self, lane: usize, rank: usize, signal: usize, count: u32) {
         let signal = &self.team.fabric.inbox(self.team.rank(), rank).signals[signal];
-        self.team.fabric.publish(rank, Stream::Lane(lane), signal.set(self.stamp(count)));
+        self.team.fabric.publish(rank, Order::Lane(lane), signal.set(self.stamp(count)));
     }
 
     /// Whether the signal has reached its count.
@@ -134,6 +132,12 @@ impl<'a> ActiveCall<'a> {
 
     pub(super) fn doorbell(&self) -> &Doorbell {
         &self.team.fabric.heaps.control(self.team.rank()).doorbell
+    }
+
+    fn write(&self, lane: usize, data: Payload, rank: usize, offset_bytes: usize) {
+        let transport = self.team.fabric.route(rank).expect("the rank is on another host");
+        let offset_bytes = self.in_bank(offset_bytes, data.bytes().len()).start;
+        transport.submit(rank, Operation::Write { lane, offset_bytes, data });
     }
 
     fn incoming(&self, awaited: Awaited) -> &Signal {

@@ -10,23 +10,16 @@ use std::sync::atomic::Ordering;
 use crate::memory::heap::Heaps;
 use crate::protocol::control::{Inbox, Status};
 use crate::protocol::signal::Change;
-use crate::transport::{Action, Health, RemoteKey, Reply, Stream, Transfer, Transport};
+use crate::transport::{Flag, Health, Operation, Order, Reply, Transport};
 use crate::{Error, Hosts};
 
 pub struct Fabric {
     pub rank: usize,
     pub heaps: Arc<Heaps>,
     pub hosts: Hosts,
-    pub remote: Option<RemoteTransport>,
-}
-
-/// The links to other hosts.
-pub struct RemoteTransport {
-    pub transport: Transport,
-    /// The remote key of every rank's heap.
-    pub keys: Vec<Arc<RemoteKey>>,
-    /// The rate of the team's slowest link.
-    pub bytes_per_s: f64,
+    /// The links to other hosts, if there are any, and the rate of the team's slowest.
+    pub transport: Option<Transport>,
+    pub link_bytes_per_s: f64,
 }
 
 impl Fabric {
@@ -37,43 +30,56 @@ impl Fabric {
 
     /// Those on other hosts.
     pub fn remote_peers(&self) -> impl Iterator<Item = usize> {
-        self.remote.iter().flat_map(|_| self.peers()).filter(|&rank| self.route(rank).is_some())
+        self.transport.iter().flat_map(|_| self.peers()).filter(|&rank| self.route(rank).is_some())
     }
 
     /// The transport to `rank`, if it is on another host.
-    pub fn route(&self, rank: usize) -> Option<&RemoteTransport> {
-        self.remote.as_ref().filter(|_| !self.hosts.together(self.rank, rank))
+    pub fn route(&self, rank: usize) -> Option<&Transport> {
+        self.transport.as_ref().filter(|_| !self.hosts.together(self.rank, rank))
     }
 
     pub fn inbox(&self, writer: usize, reader: usize) -> &Inbox {
         &self.heaps.control(reader).inboxes[writer]
     }
 
-    /// Lets `rank` see a change to our inbox in its heap. A remote rank has once it replies.
-    pub fn publish(&self, rank: usize, stream: Stream, change: Change<'_>) -> Option<Reply> {
-        let (Some(remote), Change { text, flag }) = (self.route(rank), change) else {
-            self.heaps.control(rank).doorbell.ring();
-            return None;
-        };
-        if !text.is_empty() {
-            let offset_bytes = text.as_ptr() as usize - self.heaps.heap(rank).as_ptr() as usize;
-            let bytes = text.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes());
-            remote.submit(rank, stream, offset_bytes, Action::Put(bytes.collect()));
+    /// Lets `rank` see a change to our inbox in its heap.
+    pub fn publish(&self, rank: usize, order: Order, change: Change<'_>) {
+        match self.route(rank) {
+            Some(transport) => {
+                transport.submit(rank, Operation::Flag(order, self.flag(rank, change)))
+            }
+            None => self.heaps.control(rank).doorbell.ring(),
         }
-        let index = self.inbox(self.rank, rank).flags().position(|word| std::ptr::eq(word, flag));
-        let index = index.expect("the flag is in that inbox");
-        Some(remote.transport.signal(rank, stream, index, flag.load(Ordering::Relaxed)))
     }
 
-    /// Changes this rank's status, for the local ranks and for each remote one.
+    /// Changes this rank's status. Each remote rank replies once it has the change.
     pub fn publish_status(
         &self,
-        stream: Stream,
+        order: Order,
         change: impl Fn(&Status) -> Change<'_>,
     ) -> Vec<(usize, Reply)> {
         change(&self.heaps.control(self.rank).status);
-        let tell = |rank| self.publish(rank, stream, change(&self.inbox(self.rank, rank).status));
-        self.remote_peers().filter_map(|rank| Some((rank, tell(rank)?))).collect()
+        let Some(transport) = &self.transport else { return Vec::new() };
+        let tell = |rank| {
+            let flag = self.flag(rank, change(&self.inbox(self.rank, rank).status));
+            let reply = Reply::default();
+            transport
+                .submit(rank, Operation::Flag(order, Flag { reply: Some(reply.clone()), ..flag }));
+            (rank, reply)
+        };
+        self.remote_peers().map(tell).collect()
+    }
+
+    /// Tells the peers that this rank makes no more calls, and why (rule 8).
+    pub fn give_up(&self, error: &Error) {
+        self.publish_status(Order::Urgent, |status| status.give_up(&error.to_string()));
+    }
+
+    fn flag(&self, rank: usize, Change { text, flag }: Change<'_>) -> Flag {
+        let index = self.inbox(self.rank, rank).flags().position(|word| std::ptr::eq(word, flag));
+        let text = text.iter().flat_map(|word| word.load(Ordering::Relaxed).to_le_bytes());
+        let (value, text) = (flag.load(Ordering::Relaxed), text.collect::<Vec<_>>().into());
+        Flag { index: index.expect("the flag is in that inbox"), value, text, reply: None }
     }
 
     pub fn status(&self, rank: usize) -> &Status {
@@ -85,17 +91,10 @@ impl Fabric {
 
     /// Why `rank` is out of reach, if it is.
     pub fn unreachable(&self, rank: usize) -> Option<Error> {
-        match self.route(rank).map(|remote| remote.transport.health(rank)) {
+        match self.route(rank).map(|transport| transport.health(rank)) {
             None => (!self.heaps.is_alive(rank)).then_some(Error::Died { rank }),
             Some(Health::Lost(reason)) => Some(Error::Unreachable { rank, reason }),
             Some(_) => None,
         }
-    }
-}
-
-impl RemoteTransport {
-    /// Queues an action on `rank`'s heap.
-    pub fn submit(&self, rank: usize, stream: Stream, offset_bytes: usize, action: Action) {
-        self.transport.submit(Transfer::new(rank, stream, &self.keys[rank], offset_bytes, action));
     }
 }

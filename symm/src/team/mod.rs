@@ -15,7 +15,7 @@ pub use hosts::Hosts;
 use crate::protocol::control::{Intent, Status};
 use crate::protocol::signal::{RENEWAL_EPOCHS, Stamp};
 use crate::team::fabric::Fabric;
-use crate::transport::{Reply, Stream};
+use crate::transport::{Order, Reply};
 use crate::{Error, Result, WaitPolicy};
 
 /// One rank's membership of a team. All ranks make the same calls in the same order.
@@ -53,7 +53,7 @@ impl Team {
     /// The rate that the devices of the slowest link between hosts claim. It is the same on every
     /// rank, and infinite on one host.
     pub fn link_bytes_per_s(&self) -> f64 {
-        self.fabric.remote.as_ref().map_or(f64::INFINITY, |remote| remote.bytes_per_s)
+        self.fabric.link_bytes_per_s
     }
 
     /// How much of each rank's heap one call may use.
@@ -105,14 +105,14 @@ impl Team {
     /// Returns once every rank has arrived, with all their earlier writes visible.
     pub fn barrier(&mut self) -> Result<()> {
         // Users' puts to other hosts must land before the header, as a failed call's must.
-        self.all_started &= self.fabric.remote.is_none();
+        self.all_started &= self.fabric.transport.is_none();
         self.call("barrier()", |_| Ok(()))
     }
 
     /// Makes every later call fail, here and on the other ranks, with `error` as the cause (rule 8).
     pub fn give_up(&mut self, error: &Error) {
         if self.failure.is_none() && !self.fabric.heaps.is_forked() {
-            self.fabric.publish_status(Stream::Urgent, |status| status.give_up(&error.to_string()));
+            self.fabric.give_up(error);
             self.failure = Some(error.clone());
         }
     }
@@ -137,24 +137,24 @@ impl Team {
             if self.epoch.is_multiple_of(RENEWAL_EPOCHS) {
                 let now = Stamp { epoch: self.epoch, count: 0 };
                 for signal in &inbox.signals {
-                    self.fabric.publish(peer, Stream::Urgent, signal.set(now));
+                    self.fabric.publish(peer, Order::Urgent, signal.set(now));
                 }
             }
             let header = inbox.header(self.epoch).send(self.epoch, intent, text);
-            self.fabric.publish(peer, Stream::CallHeader, header);
+            self.fabric.publish(peer, Order::Urgent, header);
         }
         Ok(())
     }
 
     fn finish(&self) -> Vec<(usize, Reply)> {
-        self.fabric.publish_status(Stream::Last, |status| status.finish(self.epoch))
+        self.fabric.publish_status(Order::Last, |status| status.finish(self.epoch))
     }
 }
 
 impl Drop for Team {
     fn drop(&mut self) {
         if self.failure.is_none() && !self.fabric.heaps.is_forked() {
-            self.fabric.publish_status(Stream::Last, Status::leave);
+            self.fabric.publish_status(Order::Last, Status::leave);
         }
     }
 }

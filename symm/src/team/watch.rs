@@ -24,9 +24,17 @@ impl ActiveCall<'_> {
     /// Waits for other hosts to confirm a status update, and so all that was sent before it
     /// (rule 10). A peer that has finished the call needs nothing more, and may have exited.
     pub(crate) fn await_delivery(&self, replies: &[(usize, Reply)]) -> Result<()> {
-        let is_pending = |(rank, reply): &&(usize, Reply)| {
+        let (fabric, needed_epoch) = (&self.team.fabric, self.needed_epoch());
+        // After a failed call, a peer that stays may have finished without our data, which must not
+        // land in its later calls.
+        let stays = |rank| {
+            matches!(fabric.status(rank).state(), State::Member)
+                && fabric.unreachable(rank).is_none()
+        };
+        let is_pending = |&&(rank, ref reply): &&(usize, Reply)| {
             reply.get().is_none()
-                && !self.team.fabric.status(*rank).has_finished(self.needed_epoch())
+                && (!fabric.status(rank).has_finished(needed_epoch)
+                    || self.fingerprint.is_none() && stays(rank))
         };
         let slowest = || replies.iter().find(is_pending).map(|pending| pending.0);
         let what = || format!("to confirm the transfers of epoch {}", self.team.epoch);

@@ -1,190 +1,159 @@
-//! The connection to one peer on another host, and its repair (rule 11).
+//! The connections to one peer on another host, and their repair (rule 11).
 //!
-//! Each end has a worker for this link alone, and a generation. To connect or reconnect, an end
-//! drops its worker, makes one of the next generation, and sends a handshake with its address to a
-//! worker of the peer's that never changes: the listener. The peer answers in kind. An end that has
-//! the peer's handshake of its own generation thus knows that both older workers are gone.
+//! They only send. The peer has its own for the other direction, so each end reconnects alone.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
-use super::mailbox::Slot;
-use super::ucx::{Context, Endpoint, Request, Result, Worker};
+use super::message::{Body, CHANNELS, Channel, FRAGMENT_BYTES, Message, Payload};
+use super::session::Session;
+use super::ucx::{Endpoint, Result, Worker};
 use super::{Contact, Health};
 use crate::Retries;
+use crate::protocol::control::State;
 
-/// How long a peer that has taken our handshake, and so is running, may take to send its own.
-const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+/// How many messages a channel sends before the others, and the receiving, get their turn.
+const BURST: usize = 8;
 
-static TRIAL: [u8; 8] = [0; 8];
+/// Some settings of UCX's keep it from ever sending a message at once. A first connection that
+/// takes this long is therefore made again, with endpoints that let UCX queue.
+const QUEUE_AFTER: Duration = Duration::from_secs(10);
 
-#[derive(Serialize, Deserialize)]
-pub struct Handshake {
-    pub rank: usize,
-    /// Whom it is for, in case another team's listener now has the port.
-    pub listener: Vec<u8>,
-    generation: u64,
-    address: Vec<u8>,
-}
+/// More than any fragment with its envelope, so that a link which has carried this can carry all.
+const FIRST_PING_BYTES: usize = FRAGMENT_BYTES + (2 << 10);
 
 pub struct Link {
-    context: Rc<Context>,
-    pub rank: usize,
-    me: usize,
+    rank: usize,
     pub contact: Contact,
     retries: Retries,
-    pub generation: u64,
-    /// How often it has failed since it last did any good.
+    /// One for each channel, and one that stays idle, as TCP probes only those for a cut link.
+    /// A lost link has at most one, to tell the peer.
+    endpoints: Vec<Endpoint>,
+    /// When to connect, if that is due.
+    next_attempt: Option<Instant>,
+    /// When to let UCX queue, should the link not be up by then. `None` if it may already.
+    queue_from: Option<Instant>,
+    /// How often it has failed since a bulk message last got through, and that message's number.
     faults: u32,
-    state: State,
+    bulk_acked: u64,
     pub health: Health,
 }
 
-enum State {
-    /// With the time of the next attempt, if there is to be one. The peer may make one at any time.
-    Down(Option<Instant>),
-    Live(Box<Session>),
-}
-
-struct Session {
-    /// Takes our handshake. Its connection then stays idle, so keep-alive probes find a cut link.
-    control: Worker,
-    delivery: Delivery,
-    /// It is left alone until it has its endpoints. UCX 1.13 aborts if a connection breaks in the
-    /// middle of a handshake that only the other end has begun.
-    worker: Worker,
-    /// For our data, and for all that is small. The peer's data has a third, so neither its
-    /// confirmations nor any signal queue behind data.
-    endpoints: Option<[Endpoint; 2]>,
-    /// Puts that show that the endpoints work.
-    trials: Vec<Request>,
-}
-
-#[derive(Clone, Copy)]
-enum Delivery {
-    Flying(Request),
-    Landed(Instant),
-}
-
 impl Link {
-    pub fn new(
-        context: &Rc<Context>,
-        [me, rank]: [usize; 2],
-        contact: Contact,
-        retries: Retries,
-    ) -> Self {
-        let (context, state) = (Rc::clone(context), State::Down(Some(Instant::now())));
-        let health = Health::Connecting;
-        Self { context, rank, me, contact, retries, generation: 0, faults: 0, state, health }
+    pub fn new(rank: usize, contact: Contact, retries: Retries, may_queue: bool) -> Self {
+        Self {
+            rank,
+            contact,
+            retries,
+            endpoints: Vec::new(),
+            next_attempt: Some(Instant::now()),
+            queue_from: (!may_queue).then(|| Instant::now() + QUEUE_AFTER),
+            faults: 0,
+            bulk_acked: 0,
+            health: Health::Connecting,
+        }
     }
 
-    /// The worker, with its endpoints for data and for signals, if they are known to work.
-    pub fn way(&mut self) -> Option<(&mut Worker, [Endpoint; 2])> {
-        let session = self.session().filter(|session| session.trials.is_empty())?;
-        Some((&mut session.worker, session.endpoints?))
+    /// When it next has something to do, unless an event comes first.
+    pub fn due(&self) -> Option<Instant> {
+        self.next_attempt.or(self.queue_from.filter(|_| self.health == Health::Connecting))
     }
 
-    /// The workers that need progress.
-    pub fn workers(&mut self) -> impl Iterator<Item = &mut Worker> {
-        self.session().into_iter().flat_map(|Session { control, worker, endpoints, .. }| {
-            endpoints.map(|_| worker).into_iter().chain([control])
+    pub fn is_lost(&self) -> bool {
+        matches!(self.health, Health::Lost(_))
+    }
+
+    /// Gives the link up for good. With `tell_peer`, makes one attempt to say so, as the peer's
+    /// own connections may still work, and it would wait in vain.
+    pub fn lose(&mut self, reason: String, tell_peer: bool) {
+        self.endpoints.clear();
+        (self.health, self.next_attempt) = (Health::Lost(reason), tell_peer.then(Instant::now));
+    }
+
+    /// Connects if that is due, and sends what it can. Says whether it could send more at once.
+    pub fn advance(&mut self, worker: &Rc<Worker>, session: &mut Session) -> bool {
+        self.try_advance(worker, session).unwrap_or_else(|reason| {
+            self.fail(&reason, session);
+            false
         })
     }
 
-    /// Notes that the link has done what was asked of it.
-    pub fn succeed(&mut self) {
-        self.faults = 0;
-    }
-
-    /// Drops the connection. Most resets are mended at once, so the first attempt is free.
-    pub fn fail(&mut self, reason: &str, may_retry: bool) {
-        let Retries { count, interval } = self.retries;
-        let pause = if self.faults == 0 { Duration::ZERO } else { interval };
-        let goes_on = may_retry && count > 0 && self.faults <= count;
-        let next = Instant::now().checked_add(pause).filter(|_| goes_on);
-        (self.state, self.faults) = (State::Down(next), self.faults.saturating_add(1));
-        if next.is_none() {
-            self.health = Health::Lost(format!("{reason}; SHMEM_OPS_RETRIES is {count}"));
-        }
-    }
-
-    pub fn receive(&mut self, handshake: &Handshake) -> Result<()> {
-        if handshake.generation > self.generation {
-            self.call(handshake.generation)?;
-        }
-        let (State::Live(session), true) =
-            (&mut self.state, handshake.generation == self.generation)
-        else {
-            return Ok(());
-        };
-        if session.endpoints.is_some() {
-            return Ok(());
-        }
-        // UCX pairs the two ends' endpoints in the order in which they are made.
-        let mut connect = || {
-            let (key, place) = (&self.contact.mailbox, [Slot::Trial.offset_bytes(self.me)]);
-            let endpoint = session.worker.connect(&handshake.address)?;
-            let trial = (&raw const TRIAL[..]).cast_mut();
-            // SAFETY: a put only reads its source, which is static.
-            let flight = unsafe { session.worker.transfer(endpoint, key, &place, trial, false) }?;
-            session.trials.push(flight);
-            Result::Ok(endpoint)
-        };
-        let (upward, downward, signals) = (connect()?, connect()?, connect()?);
-        session.endpoints = Some([if self.me < self.rank { upward } else { downward }, signals]);
-        Ok(())
-    }
-
-    /// Takes the next step toward a working connection. Says whether it has just come to work.
-    pub fn tend(&mut self) -> Result<bool> {
-        if matches!(self.state, State::Down(Some(due)) if Instant::now() >= due) {
-            self.call(self.generation + 1)?;
-        }
-        let State::Live(session) = &mut self.state else { return Ok(false) };
-        session.control.check().and(session.worker.check())?;
-        match session.delivery {
-            Delivery::Flying(flight) if session.control.has_landed(flight)? => {
-                session.delivery = Delivery::Landed(Instant::now());
+    fn try_advance(&mut self, worker: &Rc<Worker>, session: &mut Session) -> Result<bool> {
+        if self.due().is_some_and(|due| Instant::now() >= due) {
+            if self.next_attempt.take().is_none() {
+                self.queue_from = None;
             }
-            Delivery::Landed(at) if session.endpoints.is_none() && at.elapsed() > ANSWER_WITHIN => {
-                return Err("it does not connect back".into());
-            }
-            _ => {}
+            self.connect(worker, session)?;
         }
-        let Some([data, _]) = session.endpoints.filter(|_| !session.trials.is_empty()) else {
+        let bulk_acked = session.outbox.queue(self.rank, Channel::Bulk).acked;
+        if bulk_acked > self.bulk_acked {
+            (self.bulk_acked, self.faults) = (bulk_acked, 0);
+        }
+        for endpoint in &mut self.endpoints {
+            endpoint.check().and_then(|()| endpoint.is_ready())?;
+        }
+        if self.endpoints.is_empty() || self.is_lost() {
             return Ok(false);
-        };
-        while let Some(&trial) = session.trials.last() {
-            if !session.worker.has_landed(trial)? {
-                return Ok(false);
-            }
-            session.trials.pop();
         }
-        self.health = Health::Up { bytes_per_s: session.worker.rate(data)? };
+        if self.health == Health::Connecting && bulk_acked > 0 {
+            self.health =
+                Health::Up { bytes_per_s: self.endpoints[Channel::Bulk as usize].rate()? };
+        }
+        let mut has_more = false;
+        for channel in CHANNELS {
+            has_more |= self.send_burst(channel, session)?;
+        }
+        Ok(has_more)
+    }
+
+    fn send_burst(&mut self, channel: Channel, session: &mut Session) -> Result<bool> {
+        let endpoint = &mut self.endpoints[channel as usize];
+        for _ in 0..BURST {
+            let next = endpoint.is_ready()?.then(|| session.next(self.rank, channel));
+            let Some((body, payload)) = next.flatten() else { return Ok(false) };
+            endpoint.send(&session.envelope(self.rank, self.contact.token, body), payload)?;
+        }
         Ok(true)
     }
 
-    fn session(&mut self) -> Option<&mut Session> {
-        match &mut self.state {
-            State::Live(session) => Some(session),
-            State::Down(_) => None,
+    fn connect(&mut self, worker: &Rc<Worker>, session: &mut Session) -> Result<()> {
+        let first_messages = match &self.health {
+            Health::Lost(reason) => vec![Body::Close(reason.clone())],
+            _ => vec![Body::Hello, Body::Hello, Body::Hello],
+        };
+        self.endpoints.clear();
+        for body in first_messages {
+            let mut endpoint = worker.connect(&self.contact.address, self.queue_from.is_none())?;
+            endpoint
+                .send(&session.envelope(self.rank, self.contact.token, body), Payload::EMPTY)?;
+            self.endpoints.push(endpoint);
+        }
+        CHANNELS.into_iter().for_each(|channel| session.outbox.queue(self.rank, channel).rewind());
+        let bulk = session.outbox.queue(self.rank, Channel::Bulk);
+        let padding = vec![0; if bulk.last() == 0 { FIRST_PING_BYTES } else { 0 }];
+        bulk.push(Message::Ping, padding.into(), true);
+        Ok(())
+    }
+
+    /// Drops the connections. Most resets are repaired at once, so the first attempt is free.
+    fn fail(&mut self, reason: &str, session: &Session) {
+        self.endpoints.clear();
+        if self.is_lost() {
+            return;
+        }
+        let Retries { count, interval } = self.retries;
+        let has_left = matches!(session.inbox(self.rank, session.rank).status.state(), State::Left);
+        let pause = if self.faults == 0 { Duration::ZERO } else { interval };
+        let goes_on = !has_left && count > 0 && self.faults <= count;
+        self.next_attempt = Instant::now().checked_add(pause).filter(|_| goes_on);
+        self.faults = self.faults.saturating_add(1);
+        if self.next_attempt.is_none() {
+            self.lose(format!("{reason}; SHMEM_OPS_RETRIES is {count}"), !has_left);
         }
     }
 
-    /// Starts a generation.
-    fn call(&mut self, generation: u64) -> Result<()> {
-        (self.state, self.generation) = (State::Down(None), generation);
-        let (mut control, worker) = (Worker::new(&self.context)?, Worker::new(&self.context)?);
-        let (listener, address) = (self.contact.listener.clone(), worker.address.clone());
-        let handshake =
-            serde_json::to_vec(&Handshake { rank: self.me, listener, generation, address });
-        let listener = control.connect(&self.contact.listener)?;
-        let delivery =
-            Delivery::Flying(control.post(listener, handshake.expect("it is plain data"))?);
-        let session = Session { control, delivery, worker, endpoints: None, trials: Vec::new() };
-        self.state = State::Live(Box::new(session));
-        Ok(())
+    /// A message from the peer shows that it does not know yet that the link is lost.
+    pub fn repeat_close(&mut self) {
+        self.next_attempt = self.endpoints.is_empty().then(Instant::now);
     }
 }

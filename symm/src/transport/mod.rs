@@ -1,38 +1,54 @@
-//! One-sided transfers to ranks on other hosts, over UCX.
+//! Operations on the memory of ranks on other hosts, as UCX's active messages.
 //!
-//! A rank's threads only queue transfers. A thread of the network's own starts them, drives the
-//! peers' transfers into this rank's memory, and repairs connections.
+//! A rank's threads only queue operations. A progress thread sends them, applies the peers' to
+//! this rank's memory, and repairs connections.
 
-#![cfg_attr(not(ucx), allow(dead_code, reason = "nothing can start a network"))]
+#![cfg_attr(not(ucx), allow(dead_code, reason = "nothing can start a transport"))]
 
 #[cfg(ucx)]
 mod driver;
 #[cfg(ucx)]
 mod link;
-#[cfg(ucx)]
-mod mailbox;
-#[cfg(ucx)]
-mod remote_ops;
+mod message;
+mod outbox;
+mod queue;
+mod session;
 #[cfg(ucx)]
 mod sockets;
-mod transfer;
+#[cfg(test)]
+mod tests;
 #[cfg(ucx)]
 mod ucx;
 
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
+pub use message::{Message, Payload};
+pub use outbox::{Flag, Operation, Order, Reply};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
-pub use transfer::{Action, RemoteKey, Reply, Stream, Transfer};
 
 use crate::fork::PrivateFd;
 use crate::memory::heap::Heaps;
 use crate::memory::mapping::Mapping;
-use crate::{Error, Hosts, Retries, Update, Word, lock};
+use crate::{Error, Hosts, Retries, lock};
 
-const STOPPED: &str = "the network's thread has stopped";
+const STOPPED: &str = "the progress thread has stopped";
+
+/// A progress thread that takes longer to stop is stuck in UCX, and is left behind.
+const STOP_WITHIN: Duration = Duration::from_secs(2);
+
+static FALLBACK_UCX_HOME: OnceLock<PathBuf> = OnceLock::new();
+
+/// Names a folder with UCX's `lib/`, to use if the system has no UCX. Only the first call counts.
+pub fn set_fallback_ucx_home(home: PathBuf) {
+    let _ = FALLBACK_UCX_HOME.set(home);
+}
 
 /// The version and the file of the UCX that teams on several hosts use, or why there is none.
 pub fn ucx_version() -> Result<String, String> {
@@ -42,23 +58,38 @@ pub fn ucx_version() -> Result<String, String> {
     Err("shmem-ops was built without UCX's headers".into())
 }
 
+/// The RDMA devices that UCX can use, or why there are none.
+pub fn rdma_devices() -> Result<Vec<String>, String> {
+    #[cfg(ucx)]
+    return ucx::Context::new(&Network::Rdma).and_then(|context| context.rdma_devices());
+    #[cfg(not(ucx))]
+    ucx_version().map(|_| Vec::new())
+}
+
+#[derive(Clone)]
 pub struct Setup {
     pub rank: usize,
     pub heaps: Arc<Heaps>,
     pub hosts: Hosts,
     pub retries: Retries,
-    /// The network devices to use, if not all.
-    pub devices: Option<String>,
-    /// Whether an adapter may write to memory without waking anybody.
-    pub has_rdma: bool,
+    pub network: Network,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Network {
+    Rdma,
+    /// On these interfaces, or else on all.
+    Tcp(Option<String>),
 }
 
 /// What a rank tells its peers on other hosts.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Contact {
-    listener: Vec<u8>,
-    pub heap: Arc<RemoteKey>,
-    mailbox: Arc<RemoteKey>,
+    /// That of its receiving worker.
+    address: Vec<u8>,
+    /// A random number, which marks the messages that are meant for it.
+    token: u64,
+    listeners: Vec<SocketAddr>,
 }
 
 /// A link's state. One that is being repaired is still up.
@@ -69,28 +100,20 @@ pub enum Health {
     Lost(String),
 }
 
-/// What a peer is asked to do exactly once, after all earlier transfers to it.
-#[derive(Serialize, Deserialize)]
-pub enum RemoteOp {
-    Update { segment: u64, word: Word, update: Update },
-    Release { segment: u64 },
-}
-
 enum Command {
     Connect(Vec<(usize, Contact)>),
-    Transfer(Transfer),
-    Signal { rank: usize, stream: Stream, index: usize, value: u64, reply: Option<Reply> },
-    RemoteOp(usize, RemoteOp, Reply),
-    Export(u64, Arc<Mapping>, Sender<Result<RemoteKey, String>>),
+    Submit(usize, Operation),
+    Export(u64, Arc<Mapping>),
     Release(u64, u64),
     Stop,
 }
 
-/// What the thread and its callers both see.
+/// What the progress thread and its callers both see.
 struct Shared {
     commands: Sender<Command>,
-    /// Wakes the thread.
-    bell: PrivateFd,
+    /// An eventfd that wakes the thread, and whether it has been written since it last did.
+    wakeup: PrivateFd,
+    is_woken: AtomicBool,
     thread: Mutex<Option<JoinHandle<()>>>,
     health: Vec<Mutex<Health>>,
 }
@@ -100,28 +123,40 @@ pub struct Transport(Arc<Shared>);
 
 impl Transport {
     pub fn start(setup: Setup) -> Result<(Self, Contact), String> {
-        let ((commands, inbox), (answer, answers)) = (mpsc::channel(), mpsc::channel());
-        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-        let ranks = 0..setup.heaps.layout.ranks;
-        let transport = Self(Arc::new(Shared {
-            commands,
-            bell: PrivateFd::open(|| Ok(eventfd(0, flags)?)).map_err(|error| error.to_string())?,
-            thread: Mutex::default(),
-            health: ranks.map(|_| Mutex::new(Health::Connecting)).collect(),
-        }));
-        let shared = Arc::clone(&transport.0);
-        let serve = move || {
-            let serve = || drive(setup, Arc::clone(&shared), &inbox, &answer);
-            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(serve));
-            let reason = outcome.err().map(|panic| Error::from_panic(&*panic).to_string());
-            let lost = Health::Lost(reason.unwrap_or(STOPPED.into()));
-            (0..shared.health.len()).for_each(|rank| shared.report(rank, &lost));
-        };
-        let thread = std::thread::Builder::new().name("shmem-ops-net".into()).spawn(serve);
-        *lock(&transport.0.thread) = Some(thread.map_err(|error| error.to_string())?);
+        let (answer, answers) = mpsc::channel();
+        let ranks = setup.heaps.layout.ranks;
+        let transport =
+            Self::spawn(ranks, move |shared, commands| drive(setup, shared, commands, &answer))?;
         let contact = answers.recv().or(Err(STOPPED))??;
         stop_at_exit(&transport.0);
         Ok((transport, contact))
+    }
+
+    fn spawn(
+        ranks: usize,
+        body: impl FnOnce(Arc<Shared>, &Receiver<Command>) + Send + 'static,
+    ) -> Result<Self, String> {
+        let (commands, received) = mpsc::channel();
+        let wakeup =
+            PrivateFd::open(|| Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?));
+        let shared = Arc::new(Shared {
+            commands,
+            wakeup: wakeup.map_err(|error| error.to_string())?,
+            is_woken: AtomicBool::new(false),
+            thread: Mutex::default(),
+            health: (0..ranks).map(|_| Mutex::new(Health::Connecting)).collect(),
+        });
+        let transport = Self(Arc::clone(&shared));
+        let serve = move || {
+            let serve = || body(Arc::clone(&shared), &received);
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(serve));
+            let reason = outcome.err().map(|panic| Error::from_panic(&*panic).to_string());
+            let lost = Health::Lost(reason.unwrap_or(STOPPED.into()));
+            (0..ranks).for_each(|rank| shared.report(rank, &lost));
+        };
+        let thread = std::thread::Builder::new().name("shmem-ops-net".into()).spawn(serve);
+        *lock(&transport.0.thread) = Some(thread.map_err(|error| error.to_string())?);
+        Ok(transport)
     }
 
     /// Starts to connect to all the peers on other hosts.
@@ -129,28 +164,13 @@ impl Transport {
         self.0.command(Command::Connect(contacts));
     }
 
-    pub fn submit(&self, transfer: Transfer) {
-        self.0.command(Command::Transfer(transfer));
-    }
-
-    /// Sets that one of the flags of our inbox on `rank`, after the stream's puts to its host.
-    pub fn signal(&self, rank: usize, stream: Stream, index: usize, value: u64) -> Reply {
-        let done = Reply::default();
-        self.0.command(Command::Signal { rank, stream, index, value, reply: Some(done.clone()) });
-        done
-    }
-
-    pub fn ask(&self, rank: usize, op: RemoteOp) -> Reply {
-        let reply = Reply::default();
-        self.0.command(Command::RemoteOp(rank, op, Arc::clone(&reply)));
-        reply
+    pub fn submit(&self, rank: usize, operation: Operation) {
+        self.0.command(Command::Submit(rank, operation));
     }
 
     /// Opens this rank's part of a segment to its peers, until they and it have released it.
-    pub fn export(&self, segment: u64, mapping: Arc<Mapping>) -> Result<RemoteKey, String> {
-        let (answer, answers) = mpsc::channel();
-        self.0.command(Command::Export(segment, mapping, answer));
-        answers.recv().or(Err(STOPPED))?
+    pub fn export(&self, segment: u64, mapping: Arc<Mapping>) {
+        self.0.command(Command::Export(segment, mapping));
     }
 
     /// Says that the ranks with a bit in `ranks` will not touch this rank's part of a segment.
@@ -172,8 +192,9 @@ impl Drop for Transport {
 impl Shared {
     fn command(&self, command: Command) {
         // A forked child has no thread. If the parent's has stopped, every link shows as lost.
-        if self.bell.owner.is_current() && self.commands.send(command).is_ok() {
-            let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+        let is_queued = self.wakeup.owner.is_current() && self.commands.send(command).is_ok();
+        if is_queued && !self.is_woken.swap(true, SeqCst) {
+            let _ = rustix::io::write(&self.wakeup, &1_u64.to_ne_bytes());
         }
     }
 
@@ -181,11 +202,18 @@ impl Shared {
         lock(&self.health[rank]).clone_from(health);
     }
 
+    /// A thread that is left behind owns all the memory that it can reach.
     fn stop(&self) {
-        if self.bell.owner.is_current() {
-            self.command(Command::Stop);
-            let _ = lock(&self.thread).take().map(JoinHandle::join);
+        let thread = self.wakeup.owner.is_current().then(|| lock(&self.thread).take());
+        let (Some(thread), start) = (thread.flatten(), Instant::now()) else { return };
+        self.command(Command::Stop);
+        while !thread.is_finished() {
+            if start.elapsed() > STOP_WITHIN {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(1));
         }
+        let _ = thread.join();
     }
 }
 
@@ -201,7 +229,7 @@ fn drive(
     #[cfg(ucx)]
     match driver::Driver::new(setup, shared) {
         Ok(driver) => {
-            let _ = answer.send(Ok(driver.contact()));
+            let _ = answer.send(Ok(driver.contact.clone()));
             driver.run(commands);
         }
         Err(reason) => _ = answer.send(Err(reason)),

@@ -1,16 +1,95 @@
-//! Minds UCX's TCP sockets, which it does not show us.
+//! Keeps UCX's TCP sockets from child processes, where they would make a dead rank look alive.
+//!
+//! UCX does not expose them, so they are known by their addresses: a socket is ours if it is bound
+//! to the address of one of our listeners, or connected to that of a peer's.
 
 use std::cell::Cell;
-use std::net::{Ipv4Addr, SocketAddrV4};
-use std::os::fd::RawFd;
-use std::sync::Once;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::{Arc, Mutex, Once, Weak};
 
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::io::{Errno, FdFlags, fcntl_getfd, fcntl_setfd};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::ucx::FIRST_USER;
+use crate::lock;
+
+/// Those of every running transport.
+static ALL: Mutex<Vec<Weak<Mutex<Listeners>>>> = Mutex::new(Vec::new());
 
 thread_local! {
-    /// What the fork that this thread is making must close.
-    static DOOMED: Cell<Vec<RawFd>> = const { Cell::new(Vec::new()) };
+    /// The descriptors that the fork which this thread is making must check, and against what.
+    static FORKING: Cell<(Vec<RawFd>, Vec<Listeners>)> = Cell::default();
+}
+
+/// The sockets of one transport.
+pub struct Sockets(Arc<Mutex<Listeners>>);
+
+#[derive(Clone, Default)]
+struct Listeners {
+    own: Vec<SocketAddr>,
+    peers: Vec<SocketAddr>,
+}
+
+impl Sockets {
+    pub fn new() -> Self {
+        static HANDLERS: Once = Once::new();
+        // SAFETY: the handlers live as long as the library, and may run around any fork.
+        HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), None, Some(child)) });
+        let (sockets, mut all) = (Self(Arc::default()), lock(&ALL));
+        all.retain(|listeners| listeners.strong_count() > 0);
+        all.push(Arc::downgrade(&sockets.0));
+        sockets
+    }
+
+    /// Makes a worker, and notes the listeners that it opens. Another thread may open one at the
+    /// same time, so only those count that are in the worker's packed address.
+    pub fn adopt_listeners<T, E>(
+        &mut self,
+        make: impl FnOnce() -> Result<T, E>,
+        packed_address: impl Fn(&T) -> &[u8],
+    ) -> Result<T, E> {
+        let listening = || descriptors().into_iter().filter_map(inheritable_listener);
+        let (older, worker) = (listening().collect::<Vec<_>>(), make()?);
+        let has = |part: &[u8]| packed_address(&worker).windows(part.len()).any(|one| one == part);
+        let is_workers = |address: &SocketAddr| {
+            let has_ip = match address.ip() {
+                IpAddr::V4(ip) => has(&ip.octets()),
+                IpAddr::V6(ip) => has(&ip.octets()),
+            };
+            // UCX leaves a loopback address out.
+            let has_ip = has_ip || address.ip().is_loopback();
+            has_ip && has(&address.port().to_be_bytes()) && !older.contains(address)
+        };
+        lock(&self.0).own.extend(listening().filter(is_workers));
+        self.close_on_exec();
+        Ok(worker)
+    }
+
+    pub fn listeners(&self) -> Vec<SocketAddr> {
+        lock(&self.0).own.clone()
+    }
+
+    pub fn add_peer(&mut self, listeners: &[SocketAddr]) {
+        lock(&self.0).peers.extend(listeners);
+    }
+
+    /// Marks those that are open now. A program that is spawned runs no fork handlers.
+    pub fn close_on_exec(&self) {
+        let listeners = lock(&self.0);
+        for fd in descriptors().into_iter().filter(|&fd| listeners.has_socket(fd)) {
+            let _ = fcntl_setfd(borrow(fd), FdFlags::CLOEXEC);
+        }
+    }
+}
+
+impl Listeners {
+    fn has_socket(&self, fd: RawFd) -> bool {
+        let is_bound = local_address(fd).is_some_and(|address| self.own.contains(&address));
+        let peer = || SocketAddr::try_from(net::getpeername(borrow(fd)).ok()??).ok();
+        let is_ours = is_bound || peer().is_some_and(|address| self.peers.contains(&address));
+        is_ours && sockopt::socket_type(borrow(fd)) == Ok(SocketType::STREAM)
+    }
 }
 
 /// Fails if UCX is held to a range of ports that are all taken, as it would try them for ever.
@@ -29,46 +108,41 @@ pub fn check_for_a_port() -> Result<(), String> {
     }
 }
 
-/// Closes them in a forked child, where they would keep a dead rank looking alive. We have UCX give
-/// its connections an unusual option, and its listeners are those on the same ports.
-pub fn keep_from_forks() {
-    static HANDLERS: Once = Once::new();
-    // SAFETY: the handlers live as long as the library, and may run around any fork.
-    HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), None, Some(child)) });
-}
-
 extern "C" fn before() {
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let fds = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let _ = DOOMED.try_with(|doomed| doomed.set(fds.collect()));
+    // In a child of a fork, which has no transport, the locks may be held for ever.
+    if FIRST_USER.get().is_some_and(|process| process.is_current()) {
+        let all =
+            lock(&ALL).iter().filter_map(Weak::upgrade).map(|one| lock(&one).clone()).collect();
+        let _ = FORKING.try_with(|forking| forking.set((descriptors(), all)));
+    }
 }
 
 extern "C" fn child() {
-    let Ok(mut fds) = DOOMED.try_with(Cell::take) else { return };
-    let is_marked = |fd| option(fd, libc::IPPROTO_TCP, libc::TCP_SYNCNT) == Some(1);
-    let listens = |fd| option(fd, libc::SOL_SOCKET, libc::SO_ACCEPTCONN) == Some(1);
-    fds.retain(|&fd| port(fd).is_some());
-    let ports: Vec<_> = fds.iter().filter(|&&fd| is_marked(fd)).map(|&fd| port(fd)).collect();
-    for fd in
-        fds.into_iter().filter(|&fd| is_marked(fd) || listens(fd) && ports.contains(&port(fd)))
-    {
-        // SAFETY: only the network's thread used it, and a child has no such thread.
+    let Ok((fds, all)) = FORKING.try_with(Cell::take) else { return };
+    // Only now is it sure that no other thread gives the number to another file.
+    for fd in fds.into_iter().filter(|&fd| all.iter().any(|listeners| listeners.has_socket(fd))) {
+        // SAFETY: only the progress thread used it, and a child has no such thread.
         unsafe { libc::close(fd) };
     }
 }
 
-fn option(fd: RawFd, level: libc::c_int, name: libc::c_int) -> Option<libc::c_int> {
-    let (mut value, mut len_bytes) = (0, size_of::<libc::c_int>() as libc::socklen_t);
-    // SAFETY: it writes at most `len_bytes`, and fails on anything but a socket.
-    let status =
-        unsafe { libc::getsockopt(fd, level, name, (&raw mut value).cast(), &mut len_bytes) };
-    (status == 0).then_some(value)
+fn descriptors() -> Vec<RawFd> {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
-/// The local port of an IPv4 or IPv6 socket, whose addresses both start with family and port.
-fn port(fd: RawFd) -> Option<u16> {
-    let (mut start, mut len_bytes) = ([0_u16; 2], 4);
-    // SAFETY: it writes at most `len_bytes`, and fails on anything but a socket.
-    let status = unsafe { libc::getsockname(fd, start.as_mut_ptr().cast(), &mut len_bytes) };
-    (status == 0 && [libc::AF_INET, libc::AF_INET6].contains(&start[0].into())).then_some(start[1])
+/// The address of a listener that lacks `FD_CLOEXEC`, as UCX's do at first.
+fn inheritable_listener(fd: RawFd) -> Option<SocketAddr> {
+    let is_inheritable = fcntl_getfd(borrow(fd)).is_ok_and(|flags| flags.is_empty());
+    local_address(fd)
+        .filter(|_| is_inheritable && sockopt::socket_acceptconn(borrow(fd)) == Ok(true))
+}
+
+fn local_address(fd: RawFd) -> Option<SocketAddr> {
+    net::getsockname(borrow(fd)).ok()?.try_into().ok()
+}
+
+fn borrow(fd: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: it is only queried, which at worst fails, until it is known to be our own.
+    unsafe { BorrowedFd::borrow_raw(fd) }
 }

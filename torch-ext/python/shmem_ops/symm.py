@@ -100,7 +100,10 @@ def get(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
     """
     _check_local("get", "dst", dst, src)
     theirs, allocation = _view_on("get", "src", src, pe)
-    dst.detach().copy_(remote.get(allocation.segment, src, pe) if theirs is None else theirs)
+    if theirs is None:
+        remote.get(allocation.segment, dst, src, pe)
+    else:
+        dst.detach().copy_(theirs)
 
 
 def put_signal(
@@ -150,24 +153,24 @@ def compare_swap(target: Tensor, expected: int, value: int, pe: int) -> int:
 
 def fence(group: GroupLike = None) -> None:
     """Makes this thread's earlier puts to each rank arrive before its later ones."""
-    _native.quiet("fence", _settle("fence", group))
+    _native.quiet("fence", _complete_puts("fence", group))
 
 
 def quiet(group: GroupLike = None) -> None:
     """Returns once this thread's puts and gets are complete."""
-    _native.quiet("quiet", _settle("quiet", group))
+    _native.quiet("quiet", _complete_puts("quiet", group))
 
 
 def barrier(group: GroupLike = None) -> None:
     """Returns once every rank has arrived, with all their earlier puts complete."""
-    _native.barrier(_settle("barrier", group))
+    _native.barrier(_complete_puts("barrier", group))
 
 
-def _settle(function: str, group: GroupLike) -> str:
+def _complete_puts(function: str, group: GroupLike) -> str:
     """Completes this thread's puts to other hosts, and returns the group's name."""
     name = name_of(f"symm.{function}", group)
-    if not remote.is_settled():
-        remote.settle(function, resolve(name).name)
+    if remote.has_puts():
+        remote.complete(function, resolve(name).name)
     return name
 
 
@@ -178,13 +181,11 @@ def _put(function: str, dst: Tensor, src: Tensor, pe: int, non_blocking: bool) -
         theirs.copy_(src.detach())
         allocation.segment.wake(function, pe)
     elif dst.numel() == 1 and dst.dtype in (torch.int32, torch.int64):
-        # A fault can repeat a put, and this one may be a flag that its reader has since cleared.
+        # It may be a flag, and a plain copy can store twice: again after its reader has cleared it.
         _update(function, "dst", dst, pe, "swap", value=int(src))
-    elif non_blocking:
-        receipt = remote.put(function, allocation.segment, dst, src, pe)
-        remote.defer(function, allocation.group, receipt)
     else:
-        remote.put(function, allocation.segment, dst, src, pe).wait(function)
+        group = allocation.group if non_blocking else None
+        remote.put(function, allocation.segment, dst, src, pe, group)
 
 
 def _update(function: str, name: str, x: Tensor, pe: int, op: str, **values: int) -> int:
@@ -237,6 +238,22 @@ def _check_local(function: str, name: str, x: Tensor, other: Tensor) -> None:
     _check_on_cpu(function, "dst" if name == "src" else "src", other)
     if (x.dtype, x.shape) != (other.dtype, other.shape):
         _refuse(function, name, _form(x), f"{_form(other)} like the symmetric tensor")
+    _check_storage(function, name, x)
+
+
+def _check_storage(function: str, name: str, x: Tensor) -> None:
+    """torch's own copy would crash on a tensor whose storage has been shrunk."""
+    if hasattr(x, "__tensor_flatten__"):
+        for inner in x.__tensor_flatten__()[0]:
+            if isinstance(part := getattr(x, inner), Tensor):
+                _check_storage(function, name, part)
+        return
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    needed_bytes = (x.storage_offset() + last + 1) * x.itemsize if x.numel() else 0
+    storage = x.untyped_storage()
+    held_bytes = storage.nbytes() if storage.device.type == "cpu" else 0
+    if held_bytes < needed_bytes:
+        _refuse(function, name, f"in a storage of {held_bytes} bytes", f"in one of {needed_bytes}")
 
 
 def _check_on_cpu(function: str, name: str, x: object) -> None:

@@ -1,10 +1,11 @@
 //! Loads UCX, and keeps it from changing how the process behaves.
 
 use std::ffi::CStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use super::sys::{self, Functions};
+use crate::transport::FALLBACK_UCX_HOME;
 
 const FILE: &str = "libucp.so.0";
 
@@ -33,15 +34,18 @@ pub fn check(status: sys::ucs_status_t) -> Result<(), String> {
         return Ok(());
     }
     // SAFETY: it returns a static string for any status.
-    Err(unsafe { CStr::from_ptr(ucx().ucs_status_string(status)) }.to_string_lossy().into())
+    let text = unsafe { CStr::from_ptr(ucx().ucs_status_string(status)) }.to_string_lossy();
+    Err(super::log::take_error().map_or(text.to_string(), |logged| format!("{text}: {logged}")))
 }
 
 fn load() -> Result<(Functions, PathBuf), String> {
-    let within = |home: &str| PathBuf::from(home).join("lib").join(FILE);
-    let built_with = option_env!("UCX_HOME_PATH").filter(|home| home.starts_with('/'));
-    let paths: Vec<_> = match std::env::var("UCX_HOME_PATH") {
-        Ok(home) if !home.is_empty() => vec![within(&home)],
-        _ => [FILE.into()].into_iter().chain(built_with.map(within)).collect(),
+    let within = |home: &Path| home.join("lib").join(FILE);
+    let built_with = option_env!("UCX_HOME_PATH").map(Path::new).filter(|home| home.is_absolute());
+    let fallbacks = built_with.into_iter().chain(FALLBACK_UCX_HOME.get().map(PathBuf::as_path));
+    // The system's comes first, as only it can have RDMA.
+    let paths: Vec<_> = match std::env::var_os("UCX_HOME_PATH") {
+        Some(home) if !home.is_empty() => vec![within(home.as_ref())],
+        _ => [FILE.into()].into_iter().chain(fallbacks.map(within)).collect(),
     };
     let handlers = SIGNALS.map(|signal| swap_handler(signal, None));
     // SAFETY: the file is UCX, whose interface only ever grows, so it matches the bindings.
@@ -52,13 +56,10 @@ fn load() -> Result<(Functions, PathBuf), String> {
     for (signal, handler) in SIGNALS.into_iter().zip(handlers) {
         swap_handler(signal, Some(handler));
     }
-    let (ucx, path) = loaded.map_err(|error| format!("UCX cannot be loaded ({error})"))?;
-    super::hooks::install(&ucx).map_err(|error| format!("UCX cannot be prepared ({error})"))?;
-    if std::env::var_os("UCX_LOG_LEVEL").is_none() {
-        // It would print every fault that we recover from, and on standard output.
-        // SAFETY: both are C strings.
-        unsafe { ucx.ucs_global_opts_set_value(c"LOG_LEVEL".as_ptr(), c"fatal".as_ptr()) };
-    }
+    let advice = "install the system's, or shmem-ops[ucx]";
+    let (ucx, path) =
+        loaded.map_err(|error| format!("UCX cannot be loaded ({error}): {advice}"))?;
+    super::log::install(&ucx);
     Ok((ucx, path))
 }
 
