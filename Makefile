@@ -13,9 +13,11 @@ export MATURIN_NO_MISSING_BUILD_BACKEND_WARNING := 1
 export VIRTUAL_ENV := $(VENV)
 export PYO3_PYTHON := $(BIN)/python
 export LIBCLANG_PATH ?= $(VENV)/lib/libclang.so
-# The tests' UCX, which builds use from then on. Until then they use the system's, if it has one.
-export UCX_HOME_PATH ?= $(wildcard $(VENDOR)/libucx)
-twin lint test-rust test-python soak: export UCX_HOME_PATH = $(VENDOR)/libucx
+# UCX's headers, and the library to fall back on if the system has none. Tests always use it.
+UCX := $(VENDOR)/libucx
+build: export UCX_HOME_PATH ?= $(UCX)
+wheel: export UCX_INCLUDE_DIR ?= $(UCX)/include
+twin lint test-rust test-python soak: export UCX_HOME_PATH = $(UCX)
 export PATH := $(BIN):$(PATH)
 # Cargo and CMake count their own jobs.
 unexport MAKEFLAGS
@@ -38,7 +40,7 @@ test:
 	$(MAKE) --jobs 2 --output-sync=line --no-print-directory test-rust twin lint test-tch test-neon
 	$(MAKE) --no-print-directory test-python
 
-build: $(VENV)/.build-tools $(VENV)/lib/libclang.so
+build: $(VENV)/.build-tools $(VENV)/lib/libclang.so | $(UCX)
 	$(BIN)/maturin develop --release --quiet $(FEATURES)
 
 # The package, and the host model of the NPU that SHMEM_OPS_BACKEND=twin runs on.
@@ -50,7 +52,7 @@ twin: $(VENV)/.build-tools $(VENV)/lib/libclang.so $(VENDOR)/.headers
 	$(BIN)/cmake --build $(VENV)/twin --parallel 2 --target install -- --quiet
 	$(BIN)/maturin develop --release --quiet --features ascend
 
-wheel: $(VENV)/.build-tools $(VENV)/lib/libclang.so
+wheel: $(VENV)/.build-tools $(VENV)/lib/libclang.so | $(UCX)
 	$(BIN)/maturin build --release --out dist
 
 lint: $(VENV)/.test-tools $(VENV)/lib/libclang.so $(VENDOR)/.headers
@@ -67,7 +69,7 @@ format: $(VENV)/.test-tools
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-# These also show that everything builds where there is no UCX.
+# These also show that Cargo alone can build the crates where there is no UCX.
 test-tch example-rust: export UCX_HOME_PATH = /nonexistent
 
 test-rust: $(VENV)/lib/libclang.so $(VENDOR)/.headers
@@ -108,6 +110,10 @@ $(VENV)/.%-tools: requirements/%.txt | $(BIN)/python
 $(VENDOR)/.headers: requirements/vendor-headers.txt | $(BIN)/python
 	$(BIN)/python -m pip install --no-deps --no-compile --upgrade --target $(VENDOR) -r $<
 	touch $@
+
+# All that a build for CPUs needs of those.
+$(UCX): | $(VENV)/.twin-tools
+	$(BIN)/python -m pip install --no-deps --target $(VENDOR) -c requirements/vendor-headers.txt libucx-cu12
 
 # A name for bindgen's libclang that does not depend on Python's version.
 $(VENV)/lib/libclang.so: $(VENV)/.twin-tools

@@ -1,4 +1,5 @@
-//! Generates bindings to UCX if its headers are there. Without them, teams stay on one host.
+//! Generates bindings to UCX. pip and make always supply its headers. Cargo alone may find none,
+//! and then warns that teams will stay on one host.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,23 +13,34 @@ const FLAGS: &str = "ucp_(feature|params_field|ep_params_field|ep_close_flags_t|
 
 fn main() {
     println!("cargo::rustc-check-cfg=cfg(ucx)");
-    println!("cargo::rerun-if-env-changed=UCX_HOME_PATH");
     println!("cargo::rerun-if-env-changed=LIBCLANG_PATH");
-    let home = std::env::var_os("UCX_HOME_PATH").filter(|home| !home.is_empty());
+    let (home, chosen) = (folder("UCX_HOME_PATH"), folder("UCX_INCLUDE_DIR"));
+    let is_explicit = home.is_some() || chosen.is_some();
     let homes = home.map_or(vec!["/usr/local".into(), "/usr".into()], |home| vec![home]);
-    let includes = homes.into_iter().map(|home| PathBuf::from(home).join("include"));
-    let Some(include) = includes.clone().find(|path| path.join("ucp/api/ucp.h").exists()) else {
+    let includes = homes.iter().map(|home| home.join("include"));
+    let found = || includes.clone().find(|path| path.join("ucp/api/ucp.h").exists());
+    let Some(include) = chosen.or_else(found) else {
         for include in includes.filter(|include| include.exists()) {
             println!("cargo::rerun-if-changed={}", include.display());
         }
-        return;
+        return warn("UCX's headers are missing (install them, or set UCX_HOME_PATH)");
     };
     println!("cargo::rerun-if-changed={}", include.join("ucp").display());
     // bindgen panics if there is no libclang.
     match std::panic::catch_unwind(|| generate(include)) {
         Ok(()) => println!("cargo::rustc-cfg=ucx"),
-        Err(_) => println!("cargo::warning=building without UCX, as bindgen or libclang failed"),
+        Err(panic) if is_explicit => std::panic::resume_unwind(panic),
+        Err(_) => warn("bindgen or libclang failed"),
     }
+}
+
+fn folder(variable: &str) -> Option<PathBuf> {
+    println!("cargo::rerun-if-env-changed={variable}");
+    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+fn warn(reason: &str) {
+    println!("cargo::warning=this build cannot span hosts, as {reason}");
 }
 
 fn generate(include: PathBuf) {

@@ -11,10 +11,12 @@ unset VIRTUAL_ENV PYO3_PYTHON
 for torch in 'torch==2.10.*' torch; do
   "${PYTHON:-python3}" -m venv --clear env
   env/bin/pip install --quiet "$torch" numpy
-  for source in "$checkout"/dist/*.whl "git+file://$checkout"; do
+  for source in "file://$(ls "$checkout"/dist/*.whl)" "git+file://localhost$checkout"; do
     echo "== $source on torch $(env/bin/python -c 'import torch; print(torch.__version__)')"
-    env/bin/pip install --quiet "$source"
-    env/bin/shmem-ops demo
+    env/bin/pip install --quiet "shmem-ops[ucx] @ $source"
+    env/bin/shmem-ops demo | tee demo.txt
+    # On one host, and on two.
+    [[ $(grep -c 'ran fused' demo.txt) == 2 ]]
     env/bin/pip uninstall --quiet --yes shmem-ops
   done
 done

@@ -1,4 +1,4 @@
-"""maturin, plus the Ascend device library and bindings to UCX, where their makings are there."""
+"""maturin, plus bindings to UCX, and the Ascend device library where CANN is there."""
 
 import contextlib
 import importlib.metadata
@@ -19,15 +19,11 @@ Settings = dict[str, Any] | None
 
 _DEVICE_DIR = Path(__file__).resolve().parent / "python" / "shmem_ops" / "_device"
 _HAS_CANN = bool(os.environ.get("ASCEND_HOME_PATH") and os.environ.get("SHMEM_HOME_PATH"))
-_UCX_HOMES = [home] if (home := os.environ.get("UCX_HOME_PATH")) else ["/usr/local", "/usr"]
-_NEEDS_BINDGEN = _HAS_CANN or any(Path(x, "include/ucp/api/ucp.h").exists() for x in _UCX_HOMES)
 _CATLASS_WHEEL = "ascend-catlass-dsl"
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     requires: list[str] = maturin.get_requires_for_build_wheel(config_settings)
-    if _NEEDS_BINDGEN:
-        requires += ["libclang"]
     if _HAS_CANN:
         requires += ["cmake>=3.18"]
         if not os.environ.get("CATLASS_HOME_PATH"):
@@ -60,7 +56,9 @@ def _prepare(config_settings: Settings) -> Settings:
     """Sets up the environment for the build scripts, and turns the Ascend feature on."""
     os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
     shutil.rmtree(_DEVICE_DIR, ignore_errors=True)
-    if _NEEDS_BINDGEN and not os.environ.get("LIBCLANG_PATH"):
+    if not os.environ.get("UCX_INCLUDE_DIR"):
+        os.environ["UCX_INCLUDE_DIR"] = str(_ucx_include_dir())
+    if not os.environ.get("LIBCLANG_PATH"):
         # A build without isolation may not have it, and bindgen then looks for the system's.
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             os.environ["LIBCLANG_PATH"] = str(_installed("libclang", "*/libclang.so").parent)
@@ -80,6 +78,17 @@ def _prepare(config_settings: Settings) -> Settings:
     shutil.copy(licence, _DEVICE_DIR / "LICENSE-CANN")
     arguments = [*maturin.get_maturin_pep517_args(config_settings), "--features=ascend"]
     return {**(config_settings or {}), "maturin.build-args": arguments}
+
+
+def _ucx_include_dir() -> Path:
+    """pip provides the wheel, unless the build has no isolation."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return _installed("libucx-cu12", "include/ucp/api/ucp.h").parents[2]
+    homes = filter(None, [os.environ.get("UCX_HOME_PATH"), "/usr/local", "/usr"])
+    for home in homes:
+        if Path(home, "include/ucp/api/ucp.h").exists():
+            return Path(home, "include")
+    raise SystemExit("UCX's headers are missing: pip install libucx-cu12 libclang")
 
 
 def _installed(distribution: str, pattern: str) -> Path:

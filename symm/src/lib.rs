@@ -7,7 +7,7 @@
 //! 1. Every rank owns a heap with the same layout: control words first, then two banks.
 //! 2. A producer writes its data, then sets the consumer's signal with release ordering. The
 //!    consumer reads the signal with acquire ordering, then the data.
-//! 3. A signal has one writer and a cache line to itself. Its value carries the call's epoch and
+//! 3. A signal is set by one rank and has a cache line to itself. Its value carries the call's epoch and
 //!    is never reset. Comparison survives wrap-around, because no signal is left to grow stale.
 //! 4. Within a call, memory is reused only after its readers have acknowledged it.
 //! 5. A rank starts a call by sending each peer a header with its fingerprint. The call succeeds

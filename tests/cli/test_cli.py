@@ -21,7 +21,8 @@ def test_demo_joins_torchruns_ranks():
     done = shmem_ops("demo", launcher=[*TORCHRUN, "--nproc-per-node=3"])
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("MLP on 3 ranks") == 1
-    assert "ran fused, and matches serial" in done.stdout
+    one_host, two_hosts = done.stdout.split("on two simulated hosts")
+    assert all("ran fused, and matches serial" in part for part in (one_host, two_hosts))
     assert "speed-up" in done.stdout
 
 

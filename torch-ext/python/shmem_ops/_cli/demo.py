@@ -1,6 +1,7 @@
-"""Run a tensor-parallel MLP, check it against the serial version, and print the speed-up."""
+"""Run a tensor-parallel MLP, check it, print the speed-up, and repeat it across two hosts."""
 
 import argparse
+import os
 import statistics
 from types import ModuleType
 
@@ -32,9 +33,10 @@ def _demo(_: argparse.Namespace) -> None:
     up = (torch.randn(_INNER_PER_RANK, _HIDDEN) / _HIDDEN**0.5).bfloat16()
     down = (torch.randn(_HIDDEN, _INNER_PER_RANK) / _INNER_PER_RANK**0.5).bfloat16()
 
-    def mlp(operators: ModuleType) -> Tensor:
-        inner, _gathered = operators.allgather_matmul(x, up.t())
-        y: Tensor = operators.matmul_reduce_scatter(torch.nn.functional.gelu(inner), down.t())
+    def mlp(operators: ModuleType, *group: dist.ProcessGroup) -> Tensor:
+        inner, _gathered = operators.allgather_matmul(x, up.t(), *group)
+        inner = torch.nn.functional.gelu(inner)
+        y: Tensor = operators.matmul_reduce_scatter(inner, down.t(), *group)
         return y
 
     launch.say(
@@ -42,11 +44,26 @@ def _demo(_: argparse.Namespace) -> None:
         f"{_HIDDEN} -> {ranks * _INNER_PER_RANK} -> {_HIDDEN}, bfloat16, "
         f"on the CPU ({_native.engines()[0]})"
     )
-    difference = rivals.check("the fused MLP", mlp(shmem_ops), mlp(rivals))
-    path = "fused" if shmem_ops.stats()["allgather_matmul"]["fused"] else "on its serial path"
-    launch.say(f"shmem-ops ran {path}, and matches serial (largest difference {difference:.2g})")
+    expected = mlp(rivals)
+
+    def check(*group: dist.ProcessGroup) -> None:
+        before = shmem_ops.stats()["allgather_matmul"]["fused"]
+        difference = rivals.check("the fused MLP", mlp(shmem_ops, *group), expected)
+        is_fused = shmem_ops.stats()["allgather_matmul"]["fused"] > before
+        path = "fused" if is_fused else "on the process group"
+        launch.say(
+            f"shmem-ops ran {path}, and matches serial (largest difference {difference:.2g})"
+        )
+
+    check()
 
     times = timing.race({"fused": lambda: mlp(shmem_ops), "serial": lambda: mlp(rivals)}, 15)
     launch.say(f"  Gloo + matmul {statistics.median(times['serial']) * 1e3:7.2f} ms")
     launch.say(f"  shmem-ops     {statistics.median(times['fused']) * 1e3:7.2f} ms")
     launch.say(f"  speed-up      {timing.paired_ratio(times['serial'], times['fused']):7.2f}x")
+
+    if ranks > 1:
+        launch.say("The same MLP with the ranks on two simulated hosts, which talk over UCX")
+        # A group reads this when it connects.
+        os.environ["SHMEM_OPS_HOST"] = f"host-{2 * dist.get_rank() // ranks}"
+        check(dist.new_group())

@@ -56,7 +56,7 @@ def run(_options: argparse.Namespace) -> None:
         "Transports": [
             ("shared memory", f"with ranks whose host is {found['host']!r}"),
             ("UCX", found["ucx"] or "not found"),
-            ("RDMA devices", ", ".join(_rdma_devices()) or "none"),
+            ("RDMA devices", _rdma_devices()),
         ],
         "Ascend": [*_cann(), ("device library", library), ("devices", devices)],
         "Settings": settings or [("all", "at their defaults")],
@@ -138,5 +138,8 @@ def _devices() -> tuple[str, str | None]:
     return text, reason if names else "torch_npu finds no device"
 
 
-def _rdma_devices() -> list[str]:
-    return sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+def _rdma_devices() -> str:
+    try:
+        return ", ".join(_native.rdma_devices())
+    except RuntimeError as error:
+        return f"none that UCX can use: {error}"
