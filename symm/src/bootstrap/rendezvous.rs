@@ -38,7 +38,10 @@ impl<'a> Rendezvous<'a> {
         phase: &str,
         mine: Entry<T>,
     ) -> Result<Vec<T>> {
-        self.exchange(phase, &mine, |_, _| ())
+        let all = self.exchange(phase, &mine, |_, _| ())?;
+        // Ranks that go on without a team need the liveness sockets too, and all are registered now.
+        self.liveness.refresh(self.store)?;
+        Ok(all)
     }
 
     /// As [`Self::gather`], and shows `on_arrival` each value as it comes.
