@@ -1,7 +1,9 @@
 """The `shmem-ops` command, as a user runs it."""
 
 import json
+import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -37,6 +39,7 @@ def test_bench_prints_json_shows_progress_and_draws_a_chart(tmp_path):
         assert row["fused"]
         assert 0 < row["kernel_us"] < row["fused_us"]
         assert row["speedup"] == pytest.approx(row["serial_us"] / row["fused_us"])
+        assert row["speedup_pipelined"] == pytest.approx(row["pipelined_us"] / row["fused_us"])
     dense = [row for row in results if row["operator"] in DENSE]
     assert [row["operator"] for row in dense] == DENSE
     # M is rounded up to 4. Each rank sends half of A, half of the product, or all of it.
@@ -85,6 +88,26 @@ def test_bench_prints_a_table_and_marks_what_ran_serially():
     assert done.returncode == 0, done.stderr
     marked = [line.split()[0] for line in done.stdout.splitlines() if "(ran serially)" in line]
     assert marked == ["2,8,8", "1,1600,1600", "1,6400,1600"]
+    assert "hosts 1" in done.stdout
+    assert "overlap" not in done.stdout
+
+
+def test_bench_measures_across_torchruns_nodes():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+
+    def node(number):
+        launcher = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={number}", *meeting]
+        arguments = ["--op=matmul_allreduce", "--shape=4,8,8", "--rounds=1"]
+        return shmem_ops("bench", *arguments, launcher=launcher, SHMEM_OPS_HOST=f"host-{number}")
+
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(node, range(2))
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert "ranks 2, hosts 2" in first.stdout
+    assert {"pipelined", "overlap"} <= set(first.stdout.split())
+    assert "ran serially" not in first.stdout
+    assert not second.stdout
 
 
 @pytest.mark.parametrize(

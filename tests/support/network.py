@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 import socket
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -113,6 +114,17 @@ def tcp_sockets():
                 with socket.socket(fileno=os.dup(int(link.name))) as copy:
                     if copy.family != socket.AF_UNIX and copy.type == socket.SOCK_STREAM:
                         yield copy
+
+
+def tcp_sent_bytes():
+    """What this process has written to its open TCP sockets, each byte counted once."""
+    total = 0
+    for copy in tcp_sockets():
+        # The kernel's `tcp_info` has `bytes_sent` and `bytes_retrans` here.
+        info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 216)
+        sent, again = struct.unpack_from("QQ", info, 200)
+        total += sent - again
+    return total
 
 
 def reset_connections(choose=lambda: True):

@@ -26,7 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::symm::{Receipt, Segment, barrier, quiet, rdma_devices, set_fallback_ucx_home};
     #[pymodule_export]
-    use crate::tools::{engines, explain, findings, peak_gflops};
+    use crate::tools::{engines, explain, findings, host, peak_gflops};
     use crate::torch::ffi::bridge;
     use crate::torch::interrupt;
 

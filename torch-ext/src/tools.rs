@@ -28,11 +28,17 @@ pub fn findings(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     });
     let found = PyDict::new(py);
     found.set_item("engines", engines.collect::<Vec<_>>())?;
-    found.set_item("host", settings.map_or_else(shmem_symm::detect_host, |given| given.host))?;
+    found.set_item("host", host())?;
     found.set_item("has_ascend", HAS_ASCEND)?;
     found.set_item("ucx", ucx.as_ref().ok())?;
     found.set_item("no_ucx", ucx.err())?;
     Ok(found)
+}
+
+/// What ranks on one host have in common.
+#[pyfunction]
+pub fn host() -> String {
+    Settings::from_env().map_or_else(|_| shmem_symm::detect_host(), |given| given.host)
 }
 
 /// The tile engines that this CPU runs, best first.

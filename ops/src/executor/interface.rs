@@ -44,10 +44,12 @@ pub struct Fallback {
     pub reason: String,
     /// Whether the user has asked for no pipeline.
     pub is_serial: bool,
+    /// Whether the caller has yet to compare the ranks' call headers, which it can do with its data.
+    pub is_header_due: bool,
 }
 
 impl From<String> for Fallback {
     fn from(reason: String) -> Self {
-        Self { reason, is_serial: false }
+        Self { reason, is_serial: false, is_header_due: false }
     }
 }

@@ -43,7 +43,7 @@ pub fn agree(
     for (backend, name) in [(Backend::Serial, "serial"), (Backend::Pipelined, "pipelined")] {
         if let Some(rank) = all.iter().position(|proposal| proposal.backend == backend) {
             let reason = format!("SHMEM_OPS_BACKEND is {name} on rank {rank}");
-            return Ok(Err(Fallback { reason, is_serial: backend == Backend::Serial }));
+            return Ok(Err(Fallback { is_serial: backend == Backend::Serial, ..reason.into() }));
         }
     }
     Ok(Ok(settings.expect("every rank made a proposal")))

@@ -1,7 +1,6 @@
 //! Calls that cannot run as plans. Python runs them, on the process group and torch's operators.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyWarning;
 use pyo3::prelude::*;
@@ -10,12 +9,11 @@ use shmem_ops::executor::{Executor, Fallback, Outcome};
 use shmem_symm::{Error, Result, Team};
 
 use crate::bootstrap::Member;
-use crate::torch::interrupt;
 use crate::torch::invocation::Invocation;
 use crate::torch::python::attached;
 
-/// How often a wait on the process group looks for an interrupt and at the deadline.
-const WATCH_EVERY: Duration = Duration::from_millis(50);
+const FALLBACK: &str = "shmem_ops._runtime.fallback";
+const HEADER: &str = "shmem_ops._runtime.header";
 
 /// Keeps in step the ranks of a group that has no other executor.
 pub struct ProcessGroupExecutor {
@@ -25,12 +23,20 @@ pub struct ProcessGroupExecutor {
 }
 
 impl Executor<Invocation> for ProcessGroupExecutor {
-    unsafe fn run(&mut self, call: &Call, invocation: &mut Invocation) -> Result<Outcome> {
-        self.take_turn(Ok(&call.fingerprint), invocation)?;
-        self.guarded(|this| {
-            call.validate(|mine| this.exchange("gather_bytes", (mine, call.device.to_string())))
+    unsafe fn run(&mut self, call: &Call, _: &mut Invocation) -> Result<Outcome> {
+        // The header goes with the first thing sent: pair counts if there are any, or else data.
+        let mut is_header_due = true;
+        self.guarded(|member| {
+            call.validate(|mine| {
+                is_header_due = false;
+                comparing_headers(|py| {
+                    let header = python_header(py, member, Ok(&call.fingerprint))?;
+                    let arguments = (&member.handle, header, mine, call.device.to_string());
+                    py.import(FALLBACK)?.call_method1("gather_counts", arguments)?.extract()
+                })
+            })
         })?;
-        Ok(Outcome::Fallback(self.fallback.clone()))
+        Ok(Outcome::Fallback(Fallback { is_header_due, ..self.fallback.clone() }))
     }
 
     fn take_turn(
@@ -38,12 +44,10 @@ impl Executor<Invocation> for ProcessGroupExecutor {
         header: std::result::Result<&str, &str>,
         _: &mut Invocation,
     ) -> Result<()> {
-        let mine = (header.is_ok(), header.unwrap_or_else(|reason| reason));
-        self.guarded(|this| {
-            let all: Vec<(bool, String)> = this.exchange("exchange", mine)?;
-            let header = |(is_valid, text)| if is_valid { Ok(text) } else { Err(text) };
-            let headers: Vec<_> = all.into_iter().map(header).enumerate().collect();
-            Error::conflict(&headers).map_or(Ok(()), Err)
+        self.guarded(|member| {
+            comparing_headers(|py| {
+                python_header(py, member, header)?.call_method0("check").map(drop)
+            })
         })
     }
 
@@ -67,69 +71,58 @@ impl ProcessGroupExecutor {
     }
 
     /// Runs `body` unless the ranks are out of step, and notes if it leaves them so.
-    fn guarded(&mut self, body: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+    fn guarded(&mut self, body: impl FnOnce(&Member) -> Result<()>) -> Result<()> {
         if let Some(failure) = &self.failure {
             return Err(Error::Broken(Box::new(failure.clone())));
         }
-        body(self).map_err(|error| if error.is_recoverable() { error } else { self.give_up(error) })
-    }
-
-    /// Calls a method of the handle that starts a collective, and returns its work with a function
-    /// that reads the outcome, or `None` if there is nothing to wait for.
-    fn exchange<T, A>(&self, method: &str, arguments: A) -> Result<Vec<T>>
-    where
-        T: for<'py> FromPyObjectOwned<'py>,
-        A: for<'py> pyo3::call::PyCallArgs<'py>,
-    {
-        let started: Option<(Py<PyAny>, Py<PyAny>)> =
-            attached(|py| self.member.handle.call_method1(py, method, arguments)?.extract(py))?;
-        let Some((work, read)) = started else { return Ok(Vec::new()) };
-        self.await_work(&work)?;
-        attached(|py| read.call0(py)?.extract(py))
-    }
-
-    /// Waits for a `torch.distributed.Work` in slices, since its own wait ignores signals.
-    fn await_work(&self, work: &Py<PyAny>) -> Result<()> {
-        let (start, after) = (Instant::now(), self.member.timeout());
-        let is_done = |py: Python<'_>| match work.call_method1(py, "wait", (WATCH_EVERY,)) {
-            Ok(_) => Ok(true),
-            Err(_) if !work.call_method0(py, "is_completed")?.is_truthy(py)? => Ok(false),
-            // It failed, or it succeeded just too late.
-            Err(_) => work.call_method0(py, "wait").map(|_| true),
-        };
-        while !attached(is_done)? {
-            if interrupt::poll() {
-                return Err(Error::Interrupted);
-            }
-            if self.member.peer_gave_up() {
-                return Err(Error::Local("a peer gave up".into()));
-            }
-            if start.elapsed() >= after {
-                let what = "waiting on the process group for every rank to start the call";
-                return Err(Error::Local(format!("timed out after {after:?} {what}")));
-            }
-        }
-        Ok(())
+        body(&self.member)
+            .map_err(|error| if error.is_recoverable() { error } else { self.give_up(error) })
     }
 }
 
-/// Fills the results of a call that all ranks are making. Returns the text of a warning that was set
-/// to raise, which comes last and so leaves the ranks in step, as no other error does.
+/// Fills the results of a call. Returns the text of a warning that was set to raise, which comes last
+/// and so leaves the ranks in step.
 pub fn run(
     member: &Member,
     call: &Call,
     invocation: &Invocation,
-    Fallback { reason, is_serial }: Fallback,
+    Fallback { reason, is_serial, is_header_due }: Fallback,
 ) -> Result<Option<String>> {
-    attached(|py| {
+    comparing_headers(|py| {
         let operator = call.problem.operator;
         let (results, keywords) = invocation.to_python(py, operator)?;
-        let arguments = (&member.handle, operator.name, reason, results, keywords, is_serial);
-        match py.import("shmem_ops._runtime.fallback")?.call_method1("run", arguments) {
+        let header = is_header_due.then(|| python_header(py, member, Ok(&call.fingerprint)));
+        let (handle, header) = (&member.handle, header.transpose()?);
+        let arguments = (handle, operator.name, reason, results, keywords, is_serial, header);
+        match py.import(FALLBACK)?.call_method1("run", arguments) {
             Err(error) if error.is_instance_of::<PyWarning>(py) => {
                 Ok(Some(error.value(py).to_string()))
             }
             outcome => outcome.map(|_| None),
         }
     })
+}
+
+/// A `Header` with this rank's fingerprint, or with why it refuses the call.
+fn python_header<'py>(
+    py: Python<'py>,
+    member: &Member,
+    header: std::result::Result<&str, &str>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let text = header.unwrap_or_else(|reason| reason);
+    py.import(HEADER)?
+        .call_method1("Header", (&member.handle, header.is_ok(), text, member.timeout()))
+}
+
+/// Runs `body` with the interpreter, and turns its `HeadersDiffer` into the error that says how.
+fn comparing_headers<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T> {
+    attached(|py| match body(py) {
+        Err(error) if error.is_instance(py, &py.import(HEADER)?.getattr("HeadersDiffer")?) => {
+            let (all,): (Vec<(bool, String)>,) = error.value(py).getattr("args")?.extract()?;
+            let header = |(is_valid, text)| if is_valid { Ok(text) } else { Err(text) };
+            let headers: Vec<_> = all.into_iter().map(header).enumerate().collect();
+            Error::conflict(&headers).map(Err).ok_or(error)
+        }
+        outcome => outcome.map(Ok),
+    })?
 }

@@ -92,6 +92,7 @@ fn run_on_group(kernel: &Kernel, invocation: &mut Invocation) -> Result<()> {
             Outcome::Fallback(why) => match process_group::run(member, &call, invocation, why) {
                 Ok(None) => &kernel.serial_calls,
                 Ok(Some(warning)) => bail!(warning),
+                Err(error) if error.is_recoverable() => bail!(error),
                 // The peers are left in a collective that this rank's next one must not complete.
                 Err(error) => bail!(member.poison(executor.give_up(error))),
             },

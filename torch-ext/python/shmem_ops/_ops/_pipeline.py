@@ -18,12 +18,14 @@ from shmem_ops._runtime.collectives import Arrivals, Collectives
 Steps = Iterator[None]
 
 ALL = slice(None)
-_MOST_CHUNKS, _MOST_TURNS = 8, 256
-# The least that a chunk sends, and the fewest rows or columns that it multiplies. Less would not
-# repay a collective's latency, or a matmul's pass over its other factor.
-_CPU_CHUNK, _DEVICE_CHUNK = (64 << 10, 80), (2 << 20, 512)
+_MOST_CHUNKS, _MOST_TURNS = 16, 256
+# The fewest bytes that repay a collective's latency, and what one more matmul costs in passing over
+# its other factor again, as a number of rows or columns. The first pair is measured on one CPU. The
+# second is an estimate.
+_CPU_CHUNK, _DEVICE_CHUNK = (64 << 10, 20), (2 << 20, 128)
 # How many later chunks are started before a chunk's collective is waited for.
 _LAG = 2
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _COMBINE: dict[str, Any] = {
     "sum": torch.add,
     "avg": torch.add,
@@ -33,18 +35,29 @@ _COMBINE: dict[str, Any] = {
 
 
 def chunks(
-    call: Call, collectives: Collectives, length: int, lines: int, sent_bytes: int
+    call: Call,
+    collectives: Collectives,
+    length: int,
+    lines: int,
+    sent_bytes: int,
+    multiplies_first: bool = False,
 ) -> list[slice]:
     """Cuts a dimension of this ``length``, which stands for ``lines`` rows or columns in all."""
-    least_bytes, least_lines = _CPU_CHUNK if call.a.is_cpu else _DEVICE_CHUNK
+    least_bytes, extra_lines = _CPU_CHUNK if call.a.is_cpu else _DEVICE_CHUNK
+    # Each chunk adds its extra lines, and about one chunk is not hidden. This balances the two.
+    best = min(_MOST_CHUNKS, sent_bytes // least_bytes, math.isqrt(lines // extra_lines))
     turns = min(getattr(call, "comm_turn", 0), _MOST_TURNS)
-    count = min(length, turns or min(_MOST_CHUNKS, sent_bytes // least_bytes, lines // least_lines))
-    if count <= 1 or not collectives.can_overlap(call.a.device, turns > 0):
+    count = min(length, turns or best)
+    if count <= 1 or not collectives.begin_pipeline(count, call.a.device, turns > 0):
         return [ALL]
+    # Nothing hides the last chunk's second stage, or a first chunk's matmul, so those are short.
+    weights = [2] * count
+    if length >= 2 * count:
+        weights[-1], weights[0] = 1, 1 if multiplies_first else 2
     # Matmul kernels work on blocks of 16.
-    step = 16 if length >= 64 * count else 1
-    starts = [index * length // count // step * step for index in range(count)]
-    return list(itertools.starmap(slice, itertools.pairwise([*starts, length])))
+    step, total = 16 if length >= 64 * count else 1, sum(weights)
+    ends = [end * length // total // step * step for end in itertools.accumulate(weights[:-1])]
+    return list(itertools.starmap(slice, itertools.pairwise([0, *ends, length])))
 
 
 def run(all_steps: Iterable[Steps]) -> None:
@@ -120,23 +133,33 @@ def multiply_and_reduce(call: Call, collectives: Collectives, out: Tensor) -> No
     m = math.prod(a.shape[:-1])
     sent_bytes = m * n * out.itemsize
     if call.comm_turn or m > n:
-        cuts = [(rows, ALL) for rows in chunks(call, collectives, a.shape[2], m, sent_bytes)]
+        cuts = [(rows, ALL) for rows in chunks(call, collectives, a.shape[2], m, sent_bytes, True)]
     else:
         # Each chunk then reads only its own part of the weight, which is the larger factor.
-        cuts = [(ALL, cols) for cols in chunks(call, collectives, n, n, sent_bytes)]
+        cuts = [(ALL, cols) for cols in chunks(call, collectives, n, n, sent_bytes, True)]
         a = factor(a.flatten(0, -2), out.dtype).unflatten(0, a.shape[:-1])
 
-    def steps(rows: slice, cols: slice) -> Steps:
-        total, bias = out[:, rows, cols], part(call.bias, cols)
-        scales = [part(a_scale, ALL, ALL, rows), part(b_scale, cols)]
-        terms = out.new_empty(ranks, *total.shape)
-        multiply(terms, a[:, :, rows], b[:, cols], None, scales if is_int8(call) else ())
-        if is_scattered:
-            yield from reduce(collectives.all_to_all(terms), total, call.reduce_op, bias)
-        else:
-            yield from reduce_everywhere(collectives, terms[0], total, call.reduce_op, bias)
+    def product(targets: slice | int, rows: slice, cols: slice) -> Tensor:
+        scales = [part(a_scale, targets, ALL, rows), part(b_scale, cols)] if is_int8(call) else []
+        left, right = a[targets, :, rows], b[:, cols]
+        return multiply(out.new_empty(*left.shape[:-1], right.shape[1]), left, right, None, scales)
 
-    run(itertools.starmap(steps, cuts))
+    def steps(rows: slice, cols: slice) -> Steps:
+        how = (out[:, rows, cols], call.reduce_op, part(call.bias, cols))
+        if is_scattered:
+            return reduce(collectives.all_to_all(product(ALL, rows, cols)), *how)
+        return reduce_everywhere(collectives, product(0, rows, cols), *how)
+
+    if ranks != 2 or len(cuts) == 1:
+        return run(itertools.starmap(steps, cuts))
+    # Half of the product is for this rank, and is left until all of the peer's is on its way.
+    rank = collectives.rank
+    sent = [collectives.gather(product(1 - rank, *cut)) for cut in cuts]
+    own = product(rank, ALL, ALL)
+    for (rows, cols), arrivals in zip(cuts, sent, strict=True):
+        terms = list(arrivals())
+        terms[rank] = own[:, rows, cols]
+        _combine(terms, out[:, rows, cols], call.reduce_op, part(call.bias, cols))
 
 
 def is_int8(call: Call) -> bool:
@@ -144,9 +167,19 @@ def is_int8(call: Call) -> bool:
 
 
 def reduce(arrivals: Arrivals, out: Tensor, reduce_op: str, bias: Tensor | None = None) -> Steps:
-    """Combines the ranks' terms in rank order, 16-bit floats in fp32, and then adds ``bias``."""
     yield from in_flight()
-    (first, *others), combine = arrivals(), _COMBINE[reduce_op]
+    _combine(arrivals(), out, reduce_op, bias)
+
+
+def _combine(terms: Sequence[Tensor], out: Tensor, reduce_op: str, bias: Tensor | None) -> None:
+    """Reduces the ranks' terms in rank order, 16-bit floats in fp32, and then adds ``bias``."""
+    if signed := _SIGNED.get(out.dtype):
+        # torch has no arithmetic for these. Sums wrap alike, and a flipped top bit keeps the order.
+        flip = 0 if reduce_op == "sum" else torch.iinfo(signed).min
+        _combine([term.view(signed) ^ flip for term in terms], out.view(signed), reduce_op, None)
+        out.view(signed).bitwise_xor_(flip)
+        return
+    (first, *others), combine = terms, _COMBINE[reduce_op]
     if len(others) == 1 and bias is None and reduce_op != "avg":
         # torch rounds a single sum only once, too.
         combine(first, others[0], out=out)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shmem_ops import _torch_compat
-from shmem_ops._ops import _cases
+from shmem_ops._ops import _cases, local
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator
 from shmem_ops._ops._rules import Call, by_name, library, refuse, refuse_tangents, shapes, shmem
@@ -101,11 +101,11 @@ def _on_process_group(call: Call, collectives: Collectives) -> None:
     blocks_by_peer = [len(src) * (peer == partner) for peer in range(collectives.size)]
     sent, received = ([n * (role == own) for n in blocks_by_peer] for own in range(2))
     for cache in (call.k_cache, call.v_cache):
-        # torch cannot index every type, so elements go as bytes, in a dimension of their own.
-        raw = cache.detach().unsqueeze(-1).view(torch.uint8)
+        # torch cannot index every type, so the rest go as bytes, in a dimension of their own.
+        raw = cache if cache.dtype in local.FLOATS else cache.unsqueeze(-1).view(torch.uint8)
         blocks = raw.index_select(0, src[: sum(sent)].to(raw.device))
         if len(arrivals := collectives.all_to_all_v(blocks, sent, received)):
-            raw[dst] = arrivals
+            raw.index_copy_(0, dst.to(raw.device, torch.int64), arrivals)
 
 
 def _stock(k_cache: Tensor, v_cache: Tensor, table: Tensor, src: Tensor, dst: Tensor) -> None:

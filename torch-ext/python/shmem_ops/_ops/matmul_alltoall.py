@@ -50,7 +50,7 @@ def _on_process_group(call: Call, collectives: Collectives, out: Tensor) -> None
         yield from in_flight()
         arrive()
 
-    run(map(steps, chunks(call, collectives, len(a), len(a), out.nbytes)))
+    run(map(steps, chunks(call, collectives, len(a), len(a), out.nbytes, multiplies_first=True)))
 
 
 def _stock(a: Tensor, b: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from shmem_ops._ops._operator import OPERATORS
 from shmem_ops._ops._rules import Call, by_name, empty_results, library
 from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupHandle
+from shmem_ops._runtime.header import Header
 
 _lent = threading.local()
 _reasons_given: set[str] = set()
@@ -36,13 +37,24 @@ def run(
     results: list[Tensor],
     arguments: dict[str, Any],
     is_serial: bool,
+    header: Header | None,
 ) -> None:
-    """Fills ``results``, and warns the first time that ``reason`` is the cause."""
+    """Fills ``results``, and warns the first time that ``reason`` is the cause.
+
+    With a ``header``, the ranks have yet to check that they are making the same call.
+    """
     # Any others are the fused path's temporaries.
     results = results[: len(_torch_compat.schema(operator).returns)]
-    _fill(results, operator, Call(**arguments), Collectives(group, is_serial))
+    _fill(results, operator, Call(**arguments), Collectives(group, is_serial, header))
     # Last, because a warning can be set to raise, and the other ranks need our part.
     warn_once(reason)
+
+
+def gather_counts(group: GroupHandle, header: Header, counts: bytes, device: str) -> bytes:
+    """Checks the header, and joins every rank's pair counts, by way of ``device`` if need be."""
+    own = torch.frombuffer(bytearray(counts), dtype=torch.uint8)
+    arrivals = Collectives(group, True, header).gather(own if group.cpu_backend else own.to(device))
+    return bytes(torch.cat(list(arrivals())).tolist())
 
 
 def warn_once(reason: str) -> None:
@@ -64,6 +76,8 @@ def _fill(results: list[Tensor], operator: str, call: Call, collectives: Collect
     with torch.no_grad(), _torch_compat.without_autocast():
         contiguous = [x if x.is_contiguous() else x.new_empty(x.shape) for x in results]
         OPERATORS[operator].on_process_group(call, collectives, *contiguous)
+        # A call may have had nothing to send.
+        collectives.check_header()
         for result, values in zip(results, contiguous, strict=True):
             if result is not values:
                 result.copy_(values)

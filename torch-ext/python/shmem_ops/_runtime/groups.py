@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import hashlib
 import inspect
 import os
 import re
+import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -23,7 +23,7 @@ GroupLike: TypeAlias = str | dist.ProcessGroup | DeviceMesh | None
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_HEADER_BYTES = 1024
+_WAIT_SLICE = timedelta(milliseconds=50)
 
 # The process groups that came with a fork. Holding them also keeps their destructors, which wait
 # for threads that only the parent has, from running.
@@ -91,16 +91,22 @@ def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def finish(work: Any, x: torch.Tensor, group: dist.ProcessGroup) -> None:
+def finish(
+    work: Any, x: torch.Tensor, group: dist.ProcessGroup, timeout: timedelta | None = None
+) -> None:
     """Waits for an asynchronous collective on ``x``, unless a peer gives up on the group."""
-    # On a device, waiting only orders the stream.
+    start_s = time.monotonic()
+    # In slices, because the work's own wait ignores signals. On a device it only orders the stream.
     while x.is_cpu and not work.is_completed():
         try:
-            work.wait(timedelta(milliseconds=50))
+            work.wait(_WAIT_SLICE)
             return
         except RuntimeError:
             if _native.peer_gave_up(group.group_name):
                 raise RuntimeError("a peer gave up") from None
+            if timeout and time.monotonic() - start_s >= timeout.total_seconds():
+                what = "waiting on the process group for every rank to start the call"
+                raise RuntimeError(f"timed out after {timeout.total_seconds():g}s {what}") from None
     work.wait()
 
 
@@ -137,6 +143,16 @@ class GroupHandle:
         self.size = process_group.size()
         # How many groups of this name this rank has had in the store. Counted on first use.
         self.generation: int | None = None
+        # How many hosts the group spans, once `Collectives` has asked.
+        self.hosts: int | None = None
+
+    @functools.cached_property
+    def cpu_backend(self) -> str | None:
+        """The name of the back end for CPU tensors, if there is one."""
+        cpu = torch.device("cpu")
+        if cpu not in _torch_compat.device_types(self.process_group):
+            return None
+        return str(_torch_compat.backend(self.process_group, cpu).name())
 
     @property
     def process_group(self) -> dist.ProcessGroup:
@@ -150,39 +166,6 @@ class GroupHandle:
 
     def store(self) -> GroupStore:
         return GroupStore(self)
-
-    def exchange(
-        self, valid: bool, text: str
-    ) -> tuple[dist.Work, Callable[[], list[tuple[bool, str]]]] | None:
-        """Starts to gather whether each rank's call is valid, with its fingerprint or its error.
-
-        Returns the work, and a function that reads the answers once it is done.
-        """
-        if torch.device("cpu") not in _torch_compat.device_types(self.process_group):
-            # Reading a device's answer would stall its stream on every call.
-            return None
-        header = f"{valid} {text}".encode()
-        if len(header) > _HEADER_BYTES:
-            end = f"... (digest {hashlib.sha256(header).hexdigest()[:16]})".encode()
-            header = header[: _HEADER_BYTES - len(end)] + end
-        work, read_bytes = self.gather_bytes(header.ljust(_HEADER_BYTES), "cpu")
-
-        def read() -> list[tuple[bool, str]]:
-            joined = read_bytes()
-            headers = (
-                joined[at : at + _HEADER_BYTES] for at in range(0, len(joined), _HEADER_BYTES)
-            )
-            parts = (header.decode(errors="replace").partition(" ") for header in headers)
-            return [(verdict == "True", text.rstrip()) for verdict, _, text in parts]
-
-        return work, read
-
-    def gather_bytes(self, mine: bytes, device: str) -> tuple[dist.Work, Callable[[], bytes]]:
-        """Starts to join every rank's bytes, by way of ``device``. Returns what `exchange` does."""
-        own = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        work = dist.all_gather(parts, own, self.process_group, async_op=True)
-        return work, lambda: bytes(torch.cat(parts).tolist())
 
 
 def _register(process_group: dist.ProcessGroup) -> None:

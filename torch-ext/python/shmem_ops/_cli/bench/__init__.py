@@ -5,8 +5,9 @@ For MoE, M tokens each go to 2 experts, with 8 experts a rank. int8 races bfloat
 collective's size is that of its input or its result, whichever is larger.
 Times are medians of the slowest rank's, and ratios are medians of the rounds' own ratios.
 The kernel's time is the part of the fused call's that is spent in the CPU executor. The speed-up
-is over the process group plus torch, and the next columns give it over each other rival and over
-the best. Overlap is (matmul + transfer - fused) / min(matmul, transfer), with our own matmul and
+is over the process group plus torch, and the next columns give it over our pipelined path, over
+each other rival and over the best rival. Under torchrun the ranks may be on several hosts. There,
+and on NPUs, overlap is (matmul + transfer - fused) / min(matmul, transfer), with our own matmul and
 plain collective. On NPUs, serial is HCCL plus matmul, and the vendor is torch_npu's fused operator.
 """
 
@@ -33,6 +34,8 @@ from shmem_ops._cli.bench.table import Table, label
 from shmem_ops._cli.bench.workloads import DENSE, PLAIN, Shape
 from shmem_ops._ops import OPERATORS
 from shmem_ops._runtime import npu
+from shmem_ops._runtime.collectives import Collectives
+from shmem_ops._runtime.groups import resolve
 
 SUITE: list[Shape] = [
     (2, 4096, 2048),
@@ -158,8 +161,10 @@ def _bench(options: argparse.Namespace) -> None:
     torch.manual_seed(dist.get_rank())
     say = (lambda _: None) if options.json else launch.say
     on_npu = options.device == "npu"
+    hosts = Collectives(resolve(""), is_serial=True).count_hosts()
     setup = {
         "ranks": dist.get_world_size(),
+        "hosts": hosts,
         "threads": options.threads,
         "device": options.device,
         "engine": npu.torch_npu().npu.get_device_name() if on_npu else _native.engines()[0],
@@ -177,11 +182,13 @@ def _bench(options: argparse.Namespace) -> None:
             if not rows:
                 # These are for some shapes only, which need not include the first.
                 later = {"over_vendor" if on_npu else "of_read"} if "matmul_us" in row else set()
-                table = Table(row, later)
+                table = Table(
+                    row, later, hidden={"overlap"} if hosts == 1 and not on_npu else set()
+                )
                 say(table.heading())
             rows.append(row)
             say(table.line(label(row), row))
-        ratios = [key for key in rows[0] if key.startswith(("over_", "speedup"))]
+        ratios = [key for key in rows[0] if key.startswith(("over_", "speedup", "pipelined_over"))]
         ratios = [key for key in ratios if all(key in row for row in rows)]
         mean: Row = {key: statistics.geometric_mean(row[key] for row in rows) for key in ratios}
         say(table.line("geometric mean", mean))
@@ -206,6 +213,7 @@ def _rows(options: argparse.Namespace) -> Iterator[Row]:
         except (ImportError, OSError, RuntimeError) as error:
             cause = f"{error}".partition("\n")[0]
             raise RuntimeError(f"{name} did not start (--rivals leaves it out): {cause}") from error
+    pipelined_group = launch.pipelined_group(options.device)
     cases = [
         (dtype, operator, build)
         for dtype, operator in _chosen(options)
@@ -214,6 +222,7 @@ def _rows(options: argparse.Namespace) -> Iterator[Row]:
             getattr(torch, dtype),
             _given(operator, options) or (SIZES_BYTES if operator in PLAIN else SUITE),
             options.device,
+            pipelined_group,
         )
     ]
     for index, (dtype, operator, build) in enumerate(cases, 1):

@@ -30,7 +30,12 @@ def measure(
     _check(operator, workload, libraries)
     is_fused = shmem_ops.stats()[operator]["fused"] > fused_before
 
-    contenders = {"fused": workload.fused, "serial": workload.serial, **libraries}
+    contenders = {
+        "fused": workload.fused,
+        "pipelined": workload.pipelined,
+        "serial": workload.serial,
+    }
+    contenders |= libraries
     contenders |= workload.yardsticks | workload.halves
     if workload.weight is not None:
         contenders["read"] = _reader(workload.weight)
@@ -48,6 +53,8 @@ def measure(
         **{f"{name}_us": statistics.median(samples) * 1e6 for name, samples in times.items()},
         **{f"over_{name}": paired_ratio(fused, times[name]) for name in workload.yardsticks},
         "speedup": speedups["serial"],
+        "speedup_pipelined": paired_ratio(times["pipelined"], fused),
+        "pipelined_over_serial": paired_ratio(times["pipelined"], times["serial"]),
         **{f"speedup_{name}": speedups[name] for name in libraries},
         **({"speedup_best": min(speedups.values())} if libraries else {}),
         **{f"of_{name}": paired_ratio(times[name], fused) for name in {"peak", "read"} & {*times}},
@@ -68,6 +75,7 @@ def _check(operator: str, workload: Workload, libraries: Mapping[str, Contender]
 
     expected = result(workload.serial)
     rivals.check(operator, result(workload.fused), expected)
+    rivals.check(f"the pipelined {operator}", result(workload.pipelined), expected)
     for name, call in libraries.items():
         rivals.check(f"{name}'s {operator}", result(call).view(expected.dtype), expected)
 

@@ -12,6 +12,7 @@ _COLUMNS = [
     ("over_bf16", "/ bf16", ".2f"),
     ("over_vendor", "/ vendor", ".2f"),
     ("speedup", "speed-up", ".2f"),
+    ("speedup_pipelined", "pipelined", ".2f"),
     ("speedup_mpich", "MPICH", ".2f"),
     ("speedup_deepspeed", "DeepSpeed", ".2f"),
     ("speedup_best", "best", ".2f"),
@@ -25,11 +26,11 @@ _LABEL_WIDTH = 22
 
 
 class Table:
-    """Has a column for each figure of its first row, and for those in `later`."""
+    """Has a column for each figure of its first row, and those in `later`, but not in `hidden`."""
 
-    def __init__(self, first: Row, later: set[str]) -> None:
+    def __init__(self, first: Row, later: set[str], hidden: set[str]) -> None:
         self._first = first
-        self._columns = [column for column in _COLUMNS if column[0] in {*first, *later}]
+        self._columns = [column for column in _COLUMNS if column[0] in {*first, *later} - hidden]
 
     def heading(self) -> str:
         title = f"{self._first['operator']}, {self._first['dtype']}"

@@ -25,10 +25,11 @@ _FEW_ROWS = 16
 
 @dataclass
 class Workload:
-    """`fused` and `serial` return the same result, which other libraries make from `operands`."""
+    """The three calls return the same result, which other libraries make from `operands`."""
 
     sizes: dict[str, Any]
     fused: Contender
+    pipelined: Contender
     serial: Contender
     sent_bytes: float
     operands: tuple[Tensor, ...] = ()
@@ -41,7 +42,7 @@ class Workload:
 
 
 def of(
-    name: str, dtype: torch.dtype, sizes: list[Any], device: str
+    name: str, dtype: torch.dtype, sizes: list[Any], device: str, pipelined_group: str
 ) -> list[Callable[[], Workload]]:
     """What makes each of the operator's workloads, for shapes or a plain collective's bytes."""
     operator, is_int8 = OPERATORS[name], dtype == torch.int8
@@ -50,17 +51,19 @@ def of(
     def build(variant: Any, size: Any) -> Workload:
         rows, *others = [-(-size // dtype.itemsize)] if name in PLAIN else size
         case = operator.case((_cases.even(rows), *others), like, **variant)
-        return _int8(name, case) if is_int8 else _floats(name, case)
+        return (_int8 if is_int8 else _floats)(
+            name, case, partial(_ours(name), group=pipelined_group)
+        )
 
     return [partial(build, *pair) for pair in itertools.product(operator.variants, sizes)]
 
 
-def _floats(operator: str, case: Case) -> Workload:
+def _floats(operator: str, case: Case, pipelined: Callable[..., Any]) -> Workload:
     operands = tuple(case.arguments.values())
-    fused, serial = (_contender(operator, call, case) for call in (_ours(operator), case.stock))
-    workload = Workload(
-        case.sizes, fused, serial, case.sent_bytes, operands if len(operands) <= 2 else ()
-    )
+    calls = (_ours(operator), pipelined, case.stock)
+    fused, pipelined, serial = (_contender(operator, call, case) for call in calls)
+    workload = Workload(case.sizes, fused, pipelined, serial, case.sent_bytes)
+    workload.operands = operands if len(operands) <= 2 else ()
     if case.halves:
         (whole, collective, message), b = case.halves, case.arguments["b"]
         workload.halves = {
@@ -75,7 +78,7 @@ def _floats(operator: str, case: Case) -> Workload:
     return workload
 
 
-def _int8(operator: str, case: Case) -> Workload:
+def _int8(operator: str, case: Case, pipelined: Callable[..., Any]) -> Workload:
     """Its rivals get the same values in bfloat16."""
     a, b = case.arguments.values()
     is_a_sent = case.halves is not None and case.halves[2] is a
@@ -86,6 +89,7 @@ def _int8(operator: str, case: Case) -> Workload:
     return Workload(
         case.sizes,
         partial(_ours(operator), a, weight.t(), "", None, a_scale, b_scale.t()),
+        partial(pipelined, a, weight.t(), a_scale=a_scale, b_scale=b_scale.t()),
         partial(case.stock, *floats),
         case.sent_bytes / 2 if is_a_sent else case.sent_bytes,
         yardsticks={"bf16": partial(_ours(operator), *floats)},
