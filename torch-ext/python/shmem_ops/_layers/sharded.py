@@ -1,8 +1,10 @@
 """The forward pass of a layer whose parameters are DTensors on a 1-D mesh, and when it applies."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
@@ -103,6 +105,8 @@ def forward(module: Any, layout: Layout, input: Tensor) -> Tensor:
             x = linear.split_features(x, place)
         weight, bias = _to_local(module.weight), _to_local(module.bias)
         out = linear.row(x, weight, bias, place, sharded_dim(layout.output, x.dim()))
+    if not torch.compiler.is_compiling() and out.requires_grad and isinstance(module, nn.Linear):
+        _refuse_later_writes(out, module.weight, input, layout)
     if layout.local_output:
         return out
     return DTensor.from_local(out, layout.mesh, [layout.output], run_check=False)
@@ -117,7 +121,7 @@ def sharded_dim(placement: Placement, dims: int) -> int | None:
 def _column(module: Any, layout: Layout, input: Tensor) -> Tensor:
     dim = sharded_dim(layout.given(input), input.dim())
     if isinstance(input, DTensor) and dim is None:
-        out = shared_gather.column(input, module.weight, module.bias)
+        out = shared_gather.column(input, module.weight, module.bias, layout.place.group)
     else:
         weight, bias = _to_local(module.weight), _to_local(module.bias)
         # torch's styles keep the gathered input, and we must send no more than they do.
@@ -137,6 +141,27 @@ def _look_up(module: nn.Embedding, layout: Layout, input: Tensor) -> Tensor:
     if (dim := sharded_dim(layout.output, part.dim())) is None:
         return all_reduce(part, place.group)
     return reduce_scatter(part, place.group, scatter_dim=dim)
+
+
+def _refuse_later_writes(out: Any, weight: Tensor, input: Tensor, layout: Layout) -> None:
+    """Autograd checks the local tensors that we save, and so misses a write to a DTensor."""
+    if modules.saved_tensors_hooks() or out.dtype != weight.dtype:
+        return
+    saved = [weight] if input.requires_grad else []
+    is_copied = layout.columnwise and layout.given(input).is_shard()
+    if weight.requires_grad and isinstance(input, DTensor) and not is_copied:
+        saved.append(input)
+    versions = [(weakref.ref(x), modules.version(x)) for x in saved]
+
+    def check(_grads: Any) -> None:
+        for reference, version in versions:
+            if (x := reference()) is not None and modules.version(x) != version:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: a layer's DTensor of shape {list(x.shape)}"
+                )
+
+    out.grad_fn.register_prehook(check)
 
 
 def _is_sharded(parameter: Any, layout: Layout, dim: int | None) -> bool:

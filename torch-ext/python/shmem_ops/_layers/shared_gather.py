@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from shmem_ops import all_gather, reduce_scatter
+from shmem_ops import all_gather, all_reduce, reduce_scatter
 from shmem_ops._layers import linear
 from shmem_ops._ops import local
-from shmem_ops._ops._linear_backward import Exchange, linear_backward
+from shmem_ops._ops._linear_backward import Exchange, is_differentiated, linear_backward
 from shmem_ops._ops._rules import autocasted
 from shmem_ops._torch_compat import modules
 
@@ -45,7 +45,7 @@ def gather(shard: DTensor, dim: int, group: str, *parameters: DTensor | None) ->
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def column(x: DTensor, weight: DTensor, bias: DTensor | None) -> Tensor:
+def column(x: DTensor, weight: DTensor, bias: DTensor | None, group: str) -> Tensor:
     """This rank's output features. The gradient of ``x`` stays partial, to be summed once."""
     products: list[_Product] = getattr(x, "_shmem_products", [])
     for index, product in enumerate(products):
@@ -56,7 +56,7 @@ def column(x: DTensor, weight: DTensor, bias: DTensor | None) -> Tensor:
                 return product.out
             break
     own_bias = None if bias is None else bias.to_local()
-    own_x = x.to_local(grad_placements=[Partial()])
+    own_x = _ToLocal.apply(x, group) if is_differentiated(x) else x.to_local()  # type: ignore[no-untyped-call]
     return linear.linear(own_x, weight.to_local(), own_bias, Exchange.NONE, "")
 
 
@@ -73,6 +73,22 @@ def _state(*operands: Tensor | None) -> tuple[Any, ...]:
         torch.is_grad_enabled(),
         modules.saved_tensors_hooks(),
     )
+
+
+class _ToLocal(torch.autograd.Function):
+    """For a replicated DTensor, of whose gradient each rank finds a term."""
+
+    @staticmethod
+    def forward(ctx: Any, x: DTensor, group: str) -> Tensor:
+        ctx.mesh, ctx.group = x.device_mesh, group
+        return x.to_local().view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # `DTensor.from_local` would sum a partial gradient where autograd cannot follow.
+        if is_differentiated(grad):
+            return DTensor.from_local(all_reduce(grad, ctx.group), ctx.mesh, [Replicate()]), None
+        return DTensor.from_local(grad, ctx.mesh, [Partial()]), None
 
 
 class _Gather(torch.autograd.Function):
