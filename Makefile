@@ -23,7 +23,7 @@ export PATH := $(BIN):$(PATH)
 unexport MAKEFLAGS
 
 .PHONY: demo bench soak test build twin lint format
-.PHONY: test-rust test-neon test-python test-install wheel
+.PHONY: test-rust test-neon test-python test-install test-releases wheel
 
 demo: build
 	$(BIN)/shmem-ops demo
@@ -99,6 +99,10 @@ test-python: twin $(VENV)/.test-tools
 # Downloads two more releases of torch, so it is not part of `make test`.
 test-install: wheel
 	PYTHON=$(PYTHON) tests/install.sh
+
+# So does this, with the frameworks that we patch.
+test-releases: build $(VENV)/.releases-tools
+	PYTHON=$(PYTHON) tests/releases.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

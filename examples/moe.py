@@ -25,7 +25,8 @@ class MoE(nn.Module):
         # Experts are numbered rank by rank, so sorting by expert puts the rows in sending order.
         order = experts.flatten().argsort(stable=True)
         tokens = order // TOP_K
-        counts = experts.flatten().bincount(minlength=self.router.shape[1])
+        # Unlike `bincount`, this has a length that `torch.compile` knows.
+        counts = nn.functional.one_hot(experts.flatten(), self.router.shape[1]).sum(0)
         sent, received = counts.tolist(), shmem_ops.all_to_all(counts).tolist()
 
         hidden, _ = shmem_ops.alltoallv_grouped_matmul(x[tokens], self.up, sent, received)

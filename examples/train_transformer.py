@@ -161,10 +161,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     return options
 
 
-def main() -> None:
+def main(kind: type[Trainer] = Trainer) -> None:
     options = parse()
     with common.joined(options.device) as device:
-        trainer = Trainer(options, device)
+        trainer = kind(options, device)
         if options.load:
             trainer.load(options.load)
         progress = common.Progress(options.steps, "step")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import moe
 import shmem_ops
 import train_transformer as example
 from support import ranks
@@ -47,6 +48,22 @@ def test_the_training_script():
     done = torchrun(2, "examples/train_transformer.py", *SMALL, "--steps", 3)
     assert "3/3" in done.stderr
     assert "matmul_reduce_scatter: 27 fused, 0 serial" in done.stdout
+
+
+def test_the_moe_example_compiles_into_one_graph():
+    def body(rank):
+        torch.manual_seed(0)
+        layer = moe.MoE(torch.randn(8, 8), torch.randn(4, 8, 6), torch.randn(4, 6, 8))
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        for seed in range(2):
+            torch.manual_seed(2 * seed + rank)
+            x = torch.randn(5 + 7 * rank, 8, requires_grad=True)
+            outs = compiled(x), layer(x)
+            grads = (torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()]) for out in outs)
+            torch.testing.assert_close(*zip(outs, grads, strict=True))
+        ranks.assert_all_fused()
+
+    ranks.run(2, body, deadline_s=300)
 
 
 def test_the_pretrained_model_generates_the_single_process_tokens():

@@ -1,5 +1,7 @@
 """`shmem_ops.inductor`, on programs that know nothing of us."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,12 +15,9 @@ from torch.testing import assert_close
 
 import shmem_ops.inductor
 from support import ranks
+from support.ranks import used
 
 pytestmark = pytest.mark.usefixtures("compiler_cache")
-
-
-def used(path="fused"):
-    return {name: counts[path] for name, counts in shmem_ops.stats().items() if counts[path]}
 
 
 def numbers(*shape):
@@ -106,6 +105,50 @@ def test_weights_that_differ_in_shape_between_ranks_run_serially():
         with pytest.warns(RuntimeWarning, match="shape differs between ranks"):
             compile_and_check(program, (numbers(4, 8), numbers(8, 6 - rank), numbers(6 - rank, 8)))
         assert len(used("serial")) == 3
+
+    ranks.run(2, body, deadline_s=300)
+
+
+def test_ranks_whose_graphs_differ_before_a_reduction():
+    def body(rank):
+        def program(x, weight, bias):
+            product = x @ weight[:4].t()
+            return (
+                reduce(F.linear(x, weight, bias if rank == 0 else None)),
+                scatter(F.linear(x, weight[:5], bias[:5] if rank == 1 else None), "avg", 0),
+                reduce(product + x[:, :4] if rank == 0 else product),
+            )
+
+        torch.manual_seed(rank)
+        warnings.filterwarnings("ignore", "shmem-ops.*has no such pair")
+        compile_and_check(program, (numbers(4, 8), numbers(6, 8), numbers(6)))
+        assert used() == {"matmul_allreduce": 1, "matmul_reduce_scatter": 1, "all_reduce": 2}
+        assert ranks.calls("serial") == rank
+
+    ranks.run(2, body, deadline_s=300, timeout_s=200)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it has neither")
+def test_beside_an_inference_aware_pass_and_compiled_on_one_rank():
+    def body(rank):
+        class Other(torch._inductor.custom_graph_pass.CustomInferenceAwareGraphPass):
+            def __call__(self, _graph, is_inference):
+                seen.append(is_inference)
+
+            def uuid(self):
+                return None
+
+        def program(x, weight):
+            hidden = collectives.all_gather_tensor(x, 0, mesh) @ weight
+            return collectives.all_reduce(hidden @ weight.t(), "sum", mesh)
+
+        torch.manual_seed(rank)
+        mesh, seen = init_device_mesh("cpu", (2,)), []
+        torch._inductor.config.post_grad_custom_pre_pass = Other()
+        dist.config.compile_on_one_rank = True
+        compile_and_check(program, (numbers(4, 8), numbers(8, 6)))
+        assert seen == [True]
+        assert used() == {"allgather_matmul": 1, "matmul_allreduce": 1}
 
     ranks.run(2, body, deadline_s=300)
 

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import shmem_ops
 from shmem_ops.nn import ColumnParallelLinear, RowParallelLinear
 from support import ranks
+from support.ranks import used
 
 
 def mlp(inner=12):
@@ -27,10 +28,6 @@ def mlp(inner=12):
 
 def whole(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
-
-
-def used(path="fused"):
-    return {name: counts[path] for name, counts in shmem_ops.stats().items() if counts[path]}
 
 
 def sharded(model, mesh, first=None, second=None, styles=shmem_ops.parallel):

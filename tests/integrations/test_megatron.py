@@ -1,13 +1,16 @@
 """Megatron-core's own layers, before and after `shmem_ops.megatron.patch()`."""
 
+import functools
 import itertools
 import sys
+import types
 import warnings
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+import megatron_gpt
 import shmem_ops
 from support import ranks
 
@@ -121,6 +124,69 @@ def test_a_deferred_weight_gradient_is_left_to_megatron():
             first(torch.ones(2, 1, 6))[0].sum().backward()
             assert first.weight.main_grad.eq(expected).all()
             assert [x.shape for x in buffers["grad_output_buffer"]] == [(2, 1, 4)]
+
+    ranks.run(2, body)
+
+
+@pytest.mark.parametrize("value", [1, 3])
+def test_an_option_that_we_do_not_know_must_be_at_its_default(value):
+    def body(_rank):
+        start(2)
+        name = "reduce_from_tensor_model_parallel_region"
+        stock = getattr(layers, name)
+
+        def with_gain(input_, group=None, gain=1, ordered=False):
+            return gain * stock(input_, **{"group": group} if group else {})
+
+        setattr(layers, name, with_gain)
+        expected = step(*pair())[0] - pair()[1].bias
+        shmem_ops.megatron.patch()
+        # As a later release's `forward` would call it.
+        setattr(layers, name, functools.partial(getattr(layers, name), gain=value))
+        warnings.filterwarnings("ignore", "shmem-ops.*sets gain")
+        assert_close(step(*pair())[0] - pair()[1].bias, value * expected, rtol=1e-5, atol=1e-4)
+        assert ranks.used("serial") == ({} if value == 1 else {"matmul_allreduce": 1})
+
+    ranks.run(2, body)
+
+
+def test_layers_that_cannot_be_fused_take_megatrons_path():
+    def doubled():
+        first, second = pair(params_dtype=torch.float64, gradient_accumulation_fusion=False)
+        yield step(first, second)
+        first, second = pair()
+        if isinstance(inner := second._forward_impl, types.MethodType):
+            second._forward_impl = lambda **arguments: 2 * inner(**arguments)
+            yield step(first, second)
+
+    def body(_rank):
+        start(2)
+        expected = list(doubled())
+        shmem_ops.megatron.patch()
+        warnings.filterwarnings("ignore", "shmem-ops.*_forward_impl of its own")
+        with pytest.warns(RuntimeWarning, match="float64"):
+            assert_close(list(doubled()), expected, rtol=1e-5, atol=1e-4)
+        assert ranks.used("serial") == {"matmul_allreduce": 1 + len(expected)}
+
+    ranks.run(2, body)
+
+
+def test_the_gpt_example_trains_as_without_the_patch():
+    def losses():
+        model = megatron_gpt.build()
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+        return [megatron_gpt.train_step(model, optimizer, step) for step in range(4)]
+
+    def body(_rank):
+        start(2)
+        megatron_gpt.allow_cpus()
+        expected = losses()
+        shmem_ops.megatron.patch()
+        assert losses() == pytest.approx(expected, rel=1e-4)
+        assert expected[-1] < 0.9 * expected[0]
+        # Five column layers and four row layers, each with one operator forward and one backward.
+        assert ranks.used()["allgather_matmul"] == ranks.used()["matmul_reduce_scatter"] == 36
+        ranks.assert_all_fused()
 
     ranks.run(2, body)
 

@@ -1,5 +1,6 @@
 """Hugging Face models after `shmem_ops.transformers.patch()`, against one process."""
 
+import copy
 import os
 import warnings
 
@@ -8,32 +9,39 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, TorchAoConfig
 from transformers.distributed import DistributedConfig, tensor_parallel
 
 import shmem_ops
 from support import ranks
 
 
-def load_split(name):
+def load_split(name, patches=2, **options):
     rank, world = dist.get_rank(), dist.get_world_size()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
-    for _ in range(2):
+    for _ in range(patches):
         shmem_ops.transformers.patch()
     return AutoModelForCausalLM.from_pretrained(
-        name, distributed_config=DistributedConfig(tp_size=world)
+        name, distributed_config=DistributedConfig(tp_size=world), **options
     )
+
+
+def save_llama(folder, vocabulary=32):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=vocabulary, num_hidden_layers=1, mlp_bias=True, **sizes)
+    (model := LlamaForCausalLM(config)).save_pretrained(folder)
+    dist.barrier()
+    return model
 
 
 @pytest.mark.parametrize("vocabulary", [32, 33])
 def test_training_gives_the_single_process_gradients(tmp_path, vocabulary):
-    def body(rank):
-        torch.manual_seed(0)
-        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-        config = LlamaConfig(vocab_size=vocabulary, num_hidden_layers=1, mlp_bias=True, **sizes)
-        reference, tokens = LlamaForCausalLM(config), torch.randint(32, (2, 5))
-        reference.save_pretrained(tmp_path)
-        dist.barrier()
+    if vocabulary % 2 and "validate_param" in vars(tensor_parallel.ColwiseParallel):
+        pytest.skip("this release refuses an uneven vocabulary itself")
+
+    def body(_rank):
+        reference, tokens = save_llama(tmp_path, vocabulary), torch.randint(32, (2, 5))
         model = load_split(tmp_path)
         warnings.filterwarnings("ignore", "shmem-ops.*features do not divide")
         losses = [m(tokens, labels=tokens).loss for m in (model, reference)]
@@ -47,6 +55,44 @@ def test_training_gives_the_single_process_gradients(tmp_path, vocabulary):
         # Two row layers forward, and five column layers and the head backward.
         assert shmem_ops.stats()["matmul_allreduce"]["fused"] == 8 - vocabulary % 2
         assert ranks.calls("serial") == vocabulary % 2
+
+    ranks.run(2, body)
+
+
+def test_a_model_that_is_quantised_as_it_loads(tmp_path):
+    quantization = pytest.importorskip("torchao.quantization")
+
+    @torch.no_grad()
+    def logits(patches):
+        config = TorchAoConfig(quantization.Int8WeightOnlyConfig())
+        return load_split(tmp_path, patches, quantization_config=config)(
+            torch.arange(6)[None]
+        ).logits
+
+    def body(_rank):
+        save_llama(tmp_path)
+        expected = logits(0)
+        with pytest.warns(RuntimeWarning, match="quantised"):
+            assert_close(logits(1), expected)
+        assert ranks.calls("serial") == 7
+
+    ranks.run(2, body)
+
+
+def test_a_copy_uses_its_own_weights_on_both_paths(tmp_path):
+    @torch.no_grad()
+    def body(_rank):
+        reference, x = save_llama(tmp_path).model.layers[0].mlp, torch.randn(3, 16)
+        original = load_split(tmp_path).model.layers[0].mlp
+        # torch cannot copy a DTensor that starts in the middle of a mapped file.
+        original._apply(torch.clone)
+        copied = copy.deepcopy(original)
+        for parameter in original.parameters():
+            parameter.zero_()
+        assert_close(copied(x), reference(x))
+        with pytest.warns(RuntimeWarning, match="float64"):
+            assert_close(copied.double()(x.double()), reference.double()(x.double()))
+        assert (ranks.calls("fused"), ranks.calls("serial")) == (1, 3)
 
     ranks.run(2, body)
 

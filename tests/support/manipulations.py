@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 WIDTH, VOCABULARY = 8, 6
@@ -60,6 +61,23 @@ class Model(nn.Module):
     def forward(self, tokens, x):
         x = x + self.table(tokens)
         return self.head(x + self.block(self.norm(x)))
+
+
+class Quantised(torch.Tensor):
+    """Like a quantisation library's weight, it knows only torch's own operators."""
+
+    def __new__(cls, levels):
+        made = torch.Tensor._make_wrapper_subclass(cls, levels.shape, dtype=torch.float32)
+        made.levels = levels
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func, _types, args=(), kwargs=None):
+        if func.namespace not in ("aten", "_c10d_functional"):
+            raise NotImplementedError(func)
+        if func.__name__.partition(".")[0] in ("detach", "view", "t", "clone"):
+            return cls(func(args[0].levels, *args[1:]))
+        return func(*tree_map_only(cls, lambda x: x.levels / 64, args), **kwargs or {})
 
 
 def describe(value):
@@ -204,6 +222,14 @@ def replace_a_weight(subject):
         layer.weight = nn.Parameter(weight.to(layer.weight.dtype))
 
 
+def quantise(subject):
+    layer = subject.layer()
+    if not parametrize.is_parametrized(layer):
+        levels = Quantised((layer.weight.detach().to_local() * 64).to(torch.int8))
+        weight = DTensor.from_local(levels, subject.mesh, layer.weight.placements)
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+
+
 def drop_a_bias(subject):
     subject.layer().bias = None
 
@@ -294,7 +320,8 @@ def pass_a_wrong_width(subject):
 CHANGES = [
     *[watch_inputs, watch_outputs, watch_gradients, change_an_input, change_an_output],
     *[remove_hooks, subclass, wrap_forward, wrap_in_a_checkpoint, parametrise, deep_copy],
-    *[save_and_load, pickle_whole, replace_a_weight, drop_a_bias, freeze, *[change_a_habit] * 6],
+    *[save_and_load, pickle_whole, replace_a_weight, quantise, drop_a_bias, freeze],
+    *[change_a_habit] * 6,
 ]
 USES = [
     *[train, train, train, accumulate_and_update, infer, penalise_gradients, penalise_gradients],

@@ -96,6 +96,11 @@ def calls(path):
     return sum(counts[path] for counts in shmem_ops.stats().values())
 
 
+def used(path="fused"):
+    """The operators that ran on `path`, and how often."""
+    return {name: counts[path] for name, counts in shmem_ops.stats().items() if counts[path]}
+
+
 @contextlib.contextmanager
 def expect_path(path, reason=""):
     """Asserts that a process's calls all ran on `path`, and if serially, with one warning."""

@@ -14,7 +14,7 @@ mod torch;
 mod _native {
     use std::sync::atomic::Ordering::Relaxed;
 
-    use pyo3::exceptions::PyImportError;
+    use pyo3::exceptions::{PyImportError, PyRuntimeError};
     use pyo3::prelude::*;
 
     use crate::bootstrap::Member;
@@ -69,6 +69,26 @@ mod _native {
         interrupt::take().map(|()| message)
     }
 
+    /// Takes a turn on the group's CPUs and moves nothing. Declining fails the peers' call.
+    #[pyfunction]
+    fn take_turn(py: Python<'_>, group: &str, declines: bool) -> PyResult<()> {
+        let outcome = py.detach(|| dispatch::take_turn(group, declines));
+        interrupt::take()?;
+        outcome.map_err(|error| PyRuntimeError::new_err(format!("shmem-ops: {error}")))
+    }
+
+    /// Whether the group's CPUs run fused calls across several hosts.
+    #[pyfunction]
+    fn spans_hosts(py: Python<'_>, group: &str) -> PyResult<bool> {
+        let spans = py.detach(|| {
+            groups::find(group)?.with_executor(None, |executor| {
+                Ok(executor.team().is_ok_and(|team| team.hosts().are_several()))
+            })
+        });
+        // The group's next call reports an error.
+        interrupt::take().map(|()| spans.unwrap_or(false))
+    }
+
     /// How many turns this thread has taken in calls on groups.
     #[pyfunction]
     fn turns() -> u64 {
@@ -76,7 +96,7 @@ mod _native {
     }
 
     /// How this thread's latest call failed: `"shapes_differ"` if all ranks called its operator, but
-    /// with other arguments, and otherwise `"other"`.
+    /// with other arguments, `"declined"` if a peer did so in `take_turn`, and otherwise `"other"`.
     #[pyfunction]
     fn last_failure() -> Option<&'static str> {
         dispatch::LAST_FAILURE.get()

@@ -13,6 +13,7 @@ import torch  # noqa: F401  # Loads libtorch, which the extension links to.
 
 from shmem_ops import _native, _ops
 from shmem_ops import symm as symm
+from shmem_ops._layers import symm_mem as _symm_mem  # noqa: F401  # It registers its kernels.
 from shmem_ops._layers import unfused as _unfused
 from shmem_ops._ops import *  # noqa: F403
 

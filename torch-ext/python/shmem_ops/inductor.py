@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from shmem_ops._layers import attempts
 from shmem_ops._ops import local
+from shmem_ops._torch_compat.compiler import InferenceAwarePass
 
 __all__ = ["enable"]
 
@@ -29,13 +30,16 @@ def enable() -> None:
         config.post_grad_custom_pre_pass = _Pass(passes)
 
 
-class _Pass(CustomGraphPass):
+class _Pass(InferenceAwarePass or CustomGraphPass):  # type: ignore[misc]
     def __init__(self, earlier: list[Any]) -> None:
         self.earlier = earlier
 
-    def __call__(self, graph: Graph) -> None:
+    def __call__(self, graph: Graph, is_inference: bool = False) -> None:
         for other in self.earlier:
-            other(graph)
+            if isinstance(other, InferenceAwarePass):
+                other(graph, is_inference=is_inference)
+            else:
+                other(graph)
         for wait in graph.find_nodes(op="call_function", target=_c10d.wait_tensor.default):
             collective: Any = wait.args[0]
             if (fuse := _FUSIONS.get(collective.target)) and _is_ours(collective):
@@ -44,14 +48,15 @@ class _Pass(CustomGraphPass):
 
     def uuid(self) -> Any:
         others = [getattr(other, "uuid", lambda: None)() for other in self.earlier]
-        return None if None in others else (get_hash_for_files((__file__,)), *others)
+        return (
+            None if None in others else (get_hash_for_files((__file__, attempts.__file__)), *others)
+        )
 
 
 def _is_ours(collective: Node) -> bool:
-    value, group = collective.meta["val"], collective.args[-1]
+    value = collective.meta["val"]
     return (
         len(collective.users) == 1
-        and isinstance(group, str)
         and value.dtype in local.FLOATS
         and value.device.type in ("cpu", "npu")
     )
@@ -76,7 +81,7 @@ def _fuse_gather(graph: Graph, gather: Any, wait: Node) -> None:
     whole, dim, matmul = match
     _, b, bias = _operands(matmul)
     with graph.inserting_before(matmul):
-        fused = _add(graph, attempts.allgather_matmul, shard, b, group, bias, gather_dim=dim)
+        fused = _add(graph, attempts.allgather_matmul, shard, b, bias, dim, True, group)
         out, gathered = (_add(graph, operator.getitem, fused, index) for index in (0, 1))
         flat = _add(graph, _aten.reshape.default, out, [-1, _sizes(graph, b)[1]])
         matmul.replace_all_uses_with(flat)
@@ -87,13 +92,15 @@ def _fuse_gather(graph: Graph, gather: Any, wait: Node) -> None:
     for node in (matmul, whole, wait):
         _erase_unused(graph, node)
     if not gathered.users:
-        fused.update_kwarg("gather_output", False)
+        fused.update_arg(4, False)
         fused.meta["val"] = _evaluate(fused)
 
 
 def _fuse_reduction(graph: Graph, reduction: Any, wait: Node) -> None:
     """Matmul, reshapes, [split on another dimension and join], reduce-scatter or all-reduce."""
     source, reduce_op, *ranks, group = reduction.args
+    if reduce_op not in ("sum", "avg"):
+        return
     dim, readers = 0, 1
     if ranks and len(source.users) == 1 and (dims := _rejoined(source, *ranks)) and dims[1] == 0:
         split = source.args[0][0].args[0]
@@ -103,24 +110,23 @@ def _fuse_reduction(graph: Graph, reduction: Any, wait: Node) -> None:
     while matmul.target in _RESHAPES and len(matmul.users) == 1:
         matmul = matmul.args[0]
     if not (
-        reduce_op in ("sum", "avg")
-        and _is_matmul(matmul)
+        _is_matmul(matmul)
         and len(matmul.users) == readers == 1
         and dim < len(_shape(source)) - 1
         and _same_width(source, matmul)
     ):
+        if _follows_a_matmul(source):
+            with graph.inserting_before(reduction):
+                alone = reduction.args[0], reduce_op, 0 if ranks else None, group
+                wait.replace_all_uses_with(_add(graph, attempts.reduce, *alone))
+            _erase_unused(graph, wait)
         return
     a, b, bias = _operands(matmul)
     with graph.inserting_before(reduction):
         if source is not matmul:
             a = _add(graph, _aten.reshape.default, a, [*source.args[1][:-1], _sizes(graph, b)[0]])
-        if bias is not None:
-            # Every rank's bias is inside the sum, whereas the operators add one afterwards.
-            bias = _add(graph, torch.ops.shmem.all_reduce.default, bias, group, reduce_op=reduce_op)
-        target, options = attempts.matmul_allreduce, {"reduce_op": reduce_op}
-        if ranks:
-            target, options = attempts.matmul_reduce_scatter, options | {"scatter_dim": dim}
-        wait.replace_all_uses_with(_add(graph, target, a, b, group, bias, **options))
+        arguments = a, b, bias, reduce_op, dim if ranks else None, group
+        wait.replace_all_uses_with(_add(graph, attempts.matmul_reduce, *arguments))
     _erase_unused(graph, wait)
 
 
@@ -135,6 +141,19 @@ def _is_matmul(node: Any) -> bool:
     if node.target is _aten.addmm.default and not node.kwargs:
         return len(_shape(node.args[0])) == 1 and _same_width(node.args[0], node)
     return node.target is _aten.mm.default
+
+
+def _follows_a_matmul(node: Node) -> bool:
+    """Whether only reshapes and element-wise steps lie between, which another rank may not take."""
+    pending, seen = [node], {node}
+    while pending:
+        target = (node := pending.pop()).target
+        if target in (_aten.mm.default, _aten.addmm.default):
+            return True
+        if target in _RESHAPES or torch.Tag.pointwise in getattr(target, "tags", ()):
+            pending += [x for x in node.all_input_nodes if x not in seen]
+            seen.update(pending)
+    return False
 
 
 def _operands(matmul: Any) -> tuple[Any, Any, Any]:

@@ -178,14 +178,13 @@ def _fused(product: _Call, x: Tensor, exchange: Exchange, collective: _Call) -> 
             unfused.note(_OPERATORS[exchange], reason)
         return None
     exchange, group = (Exchange.NONE, "") if place is None else (exchange, place.group)
-    weight_gradient = functools.partial(
-        _weight_gradient,
+    sink = _Sink(
         weight,
         product.arguments["gradient_accumulation_fusion"],
         product.arguments.get("grad_output_buffer"),
         product.arguments.get("wgrad_deferral_limit") or 0,
     )
-    return linear.linear(x, weight, bias, exchange, group, weight_gradient)
+    return linear.linear(x, weight, bias, exchange, group, sink.take, sink.defers)
 
 
 def _gather(call: _Call) -> Any:
@@ -204,29 +203,36 @@ def _split(call: _Call) -> Any:
     return _RowInput(linear.split_features(row.x, place))
 
 
-def _weight_gradient(
-    weight: Any,
-    into_main_grad: bool,
-    deferred: list[Tensor] | None,
-    deferral_limit: int,
-    grad: Tensor,
-    x: Tensor,
-) -> Tensor | None:
-    """Returns what autograd is to see of it, as it may go into ``main_grad`` or be deferred."""
-    if deferred is not None and not 0 < deferral_limit <= len(deferred):
-        deferred.append(grad)
-    elif not into_main_grad:
-        return local.outer(grad, x)
-    else:
-        if hasattr(weight, "__fsdp_param__"):
-            weight.main_grad = weight.get_main_grad().zero_()
-        _accumulate(x, grad, weight.main_grad)
-    if not (into_main_grad and hasattr(weight, "grad_added_to_main_grad")):
-        return None
-    # Megatron's data parallelism learns that `main_grad` is ready from any gradient.
-    weight.grad_added_to_main_grad = True
-    is_read = getattr(weight, "zero_out_wgrad", False)
-    return torch.zeros_like(weight) if is_read else torch.empty_like(weight)
+@dataclass
+class _Sink:
+    """Where a weight's gradient goes: to autograd, into ``main_grad``, or to Megatron for later."""
+
+    weight: Any
+    into_main_grad: bool
+    deferred: list[Tensor] | None
+    deferral_limit: int
+
+    def defers(self) -> bool:
+        """Whether Megatron has asked for the output's gradient instead, and has room for it."""
+        return self.deferred is not None and not 0 < self.deferral_limit <= len(self.deferred)
+
+    def take(self, grad: Tensor, x: Tensor) -> Tensor | None:
+        """Returns what autograd is to see."""
+        weight = self.weight
+        if self.deferred is not None and self.defers():
+            self.deferred.append(grad)
+        elif not self.into_main_grad:
+            return local.outer(grad, x)
+        else:
+            if hasattr(weight, "__fsdp_param__"):
+                weight.main_grad = weight.get_main_grad().zero_()
+            _accumulate(x, grad, weight.main_grad)
+        if not (self.into_main_grad and hasattr(weight, "grad_added_to_main_grad")):
+            return None
+        # Megatron's data parallelism learns that `main_grad` is ready from any gradient.
+        weight.grad_added_to_main_grad = True
+        is_read = getattr(weight, "zero_out_wgrad", False)
+        return torch.zeros_like(weight) if is_read else torch.empty_like(weight)
 
 
 def _accumulate(x: Tensor, grad: Tensor, main_grad: Tensor) -> None:

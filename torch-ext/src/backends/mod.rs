@@ -25,6 +25,11 @@ type Connected = std::result::Result<Box<AnyExecutor>, Fallback>;
 
 /// Connects the group's CPUs, or its NPUs if given this rank's. For the twin that is the CPU.
 pub fn connect(member: &Arc<Member>, npu: Option<Device>) -> Result<Box<AnyExecutor>> {
+    if member.is_simulated {
+        let why =
+            Fallback { is_serial: true, ..String::from("the process group is a fake one").into() };
+        return Ok(Box::new(ProcessGroupExecutor::new(Arc::clone(member), why)));
+    }
     let settings = Settings::from_env();
     let policy = member.wait_policy(settings.as_ref().ok())?;
     let kind = npu.map_or("cpu", |device| device.kind);

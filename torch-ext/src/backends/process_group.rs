@@ -25,7 +25,7 @@ pub struct ProcessGroupExecutor {
 impl Executor<Invocation> for ProcessGroupExecutor {
     unsafe fn run(&mut self, call: &Call, _: &mut Invocation) -> Result<Outcome> {
         // The header goes with the first thing sent: pair counts if there are any, or else data.
-        let mut is_header_due = true;
+        let mut is_header_due = !self.member.is_simulated;
         self.guarded(|member| {
             call.validate(|mine| {
                 is_header_due = false;
@@ -72,6 +72,10 @@ impl ProcessGroupExecutor {
 
     /// Runs `body` unless the ranks are out of step, and notes if it leaves them so.
     fn guarded(&mut self, body: impl FnOnce(&Member) -> Result<()>) -> Result<()> {
+        // There is nobody to keep in step with.
+        if self.member.is_simulated {
+            return Ok(());
+        }
         if let Some(failure) = &self.failure {
             return Err(Error::Broken(Box::new(failure.clone())));
         }

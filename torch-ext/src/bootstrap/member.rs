@@ -20,6 +20,8 @@ pub struct Member {
     pub name: String,
     pub rank: usize,
     pub size: usize,
+    /// Whether the other ranks do not exist, as on torch's `"fake"` back end.
+    pub is_simulated: bool,
     pub liveness: Liveness,
     timeout: Mutex<Duration>,
     /// Why no call may go on. Any thread may set it, even during another's call.
@@ -33,6 +35,7 @@ impl Member {
             name: handle.getattr("name")?.extract()?,
             rank,
             size,
+            is_simulated: handle.getattr("is_simulated")?.extract()?,
             liveness: Liveness::new(rank, size),
             timeout: Mutex::new(handle.call_method0("timeout")?.extract()?),
             poison: OnceLock::new(),

@@ -21,6 +21,9 @@ use crate::torch::ffi::bridge;
 use crate::torch::interrupt;
 use crate::torch::invocation::Invocation;
 
+/// What a rank refuses a call with when it is about to do the same work on the process group.
+const DECLINED: &str = "it runs this step on the process group";
+
 thread_local! {
     /// How many of this thread's calls have reached a group, or found that there is none.
     pub static TURNS: Cell<u64> = const { Cell::new(0) };
@@ -41,10 +44,7 @@ pub fn dispatch(index: usize, mut stack: Pin<&mut bridge::Stack>) -> String {
     }));
     let outcome = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic).into()));
     interrupt::stay_if_exiting();
-    LAST_FAILURE.set(outcome.as_ref().err().map(|error| match error.downcast_ref() {
-        Some(Error::ArgumentsDiffer(_)) => "shapes_differ",
-        _ => "other",
-    }));
+    LAST_FAILURE.set(outcome.as_ref().err().map(kind));
     let Err(error) = outcome else { return String::new() };
     // Nothing will see these results, so any tensor will do.
     let placeholders = invocation.tensors().take(1).flat_map(std::iter::repeat);
@@ -57,10 +57,32 @@ pub fn dispatch(index: usize, mut stack: Pin<&mut bridge::Stack>) -> String {
 /// Takes this rank's turn in a call that never reached the dispatcher's kernel.
 pub fn refuse(operator: &str, group: &str, reason: &str) -> String {
     TURNS.set(TURNS.get() + 1);
+    LAST_FAILURE.set(Some("other"));
     if let Ok(group) = groups::find(group) {
         group.refuse(None, &message(operator, reason));
     }
     message(operator, reason)
+}
+
+/// Takes this rank's turn between the group's CPUs, in a call that moves nothing. If it declines,
+/// the call that its peers are making fails, be it this one or an operator.
+pub fn take_turn(group: &str, declines: bool) -> Result<()> {
+    TURNS.set(TURNS.get() + 1);
+    let header = if declines { Err(DECLINED) } else { Ok("take_turn()") };
+    let outcome = groups::find(group)?.with_executor(None, |executor| {
+        Ok(executor.take_turn(header, &mut Invocation::default())?)
+    });
+    LAST_FAILURE.set(outcome.as_ref().err().map(kind));
+    // Some executors report a rank's own refusal back to it.
+    if declines && LAST_FAILURE.get() == Some("declined") { Ok(()) } else { outcome }
+}
+
+fn kind(error: &anyhow::Error) -> &'static str {
+    match error.downcast_ref() {
+        Some(Error::ArgumentsDiffer(_)) => "shapes_differ",
+        Some(Error::Refused { reason, .. }) if reason == DECLINED => "declined",
+        _ => "other",
+    }
 }
 
 pub fn message(operator: &str, reason: &str) -> String {

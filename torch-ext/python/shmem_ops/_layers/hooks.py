@@ -4,6 +4,7 @@ Like torch's, they leave the module's class and its `forward` alone.
 """
 
 import copy
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ _INDIFFERENT = (
     "torch.distributed.tensor.parallel.style",
     "torch.utils.module_tracker",
 )
+_DECLINED = "another rank cannot fuse a layer"
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,17 @@ def install_on_layer(module: nn.Module, layout: sharded.Layout, obstacle: str | 
         if not reason and (kwargs or len(args) > 1):
             reason = "a layer takes more than one argument"
         if not reason:
-            reason = _layer_obstacle(module, x)
-            if not reason:
-                return (_Computed(sharded.forward(module, layout, x)),), kwargs
-        unfused.note(layout.operator(module), reason)
+            # Unlike the layouts, hooks and classes may differ between ranks.
+            reason, group = _layer_obstacle(module, x), layout.place.group
+            forward, backward = sharded.communicates(layout, x)
+            if reason and (forward or backward):
+                unfused.decline(x, group)
+            elif not reason:
+                fused = functools.partial(sharded.forward, module, layout, x)
+                out = unfused.unless_declined(x, group if backward and not forward else None, fused)
+                if out is not None:
+                    return (_Computed(out),), kwargs
+        unfused.note(layout.operator(module), reason or _DECLINED)
         x = stock_before(module, (_with_whole_shape(module, layout, x), *args[1:]))
         return x if isinstance(x, tuple) else (x,), kwargs
 
@@ -94,26 +103,31 @@ def install_on_block(module: nn.Module, mesh: DeviceMesh, style: Any, key: int |
             for layer in layers:
                 reason = reason or sharded.layout_obstacle(layer, layer._shmem_style.layout, x)
                 reason = reason or _layer_obstacle(layer, x)
-            if not reason:
+            if reason:
+                unfused.decline(x, place.group)
+            else:
                 parameters = [p for layer in layers for p in (layer.weight, layer.bias)]
-                return shared_gather.gather(x, x.placements[0].dim, place.group, *parameters)
-            unfused.note("allgather_matmul", reason)
+                where = x.placements[0].dim, place.group
+                fused = functools.partial(shared_gather.gather, x, *where, *parameters)
+                if (whole := unfused.unless_declined(x, None, fused)) is not None:
+                    return whole
+            unfused.note("allgather_matmul", reason or _DECLINED)
         return style._prepare_input_arg(x, mesh, given, Replicate())
 
     pre_hook_id = module.register_forward_pre_hook(before, with_kwargs=True).id
 
 
-def _readers(block: nn.Module, x: Any, place: linear.Place) -> list[Any]:
+def _readers(block: Any, x: Any, place: linear.Place) -> list[Any]:
     """The block's own column layers that could take ``x``, if that is a shard to be gathered."""
     if not isinstance(x, DTensor) or type(x.placements[0]) is not Shard:
         return []
     return [
         layer
         for layer in block.children()
-        if (installed := getattr(layer, "_shmem_style", None))
-        and installed.layout.columnwise
-        and installed.layout.input.is_replicate()
-        and installed.layout.place.group == place.group
+        if hasattr(layer, "_shmem_style")
+        and layer._shmem_style.layout.columnwise
+        and layer._shmem_style.layout.input.is_replicate()
+        and layer._shmem_style.layout.place.group == place.group
         and layer.in_features == x.shape[-1]
     ]
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shmem_ops import all_gather, allgather_matmul, matmul_allreduce, matmul_reduce_scatter
 from shmem_ops._ops import local
 from shmem_ops._ops._linear_backward import (
     Exchange,
@@ -19,6 +18,10 @@ from shmem_ops._ops._linear_backward import (
     with_summed_gradient,
 )
 from shmem_ops._ops._rules import autocasted
+from shmem_ops._ops.all_gather import all_gather
+from shmem_ops._ops.allgather_matmul import allgather_matmul
+from shmem_ops._ops.matmul_allreduce import matmul_allreduce
+from shmem_ops._ops.matmul_reduce_scatter import matmul_reduce_scatter
 from shmem_ops._runtime.groups import GroupLike, name_of, resolve
 
 WeightGradient = Callable[[Tensor, Tensor], Tensor | None]
@@ -80,14 +83,18 @@ def linear(
     exchange: Exchange,
     group: str,
     weight_gradient: WeightGradient = local.outer,
+    is_deferred: Callable[[], bool] = lambda: False,
 ) -> Tensor:
-    """A layer with any exchange along dimension 0, and any way to find its weight's gradient."""
+    """A layer with any exchange along dimension 0, and any way to find its weight's gradient.
+
+    ``is_deferred`` tells the backward pass that ``weight_gradient`` will not read the input.
+    """
     if x.dim() == 1:
-        return linear(x[None], weight, bias, exchange, group, weight_gradient)[0]
+        return linear(x[None], weight, bias, exchange, group, weight_gradient, is_deferred)[0]
     x, weight, bias = autocasted(x), autocasted(weight), autocasted(bias)
     if not (is_differentiated(x) or is_differentiated(weight) or is_differentiated(bias)):
         return _forward(x, weight, bias, exchange, group)
-    out: Tensor = _Linear.apply(x, weight, bias, exchange, group, weight_gradient)  # type: ignore[no-untyped-call]
+    out: Tensor = _Linear.apply(x, weight, bias, exchange, group, weight_gradient, is_deferred)  # type: ignore[no-untyped-call]
     return out
 
 
@@ -145,23 +152,25 @@ class _Linear(torch.autograd.Function):
         exchange: Exchange,
         group: str,
         weight_gradient: WeightGradient,
+        is_deferred: Callable[[], bool],
     ) -> Tensor:
         ctx.save_for_backward(
             x if weight.requires_grad else None, weight if x.requires_grad else None
         )
         ctx.exchange, ctx.group, ctx.weight_gradient = exchange, group, weight_gradient
+        ctx.is_deferred = is_deferred
         ctx.trains_bias = bias is not None and bias.requires_grad
         return _forward(x, weight, bias, exchange, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        gathers = ctx.exchange is Exchange.GATHER_INPUT
+        gathers = ctx.exchange is Exchange.GATHER_INPUT and not ctx.is_deferred()
         grad_x, grad_weight = linear_backward(
             ctx.exchange, ctx.group, grad, x, weight, ctx.weight_gradient, x_is_shard=gathers
         )
         grad_bias = local.rows(grad).sum(0) if ctx.trains_bias else None
-        return grad_x, grad_weight, grad_bias, None, None, None
+        return grad_x, grad_weight, grad_bias, None, None, None, None
 
 
 def _move_features(x: Tensor, gathers: bool, group: str, rank: int, ranks: int) -> Tensor:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Shard
 
 from shmem_ops import all_reduce, reduce_scatter
 from shmem_ops._layers import linear, shared_gather, unfused
+from shmem_ops._ops._linear_backward import is_differentiated
 from shmem_ops._torch_compat import modules
 
 _LINEAR_FORWARD, _EMBEDDING_FORWARD = nn.Linear.forward, nn.Embedding.forward
@@ -91,6 +92,13 @@ def module_obstacle(module: Any, layout: Layout, input: Tensor) -> str | None:
     return unfused.operand_obstacle(
         x, modules.local_of(weight), None if bias is None else modules.local_of(bias)
     )
+
+
+def communicates(layout: Layout, input: Tensor) -> tuple[bool, bool]:
+    """Whether `forward` makes a call on the group, and whether its backward pass may."""
+    if not layout.columnwise or layout.output.is_replicate() or layout.given(input).is_shard():
+        return True, True
+    return False, is_differentiated(input) and not isinstance(input, DTensor)
 
 
 def forward(module: Any, layout: Layout, input: Tensor) -> Tensor:

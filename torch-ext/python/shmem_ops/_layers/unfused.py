@@ -1,11 +1,12 @@
 """Calls that a drop-in cannot fuse: how to know one, and how it is reported."""
 
 import collections
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from shmem_ops import _torch_compat
+from shmem_ops import _native, _torch_compat
 from shmem_ops._ops import local
 from shmem_ops._ops._rules import library, shmem
 from shmem_ops._runtime import fallback
@@ -24,6 +25,32 @@ def operand_obstacle(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | No
     if x.device != weight.device:
         return "a layer's input is on another device than its weight"
     return None
+
+
+def decline(x: Tensor, group: str) -> None:
+    """Tells the ranks that make a fused call to take torch's path, as this one is about to."""
+    if _can_tell_peers(x):
+        _native.take_turn(group, declines=True)
+
+
+def unless_declined(x: Tensor, group: str | None, fused: Callable[[], Tensor]) -> Tensor | None:
+    """``fused()``, or ``None`` if a peer declines. Give the ``group`` if it makes no call on it."""
+    if not _can_tell_peers(x):
+        return fused()
+    turns = _native.turns()
+    try:
+        if group is not None:
+            _native.take_turn(group, declines=False)
+        return fused()
+    except RuntimeError:
+        if _native.turns() == turns or _native.last_failure() != "declined":
+            raise
+    return None
+
+
+def _can_tell_peers(x: Tensor) -> bool:
+    """A traced call has no peers, and an NPU's fails too late."""
+    return not torch.compiler.is_compiling() and x.is_cpu and not modules.is_faking()
 
 
 def note(operator: str, reason: str) -> None:

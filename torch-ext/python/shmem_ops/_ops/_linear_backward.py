@@ -5,16 +5,24 @@ differentiated itself, so derivatives of any order are right.
 """
 
 import enum
+import functools
+import os
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from shmem_ops import _native
 from shmem_ops._ops import local
 from shmem_ops._ops._rules import shmem
+from shmem_ops._torch_compat import modules
 
 _W = TypeVar("_W")
+
+# With a smaller gradient, waking a thread takes longer than the matmul that it would run.
+_LEAST_BYTES_TO_OVERLAP = 64 << 10
 
 
 class Exchange(enum.Enum):
@@ -42,42 +50,64 @@ def linear_backward(
 ) -> tuple[Tensor | None, _W | None]:
     """The gradients of ``x`` and ``weight`` in ``x @ weight.t()``. Each needs the other factor.
 
+    Between hosts, the weight's gradient is computed while the input's is on its way.
+
     Args:
         weight_gradient: Given all rows of the output's gradient and of the input, multiplies them.
         dim: The dimension that is gathered or scattered.
         x_is_shard: Whether ``x`` is as it was before its gather, which is then repeated.
         grad_gathered: This rank's term of the gradient from other uses of the gathered ``x``.
     """
-    if exchange is Exchange.SUM_OUTPUT:
-        grad = with_summed_gradient(grad, group)
-    elif exchange is Exchange.SUM_INPUT_GRADIENT and x is not None:
+    if x is not None and x_is_shard:
+        x = shmem.all_gather.default(x, group, gather_dim=dim)
+    elif x is not None and exchange is Exchange.SUM_INPUT_GRADIENT:
         x = with_summed_gradient(x, group)
 
-    if weight is None:
-        grad_x = None
-        if exchange is Exchange.SCATTER_OUTPUT and x is not None:
-            grad = shmem.all_gather.default(grad, group, gather_dim=dim)
-    elif exchange is Exchange.SCATTER_OUTPUT:
+    grad_x = None
+    if exchange is Exchange.SUM_OUTPUT:
+        grad = with_summed_gradient(grad, group)
+    elif exchange is Exchange.SCATTER_OUTPUT and weight is not None:
         grad_x, grad = shmem.allgather_matmul.default(
             grad, weight, group, gather_dim=dim, gather_output=x is not None, comm_turn=comm_turn
         )
-    elif exchange is Exchange.SUM_INPUT_GRADIENT:
-        grad_x = shmem.matmul_allreduce.default(grad, weight, group)
-    elif exchange is not Exchange.GATHER_INPUT:
-        grad_x = local.matmul(grad, weight)
-    elif grad_gathered is None:
-        grad_x = shmem.matmul_reduce_scatter.default(
+    elif exchange is Exchange.SCATTER_OUTPUT and x is not None:
+        grad = shmem.all_gather.default(grad, group, gather_dim=dim)
+
+    def input_gradient(weight: Tensor) -> Any:
+        if exchange is Exchange.SUM_INPUT_GRADIENT:
+            return shmem.matmul_allreduce.default(grad, weight, group)
+        if exchange is not Exchange.GATHER_INPUT:
+            return local.matmul(grad, weight)
+        if grad_gathered is not None:
+            term = local.matmul(grad, weight) + grad_gathered
+            return shmem.reduce_scatter.default(term, group, scatter_dim=dim)
+        return shmem.matmul_reduce_scatter.default(
             grad, weight, group, scatter_dim=dim, comm_turn=comm_turn
         )
-    else:
-        term = local.matmul(grad, weight) + grad_gathered
-        grad_x = shmem.reduce_scatter.default(term, group, scatter_dim=dim)
 
-    if x is None:
-        return grad_x, None
-    if x_is_shard:
-        x = shmem.all_gather.default(x, group, gather_dim=dim)
-    return grad_x, weight_gradient(grad, x)
+    if weight is not None and grad_x is None:
+        sends = exchange in (Exchange.GATHER_INPUT, Exchange.SUM_INPUT_GRADIENT)
+        if x is not None and sends and _waits_for_a_network(grad, group):
+            pending = _worker(os.getpid()).submit(torch.no_grad()(weight_gradient), grad, x)
+            try:
+                return input_gradient(weight), pending.result()
+            finally:
+                futures.wait([pending])
+        grad_x = input_gradient(weight)
+    return grad_x, None if x is None else weight_gradient(grad, x)
+
+
+def _waits_for_a_network(grad: Tensor, group: str) -> bool:
+    """Whether another thread can use the core meanwhile, and nothing would miss its operators."""
+    if modules.has_dispatch_mode() or torch.is_grad_enabled() or not grad.is_cpu:
+        return False
+    return grad.nbytes >= _LEAST_BYTES_TO_OVERLAP and _native.spans_hosts(group)
+
+
+@functools.cache
+def _worker(_process_id: int) -> futures.ThreadPoolExecutor:
+    """A fork needs its own."""
+    return futures.ThreadPoolExecutor(1, "shmem-ops weight gradient")
 
 
 def is_differentiated(x: Tensor | None) -> bool:

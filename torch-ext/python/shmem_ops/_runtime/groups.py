@@ -141,6 +141,8 @@ class GroupHandle:
         self.name = process_group.group_name
         self.rank = process_group.rank()
         self.size = process_group.size()
+        # Whether the other ranks do not exist.
+        self.is_simulated = _torch_compat.is_fake(process_group)
         # How many groups of this name this rank has had in the store. Counted on first use.
         self.generation: int | None = None
         # How many hosts the group spans, once `Collectives` has asked.
@@ -171,8 +173,8 @@ class GroupHandle:
 def _register(process_group: dist.ProcessGroup) -> None:
     # Making a group must never fail on our account. An operator called on it reports the error.
     with contextlib.suppress(Exception):
-        if process_group.size() > 1:
-            _native.register_group(GroupHandle(process_group))
+        if (handle := GroupHandle(process_group)).size > 1 and not handle.is_simulated:
+            _native.register_group(handle)
 
 
 _torch_compat.watch_process_groups(_register, _native.release)

@@ -49,6 +49,11 @@ def register_ordered_effect(library: torch.library.Library, operator: str) -> No
     library._register_effectful_op(f"shmem::{operator}", EffectType.ORDERED)
 
 
+def has_kernel(qualified_name: str, key: str) -> bool:
+    """Whether an operator has a kernel for the dispatch key. All."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(qualified_name, key)
+
+
 def autograd_kernel(operator: str, backward: Callable[..., Any], setup: Callable[..., Any]) -> Any:
     """The kernel that `torch.library.register_autograd` registers, which drops tangents. All."""
     return make_autograd_impl(getattr(torch.ops.shmem, operator).default, Info(backward, setup))
@@ -83,6 +88,11 @@ def device_types(group: dist.ProcessGroup) -> list[torch.device]:
 def backend(group: dist.ProcessGroup, device: torch.device) -> Any:
     """The group's back end for the device. All."""
     return group._get_backend(device)
+
+
+def is_fake(group: dist.ProcessGroup) -> bool:
+    """Whether it has the ``"fake"`` back end, even before c10d has recorded the group. All."""
+    return any(backend(group, device).name() == "fake" for device in device_types(group))
 
 
 def timeout(group: dist.ProcessGroup) -> timedelta:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._functorch import partitioners
-from torch._inductor import ir, lowering
+from torch._inductor import custom_graph_pass, ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
@@ -19,6 +20,9 @@ from shmem_ops._runtime import groups
 
 _CACHE_TAG = f"|shmem-ops {_native.__version__} "
 _traced_ranks: dict[str, int] = {}
+
+# A pass of this class is also told whether its graph is for inference. 2.10 has none.
+InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
 
 
 def traced_ranks(group: str) -> int:
@@ -30,6 +34,24 @@ def traced_ranks(group: str) -> int:
     own_tag = torch.compiler.config.cache_key_tag.partition(_CACHE_TAG)[0]
     torch.compiler.config.cache_key_tag = f"{own_tag}{_CACHE_TAG}{sorted(_traced_ranks.items())}"
     return _traced_ranks[group]
+
+
+def group_name(group: Any) -> str:
+    """Of a collective's group, which under `compile_on_one_rank` is an object. From 2.13."""
+    name: str = group if isinstance(group, str) else getattr(group, "real_obj", group).group_name
+    return name
+
+
+def reduce_functionally(x: Tensor, reduce_op: str, scatter_dim: int | None, group: str) -> Tensor:
+    """The collective that a compiled graph has for a reduce-scatter, or else an all-reduce. All."""
+    c10d, ranks = torch.ops._c10d_functional, groups.resolve(group).size
+    if scatter_dim is None:
+        started = c10d.all_reduce(x.contiguous(), reduce_op, group)
+    else:
+        stacked = torch.cat(x.chunk(ranks, scatter_dim)) if scatter_dim else x.contiguous()
+        started = c10d.reduce_scatter_tensor(stacked, reduce_op, ranks, group)
+    out: Tensor = c10d.wait_tensor(started)
+    return out
 
 
 @functools.cache

@@ -65,6 +65,11 @@ def has_dispatch_mode() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_faking() -> bool:
+    """Whether a `FakeTensorMode` is active."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def version(x: Tensor) -> int:
     """How often ``x`` has been written in place. A tensor made in inference mode does not count."""
     return 0 if x.is_inference() else x._version
