@@ -5,8 +5,8 @@
 //! acknowledged it (protocol rules 2 and 4). Every rank opens the same channels in the same
 //! order, so all agree on where the stages are.
 
-use super::Builder;
 use super::lanes::Pool;
+use super::{Builder, MEMORY_BOUND_ROWS};
 use crate::ir::{Block, Buffer, Event, Flag, Matrix, Region, Stage};
 
 /// Who reads a channel's messages.
@@ -26,6 +26,8 @@ pub struct Channel {
     /// The largest message.
     message: Matrix,
     rounds: usize,
+    /// How many stages each ring has.
+    depth: usize,
     offset_bytes: usize,
     stage_bytes: usize,
     /// The signal that says "ready". The next one acknowledges.
@@ -71,23 +73,53 @@ impl Builder<'_> {
         best_elems.min(self.message_limit_bytes(routes) / elem_bytes)
     }
 
-    /// The most rows of `share` to send at a time, so that little of its transfer is left exposed.
-    pub fn turn_rows(&self, share: Region) -> usize {
-        let row_bytes = (share.width() * share.elem.size_bytes()).max(1);
-        // Each costs a pass over the weight, so there are half as many as there would be tiles.
-        let turn_bytes = self.profile.turn_bytes(2 * share.size_bytes());
-        (turn_bytes / row_bytes).max(self.profile.granule)
+    /// The size of the smallest messages that are worth cutting `share` into, because nothing hides
+    /// the first or the last. A matmul spends `flops_per_elem` on each of its elements.
+    pub fn turn_elems(&self, share: Region, flops_per_elem: usize) -> usize {
+        let profile = self.profile;
+        let rows = share.height().max(1);
+        let flops_per_elem = flops_per_elem.saturating_mul(rows.max(MEMORY_BOUND_ROWS / 2)) / rows;
+        let least_elems = (profile.least_message_bytes / share.elem.size_bytes())
+            .min(profile.least_message_flops / flops_per_elem.max(1));
+        share.block.elems().div_ceil(profile.least_turns).max(least_elems).max(1)
     }
 
     /// Opens a channel for `rounds` messages, each no larger than `message`.
     pub fn channel(&mut self, route: Route, message: Matrix, rounds: usize) -> Channel {
-        let stage_bytes =
-            message.size_bytes().max(1).next_multiple_of(self.profile.stage_align_bytes);
+        // Scratch space waits for no link, so one stage to fill and one to read will do.
+        let depth = if route == Route::Local { 2 } else { self.profile.depth };
+        self.open(route, message, rounds, depth)
+    }
+
+    /// The same for a plan's last channel. Between hosts it takes the rest of the bank, because an
+    /// acknowledgement queues behind the data that is going its way.
+    pub fn deep_channel(&mut self, route: Route, message: Matrix, rounds: usize) -> Channel {
+        let (profile, stage_bytes) = (self.profile, self.stage_bytes(message));
+        let room = (profile.bank_bytes - self.staging_bytes) / self.rings(route) / stage_bytes;
+        let depth = if self.queues_puts() { room.min(rounds) } else { 0 };
+        self.open(route, message, rounds, depth.max(profile.depth))
+    }
+
+    /// How many rounds to send before the first is used.
+    pub fn lead(&self, channel: Channel) -> usize {
+        if self.queues_puts() { channel.depth - 1 } else { self.profile.sends_ahead.into() }
+    }
+
+    fn queues_puts(&self) -> bool {
+        self.profile.async_puts && self.profile.hosts.are_several()
+    }
+
+    fn open(&mut self, route: Route, message: Matrix, rounds: usize, depth: usize) -> Channel {
+        let stage_bytes = self.stage_bytes(message);
         let (offset_bytes, first_signal) = (self.staging_bytes, 2 * self.channels);
-        self.staging_bytes += stage_bytes * self.rings(route) * self.profile.depth;
+        self.staging_bytes += stage_bytes * self.rings(route) * depth;
         self.channels += usize::from(route != Route::Local);
         assert!(self.staging_bytes <= self.profile.bank_bytes, "the stages outgrew the bank");
-        Channel { route, message, rounds, offset_bytes, stage_bytes, first_signal }
+        Channel { route, message, rounds, depth, offset_bytes, stage_bytes, first_signal }
+    }
+
+    fn stage_bytes(&self, message: Matrix) -> usize {
+        message.size_bytes().max(1).next_multiple_of(self.profile.stage_align_bytes)
     }
 
     /// A stage of this rank's own to fill: scratch space, or a message to broadcast.
@@ -146,7 +178,7 @@ impl Builder<'_> {
     /// Lets the peer `from` reuse the stage of its message, once the reads so far are done.
     pub fn release(&mut self, channel: Channel, round: usize, from: usize) {
         // The last messages are acknowledged by the next call's header (rule 6).
-        if round + self.profile.depth < channel.rounds {
+        if round + channel.depth < channel.rounds {
             let stage = self.destination(channel, round, from, self.rank, Block::sized(0, 0));
             let lane = self.lanes.fixed(Pool::Receive, from);
             self.lanes.wait(lane, self.hazards.before_release(stage));
@@ -203,7 +235,7 @@ impl Builder<'_> {
         stage: Region,
         readers: impl IntoIterator<Item = usize>,
     ) {
-        let last_use = round.checked_sub(self.profile.depth);
+        let last_use = round.checked_sub(channel.depth);
         let acks = readers.into_iter().filter_map(|peer| Some(channel.ack(peer, last_use?)));
         self.hazards.claim(stage, acks);
     }
@@ -235,10 +267,14 @@ impl Builder<'_> {
         ring: usize,
         size: Block,
     ) -> Region {
-        let index = ring * self.profile.depth + round % self.profile.depth;
+        let index = ring * channel.depth + round % channel.depth;
         let offset_bytes = channel.offset_bytes + index * channel.stage_bytes;
-        let buffer = Buffer::Heap(Stage { rank, offset_bytes, stride_elems: channel.message.cols });
-        Region::whole(buffer, channel.message).part(size.at_origin())
+        let Matrix { rows, cols, elem } = channel.message;
+        assert!(size.rows.len <= rows && size.cols.len <= cols, "the message outgrew its stage");
+        // Between hosts a put is one run of bytes, so gaps between its rows would travel too.
+        let stride_elems = if self.profile.hosts.are_several() { size.cols.len } else { cols };
+        let buffer = Buffer::Heap(Stage { rank, offset_bytes, stride_elems });
+        Region { buffer, elem, block: size.at_origin() }
     }
 
     fn async_puts(&self, to: usize) -> bool {

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use crate::ir::{Block, Buffer, Event, Region};
+use crate::ir::{Block, Buffer, Event, Region, Stage};
 
 pub struct Hazards {
     stages: HashMap<Buffer, StageUse>,
@@ -29,7 +29,7 @@ impl Hazards {
 
     /// Starts a new use of `stage`, whose writes must follow this rank's reads so far and `acks`.
     pub fn claim(&mut self, stage: Region, acks: impl IntoIterator<Item = Event>) {
-        let stage_use = self.stages.entry(stage.buffer).or_default();
+        let stage_use = self.stages.entry(key(stage)).or_default();
         // An empty message waited for nothing, so it passes on what it should have waited for.
         if !stage_use.writes.is_empty() {
             stage_use.released.clear();
@@ -40,12 +40,12 @@ impl Hazards {
 
     /// Starts a new use of `stage` that a peer has written by the time of `ready`.
     pub fn receive(&mut self, stage: Region, ready: Event) {
-        self.stages.insert(stage.buffer, StageUse::default());
+        self.stages.insert(key(stage), StageUse::default());
         self.write(stage, ready);
     }
 
     pub fn read(&mut self, region: Region, done: Event) {
-        if let Some(stage_use) = self.stages.get_mut(&region.buffer) {
+        if let Some(stage_use) = self.stages.get_mut(&key(region)) {
             stage_use.reads.push(done);
         }
         if let Some((_, reads)) = self.in_place.as_mut().filter(|own| own.0 == region.buffer) {
@@ -55,28 +55,36 @@ impl Hazards {
     }
 
     pub fn write(&mut self, region: Region, done: Event) {
-        if let Some(stage_use) = self.stages.get_mut(&region.buffer) {
+        if let Some(stage_use) = self.stages.get_mut(&key(region)) {
             stage_use.writes.push((region.block, done));
         }
     }
 
     pub fn before_read(&self, region: Region) -> impl Iterator<Item = Event> {
         let writes =
-            self.stages.get(&region.buffer).into_iter().flat_map(|stage_use| &stage_use.writes);
+            self.stages.get(&key(region)).into_iter().flat_map(|stage_use| &stage_use.writes);
         writes.filter(move |(block, _)| block.overlaps(region.block)).map(|&(_, done)| done)
     }
 
     pub fn before_write(&self, region: Region) -> impl Iterator<Item = Event> {
         let in_place = self.in_place.as_ref().filter(|own| own.0 == region.buffer);
-        let stage = self.stages.get(&region.buffer).map(|stage_use| &stage_use.released);
+        let stage = self.stages.get(&key(region)).map(|stage_use| &stage_use.released);
         stage.or(in_place.map(|own| &own.1)).into_iter().flatten().copied()
     }
 
     /// What must happen before a peer may write `stage` again.
     pub fn before_release(&self, stage: Region) -> impl Iterator<Item = Event> {
         self.stages
-            .get(&stage.buffer)
+            .get(&key(stage))
             .into_iter()
             .flat_map(|stage_use| stage_use.reads.iter().copied())
+    }
+}
+
+/// A stage is the same memory whatever the width of the message in it.
+fn key(region: Region) -> Buffer {
+    match region.buffer {
+        Buffer::Heap(stage) => Buffer::Heap(Stage { stride_elems: 0, ..stage }),
+        operand => operand,
     }
 }

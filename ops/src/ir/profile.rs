@@ -38,6 +38,8 @@ pub struct Profile {
     pub least_turns: usize,
     /// No message is made smaller than this for the sake of `least_turns`.
     pub least_message_bytes: usize,
+    /// Unless its matmul has this much arithmetic, beside which a message costs little.
+    pub least_message_flops: usize,
     /// Ranks with fewer rows than this between them share one pass over the weight.
     pub batch_rows: usize,
     /// An all-reduce that reads no more than this on each rank takes one exchange, not two.
@@ -91,6 +93,7 @@ impl Profile {
             chunk_rows: 512,
             least_turns: 1,
             least_message_bytes: usize::MAX,
+            least_message_flops: usize::MAX,
             batch_rows: 256,
             one_shot_bytes: 64 << 10,
             granule: 64,
@@ -121,13 +124,9 @@ impl Profile {
             chunk_bytes: 4 * least_message_bytes,
             least_turns: 16,
             least_message_bytes,
+            least_message_flops: 64 << 20,
             ..self
         }
-    }
-
-    /// The size of the messages that carry `share_bytes`, if nothing else limits it.
-    pub(crate) fn turn_bytes(&self, share_bytes: usize) -> usize {
-        share_bytes.div_ceil(self.least_turns).max(self.least_message_bytes)
     }
 
     /// Atlas A2 cards with two or more `blocks` each, and a link of its own between each pair.
@@ -152,6 +151,7 @@ impl Profile {
             chunk_rows: 256,
             least_turns: 1,
             least_message_bytes: usize::MAX,
+            least_message_flops: usize::MAX,
             batch_rows: 128,
             one_shot_bytes: 512 << 10,
             granule: 128,

@@ -66,7 +66,8 @@ pub(super) fn schedule(plan: &mut Builder, partials: &Partials) {
 /// Every rank broadcasts each tile, and sums them all.
 fn one_shot(plan: &mut Builder, partials: &Partials) {
     let grid = partials.grid(plan, partials.out.block, &[Route::Broadcast]);
-    let channel = plan.channel(Route::Broadcast, grid.largest(partials.out.elem), grid.count());
+    let channel =
+        plan.deep_channel(Route::Broadcast, grid.largest(partials.out.elem), grid.count());
     for (round, tile) in grid.blocks().enumerate() {
         let own = partials.produce(plan, tile, |plan| plan.stage(channel, round, tile));
         plan.broadcast(channel, round, own);
@@ -92,7 +93,9 @@ fn two_shot(plan: &mut Builder, partials: &Partials) {
     let tile_of = |round, rank| grid.block(share(rank), round);
     for turn in 0..grid.count() + 2 * lag {
         if turn < grid.count() {
-            unsummed.push_back(partials.scatter(plan, parts, turn, |rank| tile_of(turn, rank)));
+            partials.scatter(plan, parts, turn, |rank| tile_of(turn, rank));
+            let me = plan.rank;
+            unsummed.push_back(partials.produce_for(plan, parts, turn, me, tile_of(turn, me)));
         }
         if let Some(round) = turn.checked_sub(lag)
             && let Some(own) = unsummed.pop_front()

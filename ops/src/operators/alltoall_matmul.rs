@@ -60,7 +60,10 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
 
 fn planner(plan: &mut Builder, _: &Problem) {
     let (a, joined, out) = (plan.operand(A), plan.intermediate(JOINED), plan.operand(OUT));
-    let turn_rows = plan.turn_rows(a.rows(joined.block.rows));
+    // Each message costs a pass over the weight, so they are twice the least size.
+    let turn_elems =
+        2 * plan.turn_elems(a.rows(joined.block.rows), 2 * out.width()).min(usize::MAX / 2);
+    let turn_rows = (turn_elems / a.width().max(1)).max(plan.profile.granule);
     let place = |rank, chunk: Block| joined.part(chunk.right(rank * a.width()));
     all_to_all::exchange(plan, a, turn_rows, place);
     let product = Product { a: joined, ..dense::biased_product(plan) };

@@ -54,7 +54,7 @@ fn planner(plan: &mut Builder, problem: &Problem) {
     let partials =
         Partials { term, reduction: problem.reduction.unwrap_or_default(), bias: None, out };
     let grid = partials.grid(plan, shard, &[Route::Unicast]);
-    let channel = plan.channel(Route::Unicast, grid.largest(out.elem), grid.count());
+    let channel = plan.deep_channel(Route::Unicast, grid.largest(out.elem), grid.count());
     for (round, tile) in grid.blocks().enumerate() {
         let place = |rank| out.part(tile.down(rank * shard.rows.len));
         let part_for = |rank| product.part(tile.right(rank * out.width()));

@@ -70,8 +70,8 @@ fn few_rows(plan: &mut Builder, partials: &Partials, strips: Grid) {
     let (shard_rows, batch) = (partials.out.height(), strips.largest(partials.out.elem));
     let batches: Vec<_> = plan.batches(batch.rows / shard_rows).rev().collect();
     let rounds = strips.count();
-    let channel = plan.channel(Route::Unicast, Matrix { rows: shard_rows, ..batch }, rounds);
     let scratch = plan.channel(Route::Local, batch, rounds * batches.len());
+    let channel = plan.deep_channel(Route::Unicast, Matrix { rows: shard_rows, ..batch }, rounds);
 
     for (round, cols) in strips.cols.pieces().enumerate() {
         let tile = Block { rows: Span::to(shard_rows), cols };

@@ -48,12 +48,19 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     Ok(call)
 }
 
+/// Our own part of a tile comes after the peers', so that those travel while it is computed.
 pub(super) fn schedule(plan: &mut Builder, partials: &Partials) {
-    let out = partials.out;
-    let grid = partials.grid(plan, out.block, &[Route::Unicast]);
-    let channel = plan.channel(Route::Unicast, grid.largest(out.elem), grid.count());
-    for (round, tile) in grid.blocks().enumerate() {
-        let own = partials.scatter(plan, channel, round, |rank| tile.down(rank * out.height()));
-        partials.finish(plan, channel, round, own, tile);
+    let (out, me) = (partials.out, plan.rank);
+    let (largest, tiles) = partials.growing_tiles(plan, out.block, &[Route::Unicast]);
+    let channel = plan.deep_channel(Route::Unicast, largest, tiles.len());
+    let (lead, block_of) =
+        (plan.lead(channel), |round: usize, rank| tiles[round].down(rank * out.height()));
+    for turn in 0..tiles.len() + lead {
+        if turn < tiles.len() {
+            partials.scatter(plan, channel, turn, |rank| block_of(turn, rank));
+        }
+        let Some(round) = turn.checked_sub(lead) else { continue };
+        let own = partials.produce_for(plan, channel, round, me, block_of(round, me));
+        partials.finish(plan, channel, round, own, tiles[round]);
     }
 }

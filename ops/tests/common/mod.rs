@@ -119,6 +119,7 @@ pub fn profiles(ranks: impl Strategy<Value = usize>) -> impl Strategy<Value = Pr
             Some(labels) => Profile {
                 hosts: Hosts::new(&labels[..ranks]),
                 shared_memory,
+                sends_ahead,
                 least_turns: 4,
                 least_message_bytes: 64,
                 ..tiny_profile(ranks, lanes, false, bytes)

@@ -1,7 +1,7 @@
 //! Sums over the ranks: what each contributes, and how the pieces travel and are combined.
 
 use crate::builder::{Builder, Channel, Grid, Product, Route};
-use crate::ir::{Block, Epilogue, Reduction, Region};
+use crate::ir::{Block, Epilogue, Matrix, Reduction, Region};
 
 /// What a rank contributes.
 #[derive(Clone, Copy)]
@@ -21,16 +21,50 @@ pub struct Partials {
 }
 
 impl Partials {
-    /// Cuts `size` into the messages of a plan that opens channels with these routes.
+    /// Cuts `size` into the messages of a plan that opens channels with these routes, each so small
+    /// that little is lost if nothing hides it.
     pub fn grid(&self, plan: &Builder, size: Block, routes: &[Route]) -> Grid {
+        self.grid_within(plan, size, routes, self.turn_elems(plan, size))
+    }
+
+    /// The same with messages as large as is best for the cores, but the first, which is halved again
+    /// and again so that the link starts early. Returns the largest message too.
+    pub fn growing_tiles(
+        &self,
+        plan: &Builder,
+        size: Block,
+        routes: &[Route],
+    ) -> (Matrix, Vec<Block>) {
+        let grid = self.grid_within(plan, size, routes, usize::MAX);
+        let mut tiles: Vec<_> = grid.blocks().collect();
+        while plan.turns == 0
+            && tiles[0].elems() / 2 >= self.turn_elems(plan, size)
+            && let Some(halves) = halve(tiles[0], plan.profile.granule)
+        {
+            tiles.splice(..1, halves);
+        }
+        (grid.largest(self.out.elem), tiles)
+    }
+
+    fn turn_elems(&self, plan: &Builder, size: Block) -> usize {
+        let Term::Product(product) = self.term else { return usize::MAX };
+        plan.turn_elems(Region { block: size, ..self.out }, 2 * product.a.width())
+    }
+
+    fn grid_within(
+        &self,
+        plan: &Builder,
+        size: Block,
+        routes: &[Route],
+        most_elems: usize,
+    ) -> Grid {
         let (profile, elem_bytes) = (plan.profile, self.out.elem.size_bytes());
-        let limit_elems =
-            |best_bytes| plan.message_limit_bytes(routes).min(best_bytes) / elem_bytes;
+        let limit_elems = |best_bytes| {
+            (plan.message_limit_bytes(routes).min(best_bytes) / elem_bytes).min(most_elems)
+        };
         match self.term {
             Term::Product(_) => {
-                let turn_bytes = profile.turn_bytes(size.elems() * elem_bytes);
-                let limit_elems = limit_elems(profile.product_bytes.min(turn_bytes));
-                Grid::for_products(size, limit_elems, plan.turns, profile)
+                Grid::for_products(size, limit_elems(profile.product_bytes), plan.turns, profile)
             }
             Term::Input(_) => {
                 Grid::for_copies(size, limit_elems(profile.chunk_bytes), profile.granule)
@@ -55,24 +89,30 @@ impl Partials {
         }
     }
 
-    /// Sends each peer our contribution to its block, and returns the one to our own. That comes
-    /// last, so that the others travel while it is computed.
+    /// Sends each peer our contribution to its block.
     pub fn scatter(
         &self,
         plan: &mut Builder,
         channel: Channel,
         round: usize,
         block_of: impl Fn(usize) -> Block,
-    ) -> Region {
-        let produce_for = |plan: &mut Builder, rank| {
-            let block = block_of(rank);
-            self.produce(plan, block, |plan| plan.outbox(channel, round, rank, block))
-        };
+    ) {
         for peer in plan.rotation().skip(1) {
-            let partial = produce_for(plan, peer);
+            let partial = self.produce_for(plan, channel, round, peer, block_of(peer));
             plan.send(channel, round, peer, partial);
         }
-        produce_for(plan, plan.rank)
+    }
+
+    /// Our contribution to the `block` that `rank` sums, in the best place for that.
+    pub fn produce_for(
+        &self,
+        plan: &mut Builder,
+        channel: Channel,
+        round: usize,
+        rank: usize,
+        block: Block,
+    ) -> Region {
+        self.produce(plan, block, |plan| plan.outbox(channel, round, rank, block))
     }
 
     /// Makes a tile of the result from `own` and the peers' messages of this round.
@@ -111,4 +151,13 @@ impl Partials {
     pub fn epilogue(&self, tile: Block) -> Epilogue {
         Epilogue::adding(self.bias).part(tile)
     }
+}
+
+/// Cuts the longer side in two, unless it is a single granule.
+fn halve(Block { rows, cols }: Block, granule: usize) -> Option<[Block; 2]> {
+    let half = |index| match rows.len > cols.len {
+        true => Block { rows: rows.piece(index, 2, granule), cols },
+        false => Block { rows, cols: cols.piece(index, 2, granule) },
+    };
+    (rows.len.max(cols.len) > granule).then(|| [0, 1].map(half))
 }
