@@ -4,10 +4,11 @@ mod common;
 
 use std::time::Duration;
 
-use common::{Case, Pattern, cases, profiles, seeded};
+use common::{Case, Pattern, cases, profiles, seeded, tiny_profile};
 use proptest::prelude::*;
+use shmem_ops::analysis::verify::verify;
 use shmem_ops::executor::cpu::{self, CpuFramework, Peers, ScopedThreads};
-use shmem_ops::ir::{Access, Matrix, Plan, Profile};
+use shmem_ops::ir::{Access, Hosts, Matrix, Plan, Profile, Step};
 use shmem_ops::tensor::{DType, Device, Dims, Tensor, View};
 use shmem_symm::{Connection, Liveness, MemoryStore, Rendezvous, TeamOptions, WaitPolicy};
 
@@ -58,7 +59,7 @@ fn run_rank(
     threads: &dyn CpuFramework,
 ) {
     let size = calls[0].1.len();
-    let options = TeamOptions { workspace_bytes: 1 << 20, host: String::new(), declined: None };
+    let options = TeamOptions { workspace_bytes: 4 << 20, host: String::new() };
     let (liveness, policy) = (Liveness::new(rank, size), WaitPolicy::new(Duration::from_secs(60)));
     let connected = Rendezvous::new(store, &liveness, policy).connect_team(options);
     let Ok(Connection::Team(mut team)) = connected else { panic!("the ranks did not connect") };
@@ -114,5 +115,28 @@ proptest! {
         threads in 0..4_usize,
     ) {
         run(&profile, &cases, threads);
+    }
+}
+
+#[test]
+fn rows_that_travel_in_slices_of_k_add_up_exactly() {
+    // Short shards share a pass over the weight, and taller ones are cut only at their end.
+    for (ranks, m, batch_rows) in [(2, 2, 6), (5, 2, 6), (2, 8, 1), (3, 21, 1)] {
+        let profile = Profile {
+            hosts: Hosts::new(0..ranks),
+            sends_ahead: true,
+            least_turns: 16,
+            least_message_bytes: 16,
+            batch_rows,
+            ..tiny_profile(ranks, 2, true, 8192)
+        };
+        let (pattern, k, n) = (Pattern::AllGather, 150, Some(9));
+        let case =
+            Case { pattern, m, k, n, bias: true, keep_gathered: true, turns: 0, in_place: false };
+        let plans = case.plans(&profile);
+        let is_slice = |step: &Step| matches!(step, Step::Matmul { a, .. } if a.width() < k);
+        assert!(plans[0].lanes.iter().flat_map(|lane| &lane.steps).any(is_slice));
+        assert_eq!(verify(&[plans], &profile), Ok(()));
+        run(&profile, &[case], 2);
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use shmem_ops::torch::ReduceOp::{Avg, Sum};
-use shmem_ops::torch::{Error, FolderStore, Gather, Group, Product};
+use shmem_ops::torch::{Error, FolderStore, Gather, Group, Product, Result, Store};
 use tch::{Device, Kind, Tensor};
 
 /// Both ranks' matrices of small integers.
@@ -84,5 +84,36 @@ fn a_refusal_reaches_both_ranks_and_the_group_goes_on() {
         assert_eq!(matches!(error, Error::Refused(_)), me == 1);
         assert!(error.to_string().contains("x is undefined"), "{error}");
         assert_eq!(group.all_reduce(&x[0], Sum).unwrap(), Tensor::from(2.0_f32));
+    });
+}
+
+/// The tests above call every operator as released. This one compiles only while the rest is too.
+#[test]
+fn the_released_interface_stands() {
+    struct Broken;
+    impl Store for Broken {
+        fn set(&self, _: &str, _: &[u8]) -> shmem_symm::Result<()> {
+            Err(shmem_symm::Error::Store("it is down".into()))
+        }
+        fn get(&self, _: &str) -> shmem_symm::Result<Option<Vec<u8>>> {
+            Ok(None)
+        }
+    }
+    let connect: fn(&dyn Store, usize, usize, Duration) -> Result<Group> = Group::connect;
+    let kind = |rank| match connect(&Broken, rank, 2, Duration::from_secs(1)).err().unwrap() {
+        Error::Refused(refusal) => refusal.0,
+        Error::Team(error) => error.to_string(),
+        Error::Apart(reason) => reason,
+    };
+    assert!(kind(2).starts_with("rank is 2") && kind(0).ends_with("it is down"));
+
+    on_two_ranks(|group, me| {
+        assert_eq!((group.rank(), group.size(), group.barrier()), (me, 2, Ok(())));
+        let x = Tensor::from(1.0_f32);
+        let Product { a: _, b: _, bias, a_scale, b_scale, comm_turn, out_kind } =
+            Product::new(&x, &x);
+        assert!(bias.or(a_scale).or(b_scale).is_none() && (comm_turn, out_kind) == (0, None));
+        // A new variant would break a program that matches on these.
+        let (Sum | Avg, Gather::A(_) | Gather::B) = (Sum, Gather::B);
     });
 }

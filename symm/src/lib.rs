@@ -47,7 +47,7 @@ mod transport;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use bootstrap::connect::{Connection, TeamConfig, TeamOptions, connect, detect_host};
+pub use bootstrap::connect::{Connection, TeamOptions, detect_host};
 pub use bootstrap::liveness::Liveness;
 pub use bootstrap::rendezvous::Rendezvous;
 pub use bootstrap::store::{MemoryStore, Store};

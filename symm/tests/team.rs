@@ -5,25 +5,39 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use shmem_symm::{
-    Awaited, Connection, Error, MemoryStore, Result, Team, TeamConfig, TeamOptions, WaitPolicy,
+    Awaited, Connection, Error, Liveness, MemoryStore, Rendezvous, Result, Team, TeamOptions,
+    WaitPolicy,
 };
 
-fn config(rank: usize, size: usize) -> TeamConfig {
-    let offer = TeamOptions { workspace_bytes: 1 << 20, host: "here".into(), declined: None };
-    TeamConfig { rank, size, offer: Ok(offer), patience: WaitPolicy::new(Duration::from_secs(20)) }
+struct Config {
+    rank: usize,
+    options: TeamOptions,
+    policy: WaitPolicy,
+}
+
+impl Config {
+    fn new(rank: usize) -> Self {
+        let options = TeamOptions { workspace_bytes: 1 << 20, host: "here".into() };
+        Self { rank, options, policy: WaitPolicy::new(Duration::from_secs(20)) }
+    }
+
+    fn connect(self, store: &MemoryStore, size: usize) -> Result<Connection> {
+        Rendezvous::new(store, &Liveness::new(self.rank, size), self.policy)
+            .connect_team(self.options)
+    }
 }
 
 /// Connects `size` ranks, after `adjust` has had its way with their configuration.
-fn connect(size: usize, adjust: impl Fn(&mut TeamConfig) + Sync) -> Vec<Result<Connection>> {
+fn connect(size: usize, adjust: impl Fn(&mut Config) + Sync) -> Vec<Result<Connection>> {
     let store = MemoryStore::default();
     each(0..size, |rank| {
-        let mut config = config(rank, size);
+        let mut config = Config::new(rank);
         adjust(&mut config);
-        shmem_symm::connect(&store, config)
+        config.connect(&store, size)
     })
 }
 
-fn teams(size: usize, adjust: impl Fn(&mut TeamConfig) + Sync) -> Vec<Team> {
+fn teams(size: usize, adjust: impl Fn(&mut Config) + Sync) -> Vec<Team> {
     let team = |connection| match connection {
         Ok(Connection::Team(team)) => team,
         _ => panic!("the ranks did not connect"),
@@ -144,7 +158,7 @@ fn disagreement_and_refusal_reach_every_rank_and_leave_the_team_usable() {
 
 #[test]
 fn a_timeout_names_the_rank_and_breaks_the_team() {
-    let mut teams = teams(2, |config| config.patience.timeout = Duration::from_secs(1));
+    let mut teams = teams(2, |config| config.policy.timeout = Duration::from_secs(1));
     let error = teams[0].barrier().unwrap_err();
     assert!(matches!(error, Error::Timeout { rank: 1, .. }), "{error}");
     assert_eq!(teams[0].barrier(), Err(Error::Broken(Box::new(error.clone()))));
@@ -193,7 +207,7 @@ fn a_rank_that_backs_out_by_itself_cannot_feed_its_next_call_to_a_peer() {
 fn an_interrupt_ends_a_wait() {
     static CONNECTED: AtomicUsize = AtomicUsize::new(0);
     let mut teams = teams(2, |config| {
-        config.patience.interrupted = Box::new(|| CONNECTED.load(Ordering::Relaxed) == 1);
+        config.policy.interrupted = Box::new(|| CONNECTED.load(Ordering::Relaxed) == 1);
     });
     CONNECTED.store(1, Ordering::Relaxed);
     assert_eq!(teams[0].barrier(), Err(Error::Interrupted));
@@ -201,20 +215,21 @@ fn an_interrupt_ends_a_wait() {
 
 #[test]
 fn a_rank_that_cannot_connect_tells_the_others() {
-    for connection in connect(3, |config| {
-        if config.rank == 1 {
-            config.offer = Err("bad setting".into());
-        }
+    let store = MemoryStore::default();
+    for outcome in each(0..3, |rank| {
+        let (liveness, policy) = (Liveness::new(rank, 3), Config::new(rank).policy);
+        let mine = if rank == 1 { Err("bad setting".into()) } else { Ok(()) };
+        Rendezvous::new(&store, &liveness, policy).gather("settings", mine)
     }) {
-        assert_eq!(connection.err(), Some(Error::Setup { rank: 1, reason: "bad setting".into() }));
+        assert_eq!(outcome.err(), Some(Error::Setup { rank: 1, reason: "bad setting".into() }));
     }
 }
 
 #[test]
 fn workspaces_must_be_equal_and_affordable() {
     let errors = |workspace_bytes: [usize; 2]| {
-        let set = |config: &mut TeamConfig| {
-            config.offer.as_mut().unwrap().workspace_bytes = workspace_bytes[config.rank];
+        let set = |config: &mut Config| {
+            config.options.workspace_bytes = workspace_bytes[config.rank];
         };
         connect(2, set).into_iter().map(|connection| connection.err().unwrap().to_string())
     };
@@ -227,10 +242,8 @@ fn workspaces_must_be_equal_and_affordable() {
 }
 
 #[test]
-fn ranks_on_different_hosts_use_ucx_or_else_stay_apart() {
-    let adjust = |config: &mut TeamConfig| {
-        config.offer.as_mut().unwrap().host = (config.rank / 2).to_string()
-    };
+fn ranks_on_different_hosts_use_ucx_or_else_fall_back() {
+    let adjust = |config: &mut Config| config.options.host = (config.rank / 2).to_string();
     each(connect(3, adjust), |connection| match (connection.unwrap(), shmem_symm::ucx_version()) {
         (Connection::Team(mut team), Ok(_)) => {
             assert_eq!(team.hosts(), shmem_symm::Hosts::new([0, 0, 1]));
@@ -249,9 +262,9 @@ fn ranks_on_different_hosts_use_ucx_or_else_stay_apart() {
 fn a_rank_that_never_connects_is_named() {
     let (store, start) = (MemoryStore::default(), Barrier::new(2));
     for error in each([0, 2], |rank| {
-        let patience = WaitPolicy::new(Duration::from_millis(200));
+        let policy = WaitPolicy::new(Duration::from_millis(200));
         start.wait();
-        shmem_symm::connect(&store, TeamConfig { patience, ..config(rank, 3) }).err().unwrap()
+        Config { policy, ..Config::new(rank) }.connect(&store, 3).err().unwrap()
     }) {
         assert!(error.to_string().contains("waiting for rank 1 to connect"), "{error}");
     }

@@ -15,19 +15,7 @@ use crate::fork::PrivateFd;
 use crate::memory::budget::{self, Pool};
 use crate::memory::heap::{self, Heaps, Layout};
 use crate::team::fabric::Fabric;
-use crate::{Error, Hosts, Liveness, MAX_RANKS, Result, Store, Team, WaitPolicy};
-
-/// A rank's place in a team.
-pub struct TeamConfig {
-    /// This rank.
-    pub rank: usize,
-    /// How many ranks there are.
-    pub size: usize,
-    /// What this rank brings, or why it cannot take part, which every rank then reports.
-    pub offer: std::result::Result<TeamOptions, String>,
-    /// How long to wait for peers.
-    pub patience: WaitPolicy,
-}
+use crate::{Error, Hosts, Result, Team};
 
 /// What a rank brings to a team.
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,8 +24,6 @@ pub struct TeamOptions {
     pub workspace_bytes: usize,
     /// Ranks with the same value can share memory.
     pub host: String,
-    /// Why this rank wants no shared heap, if it does not.
-    pub declined: Option<String>,
 }
 
 /// The verdict of a rendezvous, the same on all ranks.
@@ -55,82 +41,44 @@ pub fn detect_host() -> String {
     format!("{} {}", boot.trim(), network.display())
 }
 
-/// Connects to the other ranks through `store`.
-pub fn connect(store: &dyn Store, config: TeamConfig) -> Result<Connection> {
-    Liveness::new(config.rank, config.size).connect(store, config.offer, config.patience)
-}
-
-impl Liveness {
-    /// As [`connect`], but notices the death of a rank that has registered and not yet connected.
-    pub fn connect(
-        &self,
-        store: &dyn Store,
-        offer: std::result::Result<TeamOptions, String>,
-        patience: WaitPolicy,
-    ) -> Result<Connection> {
-        Rendezvous::new(store, self, patience).try_connect(offer).inspect_err(|error| {
-            if !error.is_recoverable() {
-                self.leave(store, error);
-            }
-        })
-    }
-}
-
 type HeapFile = io::Result<PrivateFd>;
 
 #[derive(Serialize, Deserialize)]
 struct PeerInfo {
-    version: String,
     process: (u32, Option<PathBuf>),
     address: Address,
     socket: String,
     pools: Vec<Pool>,
-    offer: TeamOptions,
-}
-
-fn reason_to_fall_back(peers: &[PeerInfo]) -> Result<Option<String>> {
-    let terms = |info: &PeerInfo| {
-        let workspace_mib = info.offer.workspace_bytes as f64 / f64::from(1 << 20);
-        format!("asked for a workspace of {workspace_mib} MiB (version {})", info.version)
-    };
-    if peers.iter().any(|info| terms(info) != terms(&peers[0])) {
-        return Err(Error::disagreement(peers.iter().map(terms).enumerate()));
-    }
-    let declined = |(rank, info): (_, &PeerInfo)| {
-        Some(format!("{} on rank {rank}", info.offer.declined.as_ref()?))
-    };
-    Ok(peers.iter().enumerate().find_map(declined))
+    options: TeamOptions,
 }
 
 impl Rendezvous<'_> {
-    /// Connects a team, in phases of its own. After an error the caller may [`Liveness::leave`].
+    /// Connects a team of at most [`crate::MAX_RANKS`] ranks that run the same code.
     pub fn connect_team(self, options: TeamOptions) -> Result<Connection> {
-        self.try_connect(Ok(options))
-    }
-
-    fn try_connect(self, offer: Entry<TeamOptions>) -> Result<Connection> {
-        let size = self.size;
-        if size > MAX_RANKS {
-            return Ok(Connection::Fallback(format!("it has {size} ranks, more than {MAX_RANKS}")));
-        }
         // Reading files takes a descriptor briefly, so do it before sockets take the last ones.
         let pools = budget::pools(Path::new("/"));
         let sockets = self.liveness.address().and_then(|address| Ok((address, FdSocket::bind()?)));
-        let info = offer.and_then(|offer| {
-            let (address, socket) =
-                sockets.as_ref().map_err(|error| format!("cannot open a socket: {error}"))?;
-            let version = env!("CARGO_PKG_VERSION").into();
+        let info = sockets.as_ref().map_err(|error| format!("cannot open a socket: {error}"));
+        let info = info.map(|(address, socket)| {
             let process = (std::process::id(), std::fs::read_link("/proc/self/ns/pid").ok());
-            let (address, socket) = (address.clone(), socket.name.clone());
-            Ok(PeerInfo { version, process, address, socket, pools, offer })
+            PeerInfo {
+                process,
+                address: address.clone(),
+                socket: socket.name.clone(),
+                pools,
+                options,
+            }
         });
         let track = |rank, info: &PeerInfo| self.liveness.add_peer(rank, &info.address);
         let peers = self.exchange("peer_info", &info, track)?;
-        if let Some(reason) = reason_to_fall_back(&peers)? {
-            return Ok(Connection::Fallback(reason));
+        // The heaps' layout depends on it, so no caller's own check can stand in for this one.
+        let sizes_bytes = peers.iter().map(|info| info.options.workspace_bytes);
+        if sizes_bytes.clone().min() != sizes_bytes.clone().max() {
+            let terms = sizes_bytes.map(|n| format!("asked for a workspace of {} MiB", n >> 20));
+            return Err(Error::disagreement(terms.enumerate()));
         }
         let (_, socket) = sockets.expect("every rank published its details");
-        let hosts = Hosts::new(peers.iter().map(|info| (&info.offer.host, &info.address.host)));
+        let hosts = Hosts::new(peers.iter().map(|info| (&info.options.host, &info.address.host)));
         let mut heaps = match self.open_heaps(&socket, &peers, &hosts)? {
             Ok(heaps) => heaps,
             Err(error) => {
@@ -161,7 +109,7 @@ impl Rendezvous<'_> {
         peers: &[PeerInfo],
         hosts: &Hosts,
     ) -> Result<io::Result<Heaps>> {
-        let layout = Layout::new(self.size, peers[0].offer.workspace_bytes);
+        let layout = Layout::new(self.size, peers[0].options.workspace_bytes);
         let pools = peers.iter().map(|info| &info.pools[..]);
         let advise = |reason: String| reason + ": lower SHMEM_OPS_WORKSPACE_MB";
         budget::check(pools, hosts, layout.heap_bytes, "workspaces")

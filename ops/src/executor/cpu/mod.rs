@@ -49,14 +49,12 @@ impl CpuExecutor {
             return Ok(Err(reason.to_owned().into()));
         }
         let (workspace_bytes, host) = (settings.workspace_bytes, settings.host.clone());
-        Ok(
-            match rendezvous.connect_team(TeamOptions { workspace_bytes, host, declined: None })? {
-                Connection::Fallback(reason) => Err(reason.into()),
-                Connection::Team(team) => {
-                    Ok(Self { runner: Runner::new(settings, team.rank(), team.size()), team })
-                }
-            },
-        )
+        Ok(match rendezvous.connect_team(TeamOptions { workspace_bytes, host })? {
+            Connection::Fallback(reason) => Err(reason.into()),
+            Connection::Team(team) => {
+                Ok(Self { runner: Runner::new(settings, team.rank(), team.size()), team })
+            }
+        })
     }
 }
 
