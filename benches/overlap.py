@@ -132,6 +132,8 @@ def shape_link(hosts, payload_bytes, transfer_s, mtu):
     assert wire_bytes > 2 * burst_bytes, "the payload is too small for this MTU"
     if dist.get_rank() == 0:
         hosts.shape((wire_bytes - burst_bytes) / transfer_s, mtu, burst_bytes)
+    # A packet that was queued under a larger burst would never leave, and would block the link.
+    dist.barrier()
     return payload_bytes / transfer_s
 
 

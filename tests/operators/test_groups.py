@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import shmem_ops
-from shmem_ops import _torch_compat
+from shmem_ops import _native, _torch_compat
+from shmem_ops._runtime.store import Membership
 from support import ranks
 from support.cases import every_operator
 from support.reference import DENSE, PLAIN
@@ -142,3 +144,15 @@ def test_our_wrappers_survive_new_signatures_of_c10ds_private_functions(monkeypa
         assert not hasattr(c10d, "_register_process_group")
 
     ranks.run(1, body)
+
+
+def test_a_group_needs_only_a_store_a_rank_and_a_size(tmp_path):
+    def body(rank):
+        store = dist.FileStore(str(tmp_path / "store"), 2)
+        member = Membership("bare", rank, 2, lambda: store, lambda: timedelta(seconds=60))
+        _native.register_group(member)
+        assert shmem_ops.all_reduce(torch.tensor(rank + 1.0), "bare").item() == 3
+        assert not dist.is_initialized()
+        ranks.assert_all_fused()
+
+    ranks.run(2, body, init=False)

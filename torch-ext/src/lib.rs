@@ -48,7 +48,7 @@ mod _native {
         })
     }
 
-    /// Takes in a `shmem_ops._runtime.groups.GroupHandle` that has just been made.
+    /// Takes in a `shmem_ops._runtime.store.Membership` that has just been made.
     #[pyfunction]
     fn register_group(handle: &Bound<'_, PyAny>) -> PyResult<()> {
         let member = Member::new(handle)?;

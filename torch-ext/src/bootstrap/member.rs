@@ -15,7 +15,7 @@ use crate::torch::python::attached;
 const STORE_SILENCE: Duration = Duration::from_millis(500);
 
 pub struct Member {
-    /// A `shmem_ops._runtime.groups.GroupHandle`.
+    /// A `shmem_ops._runtime.store.Membership`.
     pub handle: Py<PyAny>,
     pub name: String,
     pub rank: usize,

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shmem_ops import _native, _torch_compat
-from shmem_ops._runtime.store import GroupStore
+from shmem_ops._runtime.store import Membership
 
 GroupLike: TypeAlias = str | dist.ProcessGroup | DeviceMesh | None
 
@@ -132,19 +132,20 @@ def resolve(name: str) -> "GroupHandle":
     return GroupHandle(group)
 
 
-class GroupHandle:
-    """A process group, with what the extension asks of it."""
+class GroupHandle(Membership):
+    """The membership of a process group, which the fall-back can run on too."""
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
+        super().__init__(
+            process_group.group_name,
+            process_group.rank(),
+            process_group.size(),
+            lambda: self.process_group.get_group_store(),
+            lambda: _torch_compat.timeout(self.process_group),
+            _torch_compat.is_fake(process_group),
+        )
         # Weak, because the extension keeps this object past exit, and the destructor must run.
         self._process_group = weakref.ref(process_group)
-        self.name = process_group.group_name
-        self.rank = process_group.rank()
-        self.size = process_group.size()
-        # Whether the other ranks do not exist.
-        self.is_simulated = _torch_compat.is_fake(process_group)
-        # How many groups of this name this rank has had in the store. Counted on first use.
-        self.generation: int | None = None
         # How many hosts the group spans, once `Collectives` has asked.
         self.hosts: int | None = None
 
@@ -162,12 +163,6 @@ class GroupHandle:
         if process_group is None:
             raise RuntimeError("the group was destroyed during the call")
         return process_group
-
-    def timeout(self) -> timedelta:
-        return _torch_compat.timeout(self.process_group)
-
-    def store(self) -> GroupStore:
-        return GroupStore(self)
 
 
 def _register(process_group: dist.ProcessGroup) -> None:

@@ -1,15 +1,34 @@
-"""The part of a process group's store that its ranks rendezvous in."""
+"""A group as the extension needs it: a store that its ranks rendezvous in, a rank and a size."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 if TYPE_CHECKING:
-    from shmem_ops._runtime.groups import GroupHandle
     from shmem_ops._torch_compat import Store
+
+
+@dataclass
+class Membership:
+    """One rank's place in a group. Fused calls need no more, and so no process group."""
+
+    name: str
+    rank: int
+    size: int
+    shared_store: Callable[[], "Store"]
+    timeout: Callable[[], timedelta]
+    # Whether the other ranks do not exist.
+    is_simulated: bool = False
+    # How many groups of this name this rank has had in the store. Counted on first use.
+    generation: int | None = None
+
+    def store(self) -> "GroupStore":
+        return GroupStore(self)
 
 
 class GroupStore:
@@ -21,9 +40,9 @@ class GroupStore:
 
     _COUNTER = "shmem_ops/rendezvous"
 
-    def __init__(self, group: "GroupHandle") -> None:
+    def __init__(self, group: Membership) -> None:
         self._group = group
-        self._store: Store = group.process_group.get_group_store()
+        self._store: Store = group.shared_store()
         self._number: int | None = None
 
     def set(self, key: str, value: bytes) -> None:
