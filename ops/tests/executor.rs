@@ -128,9 +128,9 @@ fn rows_that_travel_in_slices_of_k_add_up_exactly() {
             least_turns: 16,
             least_message_bytes: 16,
             batch_rows,
-            ..tiny_profile(ranks, 2, true, 8192)
+            ..tiny_profile(ranks, 2, true, 32768)
         };
-        let (pattern, k, n) = (Pattern::AllGather, 150, Some(9));
+        let (pattern, k, n) = (Pattern::AllGather, 600, Some(9));
         let case =
             Case { pattern, m, k, n, bias: true, keep_gathered: true, turns: 0, in_place: false };
         let plans = case.plans(&profile);

@@ -5,8 +5,8 @@
 //! acknowledged it (protocol rules 2 and 4). Every rank opens the same channels in the same
 //! order, so all agree on where the stages are.
 
+use super::Builder;
 use super::lanes::Pool;
-use super::{Builder, MEMORY_BOUND_ROWS};
 use crate::ir::{Block, Buffer, Event, Flag, Matrix, Region, Stage};
 
 /// Who reads a channel's messages.
@@ -77,8 +77,6 @@ impl Builder<'_> {
     /// the first or the last. A matmul spends `flops_per_elem` on each of its elements.
     pub fn turn_elems(&self, share: Region, flops_per_elem: usize) -> usize {
         let profile = self.profile;
-        let rows = share.height().max(1);
-        let flops_per_elem = flops_per_elem.saturating_mul(rows.max(MEMORY_BOUND_ROWS / 2)) / rows;
         let least_elems = (profile.least_message_bytes / share.elem.size_bytes())
             .min(profile.least_message_flops / flops_per_elem.max(1));
         share.block.elems().div_ceil(profile.least_turns).max(least_elems).max(1)

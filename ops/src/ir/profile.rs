@@ -124,7 +124,7 @@ impl Profile {
             chunk_bytes: 4 * least_message_bytes,
             least_turns: 16,
             least_message_bytes,
-            least_message_flops: 64 << 20,
+            least_message_flops: 128 << 20,
             ..self
         }
     }

@@ -65,10 +65,9 @@ pub(super) fn schedule(plan: &mut Builder, partials: &Partials) {
 
 /// Every rank broadcasts each tile, and sums them all.
 fn one_shot(plan: &mut Builder, partials: &Partials) {
-    let grid = partials.grid(plan, partials.out.block, &[Route::Broadcast]);
-    let channel =
-        plan.deep_channel(Route::Broadcast, grid.largest(partials.out.elem), grid.count());
-    for (round, tile) in grid.blocks().enumerate() {
+    let (largest, tiles) = partials.tapered_tiles(plan, partials.out.block, &[Route::Broadcast]);
+    let channel = plan.deep_channel(Route::Broadcast, largest, tiles.len());
+    for (round, tile) in tiles.into_iter().enumerate() {
         let own = partials.produce(plan, tile, |plan| plan.stage(channel, round, tile));
         plan.broadcast(channel, round, own);
         partials.finish(plan, channel, round, own, tile);

@@ -15,9 +15,9 @@ pub const GATHERED_SCALES: Operand =
 const LONG_ROWS: usize = 16;
 /// A cut between rows costs a pass over the weight, and a cut along K one over the fp32 sums. The
 /// second is cheaper where K is this many times the rows.
-const DEPTH_PER_ROW: usize = 16;
+const DEPTH_PER_ROW: usize = 64;
 /// A slice of K with fewer granules spends more on its sums than it hides.
-const LEAST_DEPTH_GRANULES: usize = 8;
+const LEAST_DEPTH_GRANULES: usize = 16;
 /// Matmul kernels work on this many rows at a time.
 const ROW_GRANULE: usize = 16;
 
@@ -46,7 +46,9 @@ pub fn planner(plan: &mut Builder, _: &Problem) {
     let chunk_rows = profile.chunk_rows.max(profile.chunk_bytes / row_bytes);
     let cut = Cut::new(a.height(), chunk_rows.min(most_rows), plan.turns, profile.granule);
     let batch_ranks = (profile.batch_rows.min(room_rows) / a.height()).min(plan.ranks());
-    if cut.count == 1 && batch_ranks > 1 {
+    // With one peer, a second pass over the weight costs less than slices of K for both ranks' rows.
+    let is_own_first = plan.ranks() == 2 && can_cut_depth(plan) && a.height() >= 2 * ROW_GRANULE;
+    if cut.count == 1 && batch_ranks > 1 && !is_own_first {
         return few_rows(plan, batch_ranks);
     }
     // A thread that also sends must come up between chunks, or the link would run dry.

@@ -37,11 +37,24 @@ impl Partials {
     ) -> (Matrix, Vec<Block>) {
         let grid = self.grid_within(plan, size, routes, usize::MAX);
         let mut tiles: Vec<_> = grid.blocks().collect();
-        while plan.turns == 0
-            && tiles[0].elems() / 2 >= self.turn_elems(plan, size)
-            && let Some(halves) = halve(tiles[0], plan.profile.granule)
-        {
-            tiles.splice(..1, halves);
+        tiles.splice(..1, halved(plan, tiles[0], self.turn_elems(plan, size)));
+        (grid.largest(self.out.elem), tiles)
+    }
+
+    /// The small messages of [`Self::grid`], with the first and the last smaller still if there are
+    /// many: whichever of the link and the cores is the faster waits for one of them.
+    pub fn tapered_tiles(
+        &self,
+        plan: &Builder,
+        size: Block,
+        routes: &[Route],
+    ) -> (Matrix, Vec<Block>) {
+        let grid = self.grid(plan, size, routes);
+        let mut tiles: Vec<_> = grid.blocks().collect();
+        let least_elems = self.turn_elems(plan, Block::sized(size.rows.len, size.cols.len / 4));
+        if let [first, .., last] = tiles[..] {
+            tiles.splice(..1, halved(plan, first, least_elems));
+            tiles.splice(tiles.len() - 1.., halved(plan, last, least_elems).into_iter().rev());
         }
         (grid.largest(self.out.elem), tiles)
     }
@@ -153,11 +166,20 @@ impl Partials {
     }
 }
 
-/// Cuts the longer side in two, unless it is a single granule.
-fn halve(Block { rows, cols }: Block, granule: usize) -> Option<[Block; 2]> {
-    let half = |index| match rows.len > cols.len {
-        true => Block { rows: rows.piece(index, 2, granule), cols },
-        false => Block { rows, cols: cols.piece(index, 2, granule) },
-    };
-    (rows.len.max(cols.len) > granule).then(|| [0, 1].map(half))
+/// `tile` in pieces that double in size, from no less than `least_elems`.
+fn halved(plan: &Builder, tile: Block, least_elems: usize) -> Vec<Block> {
+    let (mut pieces, granule) = (vec![tile], plan.profile.granule);
+    while let first @ Block { rows, cols } = pieces[0]
+        && plan.turns == 0
+        && plan.profile.least_turns > 1
+        && first.elems() / 2 >= least_elems
+        && rows.len.max(cols.len) > granule
+    {
+        let half = |index| match rows.len > cols.len {
+            true => Block { rows: rows.piece(index, 2, granule), cols },
+            false => Block { rows, cols: cols.piece(index, 2, granule) },
+        };
+        pieces.splice(..1, [0, 1].map(half));
+    }
+    pieces
 }
