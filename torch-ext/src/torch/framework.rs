@@ -34,14 +34,12 @@ impl Engine for TorchEngine {
     }
 
     fn matmul(&self, mut tile: Tile<'_>) {
-        match blobs(&mut tile) {
-            // SAFETY: the blobs describe the tile's matrices, and we hold its `c` exclusively.
-            Some(([a, b, addend, c], dtype)) => {
-                unsafe { bridge::matmul(&a, &b, &addend, &c, dtype) }
-                    .unwrap_or_else(|error| panic!("torch's matmul failed: {error}"))
-            }
-            None => shmem_cpu::engines()[0].matmul(tile),
-        }
+        let Some(([a, b, addend, c], dtype)) = blobs(&mut tile) else {
+            return shmem_cpu::engines()[0].matmul(tile);
+        };
+        // SAFETY: the blobs describe the tile's matrices, and we hold its `c` exclusively.
+        let outcome = unsafe { bridge::matmul(&a, &b, &addend, &c, dtype) };
+        outcome.unwrap_or_else(|error| panic!("torch's matmul failed: {error}"));
     }
 }
 
