@@ -97,7 +97,7 @@ def has_puts() -> bool:
 
 def _pieces(theirs: Tensor, ours: Tensor, most_bytes: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Matching parts of both, in the order of the remote memory, which makes its runs longest."""
-    order = sorted(range(theirs.dim()), key=lambda dim: -(theirs.stride(dim) or math.inf))
+    order = sorted(range(theirs.dim()), key=lambda dim: -(theirs.stride()[dim] or math.inf))
     return _split(theirs.detach().permute(order), ours.detach().permute(order), most_bytes)
 
 
