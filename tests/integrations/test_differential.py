@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import shmem_ops.parallel
 from support import ranks
 from support.manipulations import CHANGES, USES, Model, Subject, penalty, whole
+from support.releases import HIGHER_DERIVATIVES
 
 SEEDS = int(os.environ.get("DIFFERENTIAL_SEEDS", 24))
 
@@ -53,6 +54,7 @@ def test_random_sequences():
     ranks.run(2, body, deadline_s=120 + 3 * SEEDS)
 
 
+@HIGHER_DERIVATIVES
 def test_derivatives_of_any_order_are_those_of_one_process():
     def body(rank):
         mesh = init_device_mesh("cpu", (2,))

@@ -19,6 +19,7 @@ import shmem_ops
 from shmem_ops.nn import ColumnParallelLinear, RowParallelLinear
 from support import ranks
 from support.ranks import used
+from support.releases import UNEVEN_SEQUENCE, fails_on_old_torch
 
 
 def mlp(inner=12):
@@ -128,6 +129,7 @@ def test_styles_match_torchs(between):
     ranks.run(2, body)
 
 
+@UNEVEN_SEQUENCE
 def test_an_embedding_and_a_norm():
     def body(_rank):
         mesh = init_device_mesh("cpu", (2,))
@@ -166,7 +168,10 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
-@pytest.mark.parametrize("obstacle", ["features", "sequence", "layouts", "float64", "forward"])
+@pytest.mark.parametrize(
+    "obstacle",
+    ["features", pytest.param("sequence", marks=UNEVEN_SEQUENCE), "layouts", "float64", "forward"],
+)
 def test_what_cannot_be_fused_runs_serially_and_is_right(obstacle):
     def body(_rank):
         mesh, reference = init_device_mesh("cpu", (2,)), mlp(11 if obstacle == "features" else 12)
@@ -220,6 +225,7 @@ def test_styles_under_data_parallelism(wrapper):
 
 @pytest.mark.usefixtures("compiler_cache")
 @pytest.mark.filterwarnings("ignore:shmem-ops")
+@fails_on_old_torch("its partitioner fails on our backward pass")
 def test_layers_compile_into_one_graph():
     def compiled(model):
         torch.compiler.reset()

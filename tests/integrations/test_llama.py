@@ -8,9 +8,11 @@ import torch
 import train_llama
 import train_transformer
 from support import network, ranks
+from support.releases import IS_OLD_TORCH, fails_on_old_torch
 
 # Inductor takes minutes, so it is left to `make test-releases`.
 BACKEND = os.environ.get("LLAMA_BACKEND", "aot_eager")
+INEXACT_RESUME = fails_on_old_torch("a checkpoint does not resume exactly with the other styles")
 SIZES = "--hidden 128 --layers 1 --batch 4 --length 64 --rate 3e-3"
 
 
@@ -23,7 +25,7 @@ def trainer(styles, backend=None):
 
 
 @pytest.mark.usefixtures("compiler_cache")
-@pytest.mark.parametrize("backend", [None, BACKEND])
+@pytest.mark.parametrize("backend", [pytest.param(None, marks=INEXACT_RESUME), BACKEND])
 def test_losses_bytes_and_checkpoints(backend, tmp_path):
     hosts = network.namespaces(1, 1)
 
@@ -46,10 +48,10 @@ def test_losses_bytes_and_checkpoints(backend, tmp_path):
         each_step = {
             name: (count - before.get(name, 0)) / 4 for name, count in ranks.used().items()
         }
-        assert each_step["allgather_matmul"] == (5 if backend else 7)
-        assert each_step["matmul_reduce_scatter"] == (5 if backend else 7)
+        count = (3 if IS_OLD_TORCH else 5) if backend else 7
+        assert each_step["allgather_matmul"] == each_step["matmul_reduce_scatter"] == count
 
-        for saver, loader in [] if backend else [("torch", "shmem"), ("shmem", "torch")]:
+        for saver, loader in [] if backend else [("shmem", "torch"), ("torch", "shmem")]:
             second = trainer(loader)
             second.load(tmp_path / saver)
             resumed = [second.train_step() for _ in range(2)]

@@ -31,6 +31,7 @@ from shmem_ops.nn import ColumnParallelLinear, RowParallelLinear
 from support import ranks
 from support.manipulations import Block, Subject, train, whole
 from support.network import Loopback
+from support.releases import HIGHER_DERIVATIVES
 
 GATHERED = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
 
@@ -73,7 +74,16 @@ class Calls(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("kind", ["styles", "DTensors", "layers", "whole layers", "operator"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "styles",
+        pytest.param("DTensors", marks=HIGHER_DERIVATIVES),
+        "layers",
+        "whole layers",
+        "operator",
+    ],
+)
 def test_a_gradient_penalty_with_replicated_activations(kind):
     def body(rank):
         reference = nn.Sequential(*mlp(), nn.Tanh())
