@@ -17,13 +17,13 @@ export LIBCLANG_PATH ?= $(VENV)/lib/libclang.so
 UCX := $(VENDOR)/libucx
 build: export UCX_HOME_PATH ?= $(UCX)
 wheel: export UCX_INCLUDE_DIR ?= $(UCX)/include
-twin lint test-rust test-python soak: export UCX_HOME_PATH = $(UCX)
+twin lint test-rust test-python test-npu soak: export UCX_HOME_PATH = $(UCX)
 export PATH := $(BIN):$(PATH)
 # Cargo and CMake count their own jobs.
 unexport MAKEFLAGS
 
 .PHONY: demo bench soak test build twin lint format
-.PHONY: test-rust test-neon test-python test-install test-releases wheel
+.PHONY: test-rust test-neon test-python test-npu test-install test-releases wheel
 
 demo: build
 	$(BIN)/shmem-ops demo
@@ -38,7 +38,7 @@ soak: twin $(VENV)/.test-tools
 # Two jobs, as installing and linking each leave a core idle. Tests with deadlines then run alone.
 test:
 	$(MAKE) --jobs 2 --output-sync=line --no-print-directory test-rust twin lint test-tch test-neon
-	$(MAKE) --no-print-directory test-python
+	$(MAKE) --no-print-directory test-python test-npu
 
 build: $(VENV)/.build-tools $(VENV)/lib/libclang.so | $(UCX)
 	$(BIN)/maturin develop --release --quiet $(FEATURES)
@@ -93,8 +93,17 @@ test-tch: example-rust
 
 test-python: twin $(VENV)/.test-tools
 	tests/install-system-packages.sh
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not timely"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not timely and not npu"
 	$(BIN)/pytest -m timely
+
+# The paths through torch_npu, on a stand-in for it whose device is the twin.
+test-npu: $(VENV)/lib/libstand_in_npu.so $(VENV)/.test-tools
+	$(BIN)/pytest --numprocesses 2 -m npu tests/ascend
+
+$(VENV)/lib/libstand_in_npu.so: tests/ascend/stand_in/device.cpp $(VENV)/.build-tools | twin
+	$(CXX) -std=c++20 -Wall -Werror -shared -fPIC $< -o $@ -Itests/ascend/twin/include \
+	  -isystem $(LIBTORCH)/include -isystem $(VENDOR)/torch_npu/include -Wl,-rpath,$(VENV)/lib \
+	  -L$(LIBTORCH)/lib -L$(VENV)/lib -lc10 -ltorch_cpu -lshmem_ops_twin
 
 # Downloads two more releases of torch, so it is not part of `make test`.
 test-install: wheel

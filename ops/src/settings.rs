@@ -60,6 +60,8 @@ pub struct Settings {
     pub retries: Retries,
     /// What runs the calls.
     pub backend: Backend,
+    /// Whether an NPU's large puts within a server use the SDMA engine.
+    pub npu_sdma: bool,
     /// The folder for timelines, if any are wanted.
     pub trace: Option<PathBuf>,
 }
@@ -109,6 +111,9 @@ impl Settings {
                     _ => None,
                 }
             })?;
+        let npu_sdma = reader.read("NPU_ENGINE", "mte or sdma", |text| {
+            ["mte", "sdma"].iter().position(|name| text.eq_ignore_ascii_case(name))
+        })?;
         let trace = reader.read("TRACE", "a folder", |text| Some(trace_folder(text)))?.flatten();
         if let Some((folder, Err(error))) = trace.as_ref().map(|at| (at, crate::trace::prepare(at)))
         {
@@ -126,6 +131,7 @@ impl Settings {
                 interval: interval.unwrap_or(usual.interval),
             },
             backend: backend.unwrap_or(Backend::Auto),
+            npu_sdma: npu_sdma == Some(1),
             trace,
         })
     }

@@ -18,6 +18,7 @@ fn ideal(machine: Machine) -> Machine {
         flops_per_s: 1e30,
         tile_s: 0.0,
         load_bytes_per_s: 1e30,
+        store_bytes_per_s: 1e30,
         memory_bytes_per_s: 1e30,
         copy_bytes_per_s: 1e30,
         link_bytes_per_s: 1e30,

@@ -71,9 +71,11 @@ proptest! {
         (chip, ranks) in prop_oneof![(Just(0), 1..9_usize), (Just(1), 1..17_usize)],
         blocks in prop::sample::select(&[20, 24, 25][..]),
         workspace_mib in prop::sample::select(&[1, 64][..]),
+        stacked_rows in prop::sample::select(&[0, 0, 128, 256][..]),
         case in cases(900),
     ) {
         let profile = [Profile::a2, Profile::a3][chip](ranks, workspace_mib << 19, blocks);
+        let profile = Profile { stacked_rows, ..profile };
         prop_assert_eq!(verify(&[case.plans(&profile)], &profile), Ok(()));
     }
 }
@@ -92,6 +94,17 @@ fn every_link_has_sending_lanes_of_its_own() {
         let served: BTreeSet<_> = peers_by_lane.into_values().flatten().collect();
         assert_eq!(served.len(), profile.ranks - 1);
     }
+}
+
+#[test]
+fn long_staged_rows_are_aligned_and_tiles_share_their_columns() {
+    let plan = &Case { bias: false, ..long_case(0, 1100) }.plans(&Profile::a2(2, 32 << 20, 20))[0];
+    let regions = plan.lanes.iter().flat_map(|lane| &lane.steps).filter_map(Step::writes);
+    let strides: BTreeSet<_> =
+        regions.filter_map(|dst| Some(dst.in_heap()?.0.stride_elems)).collect();
+    assert_eq!(strides, BTreeSet::from([1152]));
+    let [first, second] = [0, 1].map(|lane| plan.lanes[lane].steps[1].writes().unwrap().block);
+    assert_eq!((first.cols, first.rows.end()), (second.cols, second.rows.start));
 }
 
 #[test]

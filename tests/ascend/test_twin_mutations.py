@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
+from shmem_ops import symm
 from support import on_twin
 from support.cases import Case
 from support.kernel_sites import sites
@@ -24,10 +25,17 @@ WORKLOAD = [
     Case("all_gather", (5, 8000)),
     Case("allgather_matmul", (300, 0), 40, **BF16),
 ]
-INT8, SCALES = torch.ones(9, 8, dtype=torch.int8), torch.ones(9)
+INT8, SCALES = torch.ones(12, 8, dtype=torch.int8), torch.ones(12)
 
 
-def verdicts(mutants, groups=1, servers=1):
+def one_sided(group):
+    word = symm.empty((), torch.int32, group)
+    symm.signal(word, 1, dist.get_rank(group))
+    symm.signal(word, 2, dist.get_rank(group), "add")
+    symm.wait_until(word, "eq", 3)
+
+
+def verdicts(mutants, groups=1, servers=1, engine="mte", only=None):
     """For each list of sites, the errors that the ranks got without them."""
 
     def verdict(mutant):
@@ -39,13 +47,17 @@ def verdicts(mutants, groups=1, servers=1):
         errors = ""
         for group in connected:
             try:
+                if only:
+                    only(group)
+                    continue
                 for case in WORKLOAD:
                     case.check(group, seed=1)
-                shmem_ops.matmul_allreduce(INT8, INT8.t(), group, None, SCALES, SCALES)
+                shmem_ops.matmul_allreduce(INT8, INT8.t(), group, None, SCALES, SCALES, comm_turn=3)
             except RuntimeError as error:
                 errors += str(error)
-            dist.barrier()
-            dist.destroy_process_group(group)
+            finally:
+                dist.barrier()
+                dist.destroy_process_group(group)
         del os.environ["TWIN_SKIP"]
         return errors
 
@@ -53,7 +65,7 @@ def verdicts(mutants, groups=1, servers=1):
         return [verdict(mutant) for mutant in mutants]
 
     def env(rank):
-        return {"WORKSPACE_MB": 1, "TIMEOUT_S": 10, "HOST": rank % servers}
+        return {"WORKSPACE_MB": 1, "TIMEOUT_S": 10, "HOST": rank % servers, "NPU_ENGINE": engine}
 
     by_rank = on_twin.run(2, body, blocks=2, env=env)
     return ["".join(errors) for errors in zip(*by_rank, strict=True)]
@@ -61,6 +73,7 @@ def verdicts(mutants, groups=1, servers=1):
 
 def test_the_workload_passes_with_nothing_removed():
     assert verdicts([[]], groups=2) == verdicts([[]], servers=2) == [""]
+    assert verdicts([[]], engine="sdma") == verdicts([[]], only=one_sided) == [""]
 
 
 def test_every_synchronisation_call_is_needed():
@@ -68,6 +81,10 @@ def test_every_synchronisation_call_is_needed():
     for site, verdict in zip(sites(), verdicts([[site] for site in sites()]), strict=True):
         if "roce" in site.text:
             verdict = verdicts([[site]], servers=2)[0]
+        if site.file == "sdma.h":
+            verdict = verdicts([[site]], engine="sdma")[0]
+        if site.file == "one_sided.h":
+            verdict = verdicts([[site]], only=one_sided)[0]
         # A second group's plans get the memory of the first's, which the caches may still hold.
         verdict = verdict or verdicts([[site]], groups=2)[0]
         # With no signals at all, nothing goes wrong but that the waits run out.

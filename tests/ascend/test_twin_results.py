@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
+from shmem_ops._cli.explain import explain
 from shmem_ops._runtime import npu
-from support import exchanges, on_twin, ranks
+from support import exchanges, int8, on_twin, ranks
 from support.cases import EMPTY_SHAPES, SHAPES, Case, every_operator, grid, non_finite_cases
 from support.on_twin import check_all
 from support.reference import DENSE, PLAIN
@@ -35,6 +36,22 @@ def test_plans_that_the_cost_model_has_tuned():
     """Large enough to be tuned, which each rank does for itself."""
     cases = [Case(op, (768, 32), 512, **BF16) for op in DENSE[1:]]
     check_all(3, [Case(DENSE[0], (640, 256), 16, **BF16), *cases], blocks=5)
+
+
+def test_short_shards_are_stacked_into_whole_tiles():
+    flags = {"m": 160, "k": 4100, "n": 130, "ranks": 4, "blocks": 6, "target": "a2"}
+    for options in ({}, {"bias": True}, {"dtype": "int8"}):
+        found = explain("allgather_matmul", **flags, **options)
+        assert found["correctness"]["verdict"] == "passed"
+        assert found["schedule"]["largest_tile"][0] > 40
+
+    def body(rank):
+        for bias in (False, True):
+            Case("allgather_matmul", (40, 4100), 130, **BF16, bias=bias).check()
+        int8.check("allgather_matmul", rank, 4, (40,), 4100, 130, (0, 0), transposed)
+        ranks.assert_all_fused()
+
+    on_twin.run(4, body, blocks=6)
 
 
 def test_an_a3_group_larger_than_an_a2_server():
@@ -115,6 +132,21 @@ def test_all_to_all_operators(world):
 
 def test_infinities_and_nans():
     check_all(2, (case for case in non_finite_cases() if case.dtype in HALVES))
+
+
+@pytest.mark.parametrize("reduce_op", ["sum", "max", "min"])
+def test_reductions_in_place_and_with_nans(reduce_op):
+    def body(rank):
+        torch.manual_seed(0)
+        for dtype, size in itertools.product(FLOATS, [7, 150_000]):
+            parts = torch.randint(-9, 9, (3, size)).to(dtype)
+            parts[0, 0] = parts[1, 1] = parts[2, 2] = torch.nan
+            expected = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[reduce_op](parts, 0)
+            shmem_ops.all_reduce(parts[rank], reduce_op=reduce_op, out=parts[rank])
+            assert_same(parts[rank], expected, dtype)
+        ranks.assert_all_fused()
+
+    on_twin.run(3, body)
 
 
 def test_all_gather_moves_any_type():

@@ -48,6 +48,20 @@ FAULTS = {
     "RoCE from two cores": "AIV .*two cores use the queue pair to rank 1",
     "RoCE source reused early": "AIV 0.*writes bytes of rank 0's heap .* may still be reading",
     "RoCE never quiet": "AIV 0.*ends with a RoCE transfer under way",
+    "SDMA not enabled": "AIV 0.*without the SDMA engine",
+    "SDMA on a cube": "AIC.*an SDMA call: this core has no pipe MTE3",
+    "SDMA to another server": "AIV 0.*rank 1 is on another server",
+    "SDMA never quiet": "AIV 0.*ends with an SDMA transfer under way",
+    "SDMA signalled early": "AIV 1.*may still be writing.*before its data had drained",
+    "SDMA event in use": "AIV 0.*MTE3_MTE2 0 is set twice",
+    "unit flag never set": "AIC.*Fixpipe waits for a unit flag that no Mmad sets",
+    "unit flag never cleared": "AIC.*Mmad waits for a unit flag that no Fixpipe clears",
+    "unit flag left set": "AIC.*ends with a unit flag still set",
+    "unit flags partly cleared": "AIC.*unit flags of 1024 bytes, but Mmad set those of 2048",
+    "unit flag only in Mmad": "AIC.*Fixpipe reads byte 0 of L0C, which pipe M may still be writing",
+    "unit flag dropped": "AIC.*an Mmad without a unit flag follows a Fixpipe with one",
+    "too long": "AIV 0.*the runtime stops a kernel after 547 s",
+    "host memory": "AIV 0.*an address in host memory",
 }
 
 
@@ -58,8 +72,9 @@ def verdicts(kernel):
         yield subprocess.check_output(command, env=env, text=True, timeout=60)
 
 
-def test_a_correct_kernel_passes():
-    assert set(verdicts("nothing wrong")) == {"no fault"}
+@pytest.mark.parametrize("feature", ["", " with SDMA", " with unit flags"])
+def test_a_correct_kernel_passes(feature):
+    assert set(verdicts("nothing wrong" + feature)) == {"no fault"}
 
 
 @pytest.mark.parametrize("kernel", FAULTS)

@@ -74,6 +74,35 @@ def test_a_large_models_communication_is_hidden(target):
     assert min(found["performance"]["overlap"] for found in (up, down)) > 0.9
 
 
+@pytest.mark.parametrize("target", ["a2", "a3"])
+@pytest.mark.parametrize(
+    "operator", ["allgather_matmul", "matmul_reduce_scatter", "matmul_allreduce"]
+)
+def test_a_models_layers_at_2048_tokens(operator, target):
+    found = explain(operator, model="llama3-70b", m=2048, ranks=8, target=target, no_verify=True)
+    assert list(found["layers"]) == ["attention", "mlp"]
+    assert min(layer["performance"]["overlap"] for layer in found["layers"].values()) >= 0.85
+
+
+def test_the_verdict_comes_first(command):
+    assert command("allgather_matmul", *SMALL, "--target=a2").startswith("Performance\n  Fusing ")
+    table = command("matmul_allreduce", "--model=gpt2-xl", "--m=64", "--target=a3").splitlines()
+    assert [row.split()[:: len(row.split()) - 1] for row in table[2:4]] == [
+        ["attention", "passed"],
+        ["mlp", "passed"],
+    ]
+
+
+def test_npus_on_several_servers(command):
+    flags = {"m": 1024, "k": 4096, "ranks": 16, "hosts": 2, "target": "a2", "link_gbit_s": 10}
+    found = explain("all_gather", **flags)
+    assert found["topology"]["hosts"] == [list(range(8)), list(range(8, 16))]
+    assert found["correctness"]["verdict"] == "passed"
+    # Each rank sends its shard to 8 others through its own card.
+    assert found["performance"]["comm_us"] == pytest.approx(8 * 64 * 4096 * 2 * 8 / 10e3, rel=0.1)
+    assert "a RoCE card of 200 Gbit/s" in command("all_gather", *SMALL, "--target=a3", "--hosts=2")
+
+
 @pytest.mark.parametrize("operator", shmem_ops.stats())
 def test_empty_sizes(command, tmp_path, operator):
     for flag in ("--m=0", "--k=0", "--n=0"):
@@ -96,7 +125,9 @@ def test_a_verifier_that_would_not_fit_in_memory_is_skipped():
         ("all_gather --ranks=16 --target=a2", "--ranks is 16, but must be 1 to 8 on a2"),
         ("all_gather --rank=2", "--rank is 2, but must be 0 to 1"),
         ("all_gather --hosts=3", "--hosts is 3, but must be 1 to 2"),
-        ("all_gather --hosts=2 --target=a2", "--hosts is for cpu, and not for a2"),
+        ("all_gather --threads=2 --target=a2", "--threads is for cpu, and not for a2"),
+        ("all_gather --model=llama3-8b", "--model is for allgather_matmul"),
+        ("matmul_allreduce --model=llama3-8b --k=8", "takes no --k, --n or --svg"),
         ("all_gather --bias", "and not for all_gather"),
         ("all_gather --workspace-mb=0", "--workspace-mb is 0"),
         ("all_gather --link-gbit-s=nan", "'nan' is not a rate"),

@@ -167,7 +167,7 @@ def test_bad_arguments_are_named_and_write_nothing():
             (symm.put, (ones, ones, 1), "put: dst is an ordinary tensor"),
             (symm.put, (x[2:], ones, 1), r"src is int32\[4\], but must be int32\[2\]"),
             (symm.put, (x, ones.float(), 1), r"src is float32\[4\]"),
-            (symm.put, (x, ones.to("meta"), 1), "src is on device meta.*CPU tensors only"),
+            (symm.put, (x, ones.to("meta"), 1), "src is on device meta, but must be on cpu or npu"),
             (symm.put, (x, [1] * 4, 1), "src is a list"),
             (symm.put, (x, ones, 2), r"pe is 2, but must be .* 0\.\.=1"),
             (symm.get, (ones, x, -1), "get: pe is -1"),

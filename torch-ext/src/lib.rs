@@ -6,6 +6,8 @@ mod backends;
 mod bootstrap;
 mod dispatch;
 mod groups;
+#[cfg(feature = "ascend")]
+mod npu;
 mod symm;
 mod tools;
 mod torch;
@@ -23,6 +25,9 @@ mod _native {
     use crate::dispatch::shapes::result_shapes;
     use crate::dispatch::{self, stopwatch};
     use crate::groups;
+    #[cfg(feature = "ascend")]
+    #[pymodule_export]
+    use crate::npu::npu;
     #[pymodule_export]
     use crate::symm::{Receipt, Segment, barrier, quiet, rdma_devices, set_fallback_ucx_home};
     #[pymodule_export]

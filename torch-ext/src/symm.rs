@@ -151,7 +151,7 @@ fn word_at((offset_bytes, size_bytes): (usize, usize)) -> Word {
 }
 
 /// Runs `body` without the interpreter. A signal handler's exception comes before its own error.
-fn waiting<T: Send>(
+pub fn waiting<T: Send>(
     py: Python<'_>,
     function: &str,
     body: impl FnOnce() -> Result<T> + Send,

@@ -1,46 +1,17 @@
-// The one kernel. Each core runs its lane of a plan, and none knows which operator that is.
+// The kernels. In the main one each core runs its lane of a plan, and none knows which operator
+// that is. The other is for one-sided operations.
 
 #include "block_matmul.h"
 #include "lane.h"
 #include "mover.h"
+#include "one_sided.h"
+#include "sdma.h"
 #include "shmem.h"
 #include "signals.h"
 
 namespace shmem_ops {
 
 using Cube = BlockMatmul<ASCEND_TILE_ROWS, ASCEND_TILE_COLS>;
-
-template <class T>
-__aicore__ inline void Multiply(Cube& cube, const AscendStep& step, const Matrix& a,
-                                const Matrix& b) {
-  const Factor left{a.At(0, 0), a.stride_elems}, right{b.At(0, 0), b.stride_elems};
-  if (b.column_major) {
-    cube.Multiply<T, ColumnMajor>(left, right, step.rows, step.cols, step.depth);
-  } else {
-    cube.Multiply<T, RowMajor>(left, right, step.rows, step.cols, step.depth);
-  }
-}
-
-__aicore__ inline void RunMatmul(Cube& cube, const Lane& lane, const AscendStep& step) {
-  const Matrix a = lane.Locate(step.dst + 1), b = lane.Locate(step.dst + 2);
-  if (a.elem == ASCEND_ELEM_F16) {
-    Multiply<half>(cube, step, a, b);
-  } else if (a.elem == ASCEND_ELEM_BF16) {
-    Multiply<bfloat16_t>(cube, step, a, b);
-  } else {
-    Multiply<int8_t>(cube, step, a, b);
-  }
-  const Matrix dst = lane.Locate(step.dst);
-  if (dst.elem == ASCEND_ELEM_F16) {
-    cube.Store<half>(dst.At(0, 0), dst.stride_elems);
-  } else if (dst.elem == ASCEND_ELEM_BF16) {
-    cube.Store<bfloat16_t>(dst.At(0, 0), dst.stride_elems);
-  } else if (dst.elem == ASCEND_ELEM_F32) {
-    cube.Store<float>(dst.At(0, 0), dst.stride_elems);
-  } else {
-    cube.Store<int32_t>(dst.At(0, 0), dst.stride_elems);
-  }
-}
 
 // An AIC waits only for its own AIVs, which set its flag even after they have given up.
 __aicore__ inline void RunCubeLane(OnChip& chip, Lane& lane) {
@@ -53,16 +24,38 @@ __aicore__ inline void RunCubeLane(OnChip& chip, Lane& lane) {
       AscendC::CrossCoreWaitFlag(kStartFlag);
       gave_up = ReadFresh(relay) == lane.Tagged(kGaveUp);
     } else if (step.kind == ASCEND_STEP_SIGNAL_PARTNERS) {
+      cube.Flush();
       AscendC::CrossCoreSetFlag<kWithinBlock, PIPE_FIX>(kDoneFlag);
     } else if (!gave_up) {
-      RunMatmul(cube, lane, step);
+      cube.Multiply(lane.Locate(step.dst), lane.Locate(step.dst + 1), lane.Locate(step.dst + 2),
+                    step.rows, step.cols, step.depth);
     }
+  }
+}
+
+// Runs a step that moves data. Its regions are read once, however many pieces it takes.
+__aicore__ inline void MoveData(const AscendStep& step, const Lane& lane, Signals& signals,
+                                DataMover& mover) {
+  Matrix regions[1 + ASCEND_MAX_SOURCES];
+  for (uint32_t index = 0; index <= step.sources; ++index) {
+    regions[index] = lane.Locate(step.dst + index);
+    if (!signals.CheckHeader(regions[index].rank)) return;
+  }
+  const Matrix &dst = regions[0], &src = regions[1];
+  if (step.kind == ASCEND_STEP_ROCE_PUT) {
+    // Both stages have the same stride, so one transfer takes the rows and their padding.
+    const uint32_t elems = (step.rows - 1) * dst.stride_elems + step.cols;
+    Transfer(Roce::kPut, dst.address, src.address, elems * dst.elem_bytes, dst.rank);
+  } else if (!SuitsSdma(lane, step, dst, src)) {
+    mover.Run(step, regions);
+  } else if (!PutBySdma(lane, step, dst, src)) {
+    signals.GiveUpOnSdma(dst.rank);
   }
 }
 
 __aicore__ inline void RunVectorLane(OnChip& chip, Lane& lane) {
   Signals signals(lane);
-  DataMover mover(chip, lane);
+  DataMover mover(chip, lane.args.rank);
   for (uint32_t index = 0; index < lane.steps; ++index) {
     const AscendStep step = lane.Enter(index);
     switch (step.kind) {
@@ -87,10 +80,7 @@ __aicore__ inline void RunVectorLane(OnChip& chip, Lane& lane) {
         AscendC::CrossCoreSetFlag<kWithinBlock, PIPE_MTE3>(kStartFlag);
         break;
       default:
-        for (uint32_t region = step.dst; region <= step.dst + step.sources; ++region) {
-          signals.CheckHeader(lane.Locate(region).rank);
-        }
-        if (!signals.GaveUp()) mover.Run(step);
+        MoveData(step, lane, signals, mover);
     }
   }
 }
@@ -98,15 +88,18 @@ __aicore__ inline void RunVectorLane(OnChip& chip, Lane& lane) {
 }  // namespace shmem_ops
 
 // All blocks start together, as each may wait for any other.
-__schedmode__(1) __global__ __mix__(1, 2) void shmem_ops_run_plan(shmem_ops::Arguments args) {
+[[bisheng::core_ratio(1, 2)]] __schedmode__(1) __global__ __aicore__
+    void shmem_ops_run_plan(shmem_ops::Arguments args) {
   using namespace shmem_ops;
   AscendC::SetSyncBaseAddr(args.flag_base);
   aclshmemx_instance_ctx_set(args.instance);
   OnChip chip;
-  // The host may have put this plan where an earlier kernel read something else.
-  constexpr auto kAllLines = AscendC::CacheLine::ENTIRE_DATA_CACHE;
-  AscendC::DataCacheCleanAndInvalid<uint32_t, kAllLines, kToGm>(Words(args.program.lane_starts));
-  CompilerFence();
+  if (args.has_new_plans) {
+    constexpr auto kAllLines = AscendC::CacheLine::ENTIRE_DATA_CACHE;
+    const auto any = Words<uint32_t>(args.program.lane_starts);
+    AscendC::DataCacheCleanAndInvalid<uint32_t, kAllLines, kToGm>(any);
+    CompilerFence();
+  }
   if ASCEND_IS_AIC {
     Lane lane(args, AscendC::GetBlockIdx());
     RunCubeLane(chip, lane);
@@ -117,18 +110,42 @@ __schedmode__(1) __global__ __mix__(1, 2) void shmem_ops_run_plan(shmem_ops::Arg
   }
 }
 
+[[bisheng::core_ratio(1, 2)]] __global__ __aicore__ void shmem_ops_run_one_sided(
+    shmem_ops::OneSidedArguments args) {
+  aclshmemx_instance_ctx_set(args.op.instance);
+  shmem_ops::OnChip chip;
+  if ASCEND_IS_AIV {
+    shmem_ops::RunOneSided(chip, args);
+  }
+}
+
+namespace shmem_ops {
+
 #ifdef SHMEM_OPS_TWIN
-void shmem_ops::Launch(const Arguments& arguments, void* stream) {
-  twin::Launch(arguments.blocks, stream, [arguments] { shmem_ops_run_plan(arguments); });
+void Launch(const Arguments& args, void* stream) {
+  twin::Launch(args.blocks, stream, [args] { shmem_ops_run_plan(args); });
 }
 
-bool shmem_ops::LaunchIsSynchronous() { return twin::IsSynchronous(); }
+void Launch(const OneSidedArguments& args, void* stream) {
+  twin::Launch(
+      args.blocks, stream, [args] { shmem_ops_run_one_sided(args); }, twin::Races::kUntracked);
+}
+
+bool LaunchIsSynchronous() { return twin::IsSynchronous(); }
+uint64_t HostAddress(uint64_t address) { return uint64_t(twin::HostAddress(address, 1)); }
 #else
-void shmem_ops::Launch(const Arguments& arguments, void* stream) {
-  // clang-format off: it would split the closing chevrons, which are one token.
-  shmem_ops_run_plan<<<arguments.blocks, nullptr, stream>>>(arguments);
-  // clang-format on
+// clang-format off: it would split the closing chevrons, which are one token.
+void Launch(const Arguments& args, void* stream) {
+  shmem_ops_run_plan<<<args.blocks, nullptr, stream>>>(args);
 }
 
-bool shmem_ops::LaunchIsSynchronous() { return false; }
+void Launch(const OneSidedArguments& args, void* stream) {
+  shmem_ops_run_one_sided<<<args.blocks, nullptr, stream>>>(args);
+}
+// clang-format on
+
+bool LaunchIsSynchronous() { return false; }
+uint64_t HostAddress(uint64_t) { return 0; }
 #endif
+
+}  // namespace shmem_ops

@@ -1,6 +1,7 @@
 // One core's share of a call: its epoch, its steps, and the memory that they name.
 #pragma once
 
+#include "block_matmul.h"
 #include "launch.h"
 #include "scalar.h"
 
@@ -13,25 +14,12 @@ constexpr uint16_t kStartFlag = 0, kDoneFlag = 1;
 // The count that a lane which has given up sends in place of all others.
 constexpr uint32_t kGaveUp = (1U << ASCEND_COUNT_BITS) - 1;
 
-// A region, found in memory. For a peer's stage, `address` is that of our own stage in its place.
-struct Matrix {
-  uint64_t address, stride_elems;
-  uint32_t elem, elem_bytes, rank;
-  bool column_major;
-
-  __aicore__ __gm__ uint8_t* At(uint64_t row, uint64_t col) const {
-    const uint64_t elems = column_major ? col * stride_elems + row : row * stride_elems + col;
-    return reinterpret_cast<__gm__ uint8_t*>(address + elems * elem_bytes);
-  }
-};
-
 class Lane {
  public:
   // Every lane runs in every call, so each keeps its own copy of the epoch.
   __aicore__ Lane(const Arguments& arguments, uint32_t lane) : args(arguments), index(lane) {
-    const uint64_t calls = args.heap.calls + index * kLineBytes;
-    call = ReadConstant<uint32_t>(calls, 0) + 1;
-    Publish(calls, call);
+    call = ReadConstant<uint32_t>(CallLine(), 0) + 1;
+    Publish(CallLine(), call);
     first_ = ReadConstant<uint32_t>(args.program.lane_starts, index);
     steps = ReadConstant<uint32_t>(args.program.lane_starts, index + 1) - first_;
   }
@@ -45,7 +33,8 @@ class Lane {
 
   __aicore__ Matrix Locate(uint32_t region_index) const {
     const auto region = ReadConstant<AscendRegion>(args.program.regions, region_index);
-    Matrix matrix{0, region.stride_elems, region.elem, region.elem_bytes, region.rank, false};
+    Matrix matrix{0,    region.stride_elems, region.elem, region.elem_bytes, region.rank, false,
+                  false};
     if (region.operand == ASCEND_IN_HEAP) {
       matrix.address = args.heap.banks + call % kBanks * args.heap.bank_bytes + region.offset_bytes;
     } else {
@@ -53,13 +42,18 @@ class Lane {
       matrix.address = operand.address;
       matrix.stride_elems = operand.stride_elems;
       matrix.column_major = operand.column_major != 0;
+      matrix.is_fractal = operand.is_fractal != 0;
     }
     matrix.address = reinterpret_cast<uint64_t>(matrix.At(region.row, region.col));
     return matrix;
   }
 
   // A signal's value in this call. The tag wraps around every 256 calls.
-  __aicore__ uint32_t Tagged(uint32_t count) const { return call << ASCEND_COUNT_BITS | count; }
+  __forceinline__ __aicore__ uint32_t Tagged(uint32_t count) const {
+    return call << ASCEND_COUNT_BITS | count;
+  }
+
+  __aicore__ uint64_t CallLine() const { return args.heap.calls + index * kLineBytes; }
 
   __aicore__ uint64_t Counter(uint32_t lane) const {
     return args.heap.counters + lane * kLineBytes;

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "block_matmul.h"
-#include "lane.h"
+#include "launch.h"
 #include "roce.h"
 #include "shmem.h"
 
@@ -16,8 +16,8 @@ namespace shmem_ops {
 
 class DataMover {
  public:
-  __aicore__ DataMover(OnChip& chip, const Lane& lane)
-      : ub_(chip.ubBuf.GetBufferByByte<uint8_t>(0)), lane_(lane) {
+  __aicore__ DataMover(OnChip& chip, uint32_t rank)
+      : ub_(chip.ubBuf.GetBufferByByte<uint8_t>(0)), rank_(rank) {
     for (int32_t stage = 0; stage < kStages; ++stage) {
       AscendC::SetFlag<Event::MTE3_MTE2>(stage);
       AscendC::SetFlag<Event::V_MTE2>(stage);
@@ -34,15 +34,10 @@ class DataMover {
     }
   }
 
-  // Returns once the result is in memory, so that a signal or another step may follow.
-  __aicore__ void Run(const AscendStep& step) {
-    const Matrix dst = lane_.Locate(step.dst);
-    if (step.kind == ASCEND_STEP_ROCE_PUT) {
-      // Both stages have the same stride, so one transfer takes the rows and their padding.
-      const uint32_t elems = (step.rows - 1) * dst.stride_elems + step.cols;
-      const uint64_t src = lane_.Locate(step.dst + 1).address;
-      return Transfer(Roce::kPut, dst.address, src, elems * dst.elem_bytes, dst.rank);
-    }
+  // `regions` is the step's result, then its sources. Returns once the result is in memory, so that
+  // a signal or another step may follow.
+  __aicore__ void Run(const AscendStep& step, const Matrix* regions) {
+    const Matrix& dst = regions[0];
     const bool copies = step.kind == ASCEND_STEP_COPY;
     const uint32_t room_elems = copies ? kCopyBytes / dst.elem_bytes : kSumElems;
     // Rows start at whole UB blocks, in every type that the piece takes.
@@ -53,7 +48,7 @@ class DataMover {
       piece.pitch_elems = RoundUp(piece.cols, granule_elems);
       for (piece.row = 0; piece.row < step.rows; piece.row += piece.rows) {
         piece.rows = Smaller(step.rows - piece.row, room_elems / piece.pitch_elems);
-        copies ? Copy(step, dst, piece) : Reduce(step, dst, piece);
+        copies ? Copy(dst, regions[1], piece) : Reduce(step, regions, piece);
       }
     }
     AscendC::SetFlag<Event::MTE3_S>(0);
@@ -84,16 +79,16 @@ class DataMover {
   static constexpr uint32_t kSum = kResult + kStages * kSumBytes;
   static constexpr uint32_t kTerm = kSum + kSumBytes;
   static constexpr uint32_t kRowScales = kTerm + kSumBytes;
-  static_assert(kRowScales + ASCEND_TILE_ROWS * kBlockBytes <= kRoceScratch);
+  static_assert(kRowScales + ASCEND_TILE_ROWS * kBlockBytes <= kDoorbellScratch);
   static_assert(ASCEND_TILE_ROWS <= 255 && ASCEND_TILE_COLS / kBlockFloats <= 255,
                 "repeats and their strides have 8 bits");
   static_assert(kCopyBytes / kBlockBytes <= 4095, "a copy has at most 4095 rows");
 
-  __aicore__ void Copy(const AscendStep& step, const Matrix& dst, const Piece& piece) {
+  __aicore__ void Copy(const Matrix& dst, const Matrix& src, const Piece& piece) {
     const int32_t stage = copy_stage_ ^= 1;
     const Bytes buffer = ub_[kCopy + stage * kCopyBytes];
     AscendC::WaitFlag<Event::MTE3_MTE2>(stage);
-    Move<Direction::kIn>(buffer, lane_.Locate(step.dst + 1), piece);
+    Move<Direction::kIn>(buffer, src, piece);
     AscendC::SetFlag<Event::MTE2_MTE3>(stage);
     AscendC::WaitFlag<Event::MTE2_MTE3>(stage);
     Move<Direction::kOut>(buffer, dst, piece);
@@ -102,28 +97,27 @@ class DataMover {
 
   // A piece is stored only after all its parts are loaded, so the result may replace one of them.
   // Vector instructions overlap, so one that needs the one before it comes after a barrier.
-  __aicore__ void Reduce(const AscendStep& step, const Matrix& dst, const Piece& piece) {
+  __aicore__ void Reduce(const AscendStep& step, const Matrix* regions, const Piece& piece) {
     const Floats sum = FloatsAt(kSum), term = FloatsAt(kTerm);
     const int32_t elems = piece.rows * piece.pitch_elems;
-    uint32_t source = step.dst + 1;
+    uint32_t source = 1;
     if (step.parts == 0) {
       AscendC::PipeBarrier<PIPE_V>();
       AscendC::Duplicate(sum, 0.0F, elems);
     } else {
-      Widen(sum, lane_.Locate(source++), piece);
+      Widen(sum, regions[source++], piece);
     }
-    while (source <= step.dst + step.parts) Combine(step.reduction, lane_.Locate(source++), piece);
-    if (step.scales_rows) ScaleRows(lane_.Locate(source++), piece);
-    if (step.scales_cols) ScaleCols(lane_.Locate(source++), piece);
+    while (source <= step.parts) Combine(step.reduction, regions[source++], piece);
+    if (step.scales_rows) ScaleRows(regions[source++], piece);
+    if (step.scales_cols) ScaleCols(regions[source++], piece);
     if (step.divisor > 1) {
       AscendC::PipeBarrier<PIPE_V>();
       AscendC::Duplicate(term, float(int32_t(step.divisor)), elems);
       AscendC::PipeBarrier<PIPE_V>();
       AscendC::Div(sum, sum, term, elems);
     }
-    if (source <= step.dst + step.sources)
-      Combine(ASCEND_REDUCTION_SUM, lane_.Locate(source), piece);
-    Narrow(dst, sum, piece);
+    if (source <= step.sources) Combine(ASCEND_REDUCTION_SUM, regions[source], piece);
+    Narrow(regions[0], sum, piece);
   }
 
   __aicore__ void Combine(uint32_t reduction, const Matrix& src, const Piece& piece) {
@@ -174,7 +168,7 @@ class DataMover {
     }
   }
 
-  __aicore__ Floats FloatsAt(uint32_t offset_bytes) const {
+  __forceinline__ __aicore__ Floats FloatsAt(uint32_t offset_bytes) const {
     return ub_[offset_bytes].ReinterpretCast<float>();
   }
 
@@ -230,7 +224,7 @@ class DataMover {
     const uint32_t rows = at_once ? piece.rows : 1, gm_bytes = at_once ? stride_bytes : row_bytes;
     const uint32_t gap_bytes = gm_bytes - row_bytes;
     const uint32_t gap_blocks = (pitch_bytes - row_bytes) / kBlockBytes;
-    const bool remote = matrix.rank != lane_.args.rank;
+    const bool remote = matrix.rank != rank_;
     for (uint32_t row = 0; row < piece.rows; row += rows) {
       AscendC::GlobalTensor<uint8_t> gm;
       gm.SetGlobalBuffer(matrix.At(piece.row + row, piece.col));
@@ -252,7 +246,7 @@ class DataMover {
   }
 
   const Bytes ub_;
-  const Lane& lane_;
+  const uint32_t rank_;
   int32_t copy_stage_ = 0, input_stage_ = 0, result_stage_ = 0;
 };
 

@@ -9,9 +9,9 @@
 
 namespace shmem_ops {
 
-// Where SHMEM builds its doorbell writes, in UB.
-constexpr uint64_t kRoceScratch = 190 << 10, kRoceScratchBytes = 128;
-static_assert(kRoceScratch + kRoceScratchBytes <= Arch::UB_SIZE);
+// Where SHMEM builds its doorbell writes for RoCE and SDMA, in UB.
+constexpr uint64_t kDoorbellScratch = 190 << 10, kDoorbellScratchBytes = 128;
+static_assert(kDoorbellScratch + kDoorbellScratchBytes <= Arch::UB_SIZE);
 
 enum class Roce { kPut, kGet };
 
@@ -21,7 +21,7 @@ __aicore__ inline void Transfer(Roce way, uint64_t dst, uint64_t src, uint32_t s
                                 uint32_t peer) {
   // It is MTE3_S, which nobody leaves set.
   constexpr uint32_t kEvent = 0;
-  auto* scratch = reinterpret_cast<__ubuf__ uint8_t*>(kRoceScratch);
+  auto* scratch = reinterpret_cast<__ubuf__ uint8_t*>(kDoorbellScratch);
   auto* to = reinterpret_cast<__gm__ uint8_t*>(dst);
   auto* from = reinterpret_cast<__gm__ uint8_t*>(src);
   if (way == Roce::kPut) {

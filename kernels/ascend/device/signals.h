@@ -35,7 +35,7 @@ class Signals {
       const uint32_t cause = AwaitHeader(peer);
       if (cause == ASCEND_CAUSE_PEER_ABSENT) {
         // The calls queued behind this one need not wait for it again.
-        Publish(AbsentFlag(peer), uint32_t{1});
+        Publish(AbsentFlag(peer), 1 + cut_short_after_ms_);
       } else {
         // Rewrites one signal of the other bank, so that none keeps an old tag (rule 1). The peer
         // has left the last call, so nobody is reading it.
@@ -83,6 +83,8 @@ class Signals {
     }
   }
 
+  __aicore__ void GiveUpOnSdma(uint32_t peer) { GiveUpIf(ASCEND_CAUSE_SDMA_LATE, peer); }
+
   __aicore__ void SignalLane(uint32_t count) {
     if (!gave_up_) Publish(lane_.Counter(lane_.index), lane_.Tagged(count));
   }
@@ -113,7 +115,10 @@ class Signals {
   // Waits for the call header of `peer`. Returns the ASCEND_CAUSE of any mismatch.
   __aicore__ uint32_t AwaitHeader(uint32_t peer) {
     if (matched_ >> peer & 1) return ASCEND_CAUSE_NONE;
-    if (ReadFresh(AbsentFlag(peer)) != 0) return ASCEND_CAUSE_PEER_ABSENT;
+    if (const uint32_t flag = ReadFresh(AbsentFlag(peer))) {
+      cut_short_after_ms_ = flag - 1;
+      return ASCEND_CAUSE_PEER_ABSENT;
+    }
     const uint32_t theirs = Await(Here(Inbox(peer, lane_.call, kHeader)), 0, start_cycles_);
     const uint32_t ours = args_.call.fingerprint;
     if (theirs == kLate) return ASCEND_CAUSE_PEER_ABSENT;
@@ -125,12 +130,17 @@ class Signals {
   }
 
   // The only wait: the word's count once it has reached `count` in this call, or else kLate.
-  __aicore__ uint32_t Await(Source source, uint32_t count, int64_t since_cycles) const {
-    do {
+  __aicore__ uint32_t Await(Source source, uint32_t count, int64_t since_cycles) {
+    while (true) {
       const uint32_t seen = Read(source) ^ lane_.Tagged(0);
       if (seen >= count && seen <= kGaveUp) return seen;
-    } while (uint64_t(AscendC::GetSystemCycle() - since_cycles) < args_.timeout_cycles);
-    return kLate;
+      const int64_t now_cycles = AscendC::GetSystemCycle();
+      if (uint64_t(now_cycles - start_cycles_) >= args_.budget_cycles) {
+        cut_short_after_ms_ = args_.budget_cycles / kCyclesPerUs / 1000;
+        return kLate;
+      }
+      if (uint64_t(now_cycles - since_cycles) >= args_.timeout_cycles) return kLate;
+    }
   }
 
   // Writes to the inbox that `peer` reads in the call numbered `call`, with this call's tag.
@@ -150,7 +160,7 @@ class Signals {
     const uint32_t fingerprint = args_.call.fingerprint;
     Publish(args_.heap.reports + lane_.index * kLineBytes,
             AscendReport{cause, lane_.call, fingerprint, lane_.index, lane_.current_step, rank,
-                         index, count});
+                         index, count, cut_short_after_ms_});
     Stop();
   }
 
@@ -177,7 +187,7 @@ class Signals {
   const int64_t start_cycles_;
   // A bit for each rank whose header matches.
   uint64_t matched_;
-  uint32_t cause_ = ASCEND_CAUSE_NONE;
+  uint32_t cause_ = ASCEND_CAUSE_NONE, cut_short_after_ms_ = 0;
   bool gave_up_ = false;
 };
 

@@ -6,11 +6,16 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "acl/acl.h"
 #include "shmem.h"
 
 namespace shmem_ops {
+
+inline uint64_t AlignUp(uint64_t size, uint64_t granule) {
+  return (size + granule - 1) / granule * granule;
+}
 
 inline std::string Failure(const char* call, int status) {
   return std::string(call, strcspn(call, "(")) + " failed with status " + std::to_string(status);
@@ -41,8 +46,19 @@ struct Freer {
 };
 
 using DeviceMemory = std::unique_ptr<void, Freer<aclrtFree>>;
-using PinnedMemory = std::unique_ptr<void, Freer<aclrtFreeHost>>;
 using StreamEvent = std::unique_ptr<void, Freer<aclrtDestroyEvent>>;
+
+inline StreamEvent MakeEvent(uint32_t flags) {
+  aclrtEvent event = nullptr;
+  CHECK_ACL(aclrtCreateEventExWithFlag(&event, flags));
+  return StreamEvent(event);
+}
+
+inline bool HasEnded(const StreamEvent& event) {
+  aclrtEventRecordedStatus status = ACL_EVENT_RECORDED_STATUS_NOT_READY;
+  CHECK_ACL(aclrtQueryEventStatus(event.get(), &status));
+  return status == ACL_EVENT_RECORDED_STATUS_COMPLETE;
+}
 
 // Makes a device the thread's current one for a while.
 class DeviceScope {

@@ -12,6 +12,8 @@ enum {
   ASCEND_MAX_RANKS = 64,
   ASCEND_MAX_OPERANDS = 16,
   ASCEND_SIGNALS_PER_PEER = 8,
+  // The most regions that a step reads: a part from each rank, two scales and an addend.
+  ASCEND_MAX_SOURCES = ASCEND_MAX_RANKS + 3,
   // The largest result of a matmul step.
   ASCEND_TILE_ROWS = 128,
   ASCEND_TILE_COLS = 256,
@@ -64,6 +66,7 @@ enum {
   ASCEND_CAUSE_PEER_GAVE_UP,
   ASCEND_CAUSE_LANE_LATE,
   ASCEND_CAUSE_SIGNAL_LATE,
+  ASCEND_CAUSE_SDMA_LATE,
   ASCEND_CAUSE_PEER_DISAGREES,
   ASCEND_CAUSE_PEER_REFUSED,
   ASCEND_CAUSE_PEER_ABSENT,
@@ -110,8 +113,12 @@ typedef struct {
   uint64_t address;
   // The distance between its rows, or between its columns if it is column-major.
   uint64_t stride_elems;
-  // Only a matmul's right factor may be column-major.
-  uint64_t column_major;
+  // Only a matmul's right factor may be column-major, or fractal.
+  uint32_t column_major;
+  // FRACTAL_NZ, or if it is column-major, the transpose of that. Its lines (rows, or columns) are
+  // cut into 32-byte blocks, which are stored first block of every line, then second, and so on.
+  // `stride_elems` is then the number of lines, padded to a multiple of 16.
+  uint32_t is_fractal;
 } AscendOperand;
 
 typedef struct {
@@ -128,12 +135,50 @@ typedef struct {
   uint32_t lane, step;
   // What the lane waited for.
   uint32_t rank, index, count;
+  // If the runtime's limit on a kernel's duration ended the wait: how long the kernel had run.
+  uint32_t cut_short_after_ms;
 } AscendReport;
+
+// A one-sided wait that has timed out.
+typedef struct {
+  // Counts them from 1.
+  uint64_t number;
+  int64_t seen, value;
+  uint64_t waited_us;
+} AscendWaitReport;
+
+// Each part is zero but for `call.call` if nothing of its kind has failed.
+typedef struct {
+  AscendReport call;
+  AscendWaitReport wait;
+} AscendStatus;
+
+enum {
+  ASCEND_ONE_SIDED_PUT,
+  ASCEND_ONE_SIDED_GET,
+  // The rest are on one word, of `row_bytes`. Only one of 4 bytes can be added to.
+  ASCEND_ONE_SIDED_SET,
+  ASCEND_ONE_SIDED_ADD,
+  ASCEND_ONE_SIDED_WAIT,
+};
+
+typedef struct {
+  // Rows in this rank's part of a segment, which name the same rows on rank `pe`.
+  uint64_t instance, address, stride_bytes;
+  uint32_t kind, pe, rows, row_bytes;
+  // A copy's other end, which is contiguous.
+  uint64_t local_address;
+  int64_t value;
+  // For a wait: bits 0, 1 and 2 say whether a word below, at or above the value ends it.
+  uint64_t accepts, timeout_us;
+} AscendOneSided;
 
 typedef struct {
   uint32_t blocks;
   // The super pod whose switch it is on, or ASCEND_NO_POD.
   uint32_t pod;
+  // Its number in its host, whichever devices the process can see.
+  int32_t card;
   char soc[60];
 } AscendDevice;
 
@@ -151,19 +196,32 @@ typedef struct {
   uint64_t distant_ranks;
   // The heap has two banks, and control words.
   uint64_t bank_bytes;
-  // The longest that the host waits for the other ranks, if less than SHMEM's own limit.
-  uint64_t timeout_s;
+  // Whether the SDMA engine carries large puts. If so, the instance must be 0.
+  uint32_t uses_sdma;
 } AscendConfig;
 
 typedef struct AscendContext AscendContext;
 typedef struct AscendProgram AscendProgram;
+// A user's symmetric allocation, which is a SHMEM instance of its own.
+typedef struct AscendSegment AscendSegment;
+
+typedef struct {
+  AscendSegment* segment;
+  uint64_t address;
+  // Where the host can reach it, which is never so on an NPU, or else 0.
+  uint64_t host_address;
+} AscendAllocation;
 
 // A function that can fail returns null, or an error that lasts until the thread's next call.
 #pragma GCC visibility push(default)
 
 const char* shmem_ops_describe(int32_t device, AscendDevice* description);
 
-// One rank makes the id, and all connect with it.
+// Asks the runtime to let kernels wait that long, and says how long they may.
+const char* shmem_ops_allow_waits(int32_t device, uint64_t wanted_us, uint64_t* allowed_us);
+
+// One rank makes the id, and all connect with it. SHMEM waits 120 s for the others, and has no
+// setting for that.
 const char* shmem_ops_unique_id(AscendUniqueId* id);
 const char* shmem_ops_connect(const AscendConfig* config, AscendContext** context);
 
@@ -175,15 +233,28 @@ const char* shmem_ops_discard(AscendContext* context, AscendProgram* program);
 // Whether a launch returns only once its call has ended. That is never so on an NPU.
 int32_t shmem_ops_is_synchronous(void);
 
-// Queues a call on an `aclrtStream`.
+// Queues a call on an `aclrtStream`, after all of the device's earlier launches.
 const char* shmem_ops_launch(AscendContext* context, AscendProgram* program, const AscendCall* call,
                              void* stream);
 
-// Reports the latest failure, once. Unless `wait` is set or there is one, it does not block.
-const char* shmem_ops_status(AscendContext* context, int32_t wait, AscendReport* report);
+// How many of the device's launches have been captured in graphs.
+const char* shmem_ops_captures(int32_t device, uint64_t* count);
+// Gives a graph with such launches, which is about to be replayed, its place in their order.
+const char* shmem_ops_before_replay(int32_t device, void* stream);
 
-// Waits for the peers, unless `abandon` says that they may never come. That leaks the heap.
+// Reports the latest failures, once. Unless `wait` is set or there is one, it does not wait for
+// the device, and may miss those of the last few milliseconds.
+const char* shmem_ops_status(AscendContext* context, int32_t wait, AscendStatus* status);
+
+// Waits up to 120 s for the peers, unless `abandon` says that they may never come. That leaks the
+// heap.
 const char* shmem_ops_release(AscendContext* context, int32_t abandon);
+
+// All ranks of a server allocate `bank_bytes` together, and free them together.
+const char* shmem_ops_allocate(const AscendConfig* config, AscendAllocation* allocation);
+const char* shmem_ops_free(int32_t device, AscendSegment* segment);
+// Queues it as a call is. The segment must be of the context's ranks.
+const char* shmem_ops_one_sided(AscendContext* context, const AscendOneSided* op, void* stream);
 
 #pragma GCC visibility pop
 

@@ -30,16 +30,39 @@ impl Library {
         Ok(Self(Box::leak(Box::new(functions))))
     }
 
-    /// The name of a device's chip, how many blocks it has, and its super pod.
-    pub fn describe(self, device: i32) -> Result<(String, usize, Option<u32>)> {
+    /// The name of a device's chip, and the rest of what the library knows of it.
+    pub fn describe(self, device: i32) -> Result<(String, sys::AscendDevice)> {
         let mut found = sys::AscendDevice::default();
         // SAFETY: it only fills in the description, whose name it terminates.
         let soc = unsafe {
             check(self.0.shmem_ops_describe(device, &mut found))?;
             CStr::from_ptr(found.soc.as_ptr())
         };
-        let pod = Some(found.pod).filter(|&pod| pod != sys::ASCEND_NO_POD);
-        Ok((soc.to_string_lossy().into(), found.blocks as usize, pod))
+        Ok((soc.to_string_lossy().into(), found))
+    }
+
+    /// Asks the runtime to let kernels wait for `wanted_us`, and returns how long they may.
+    pub fn allow_waits(self, device: i32, wanted_us: u64) -> Result<u64> {
+        let mut allowed_us = 0;
+        // SAFETY: it only sets the number.
+        unsafe { check(self.0.shmem_ops_allow_waits(device, wanted_us, &mut allowed_us)) }?;
+        Ok(allowed_us)
+    }
+
+    /// How many of the device's launches have been captured in graphs.
+    pub fn captures(self, device: i32) -> Result<u64> {
+        let mut count = 0;
+        // SAFETY: it only sets the number.
+        unsafe { check(self.0.shmem_ops_captures(device, &mut count)) }.map(|()| count)
+    }
+
+    /// Gives a graph with such launches, which is about to be replayed, its place in their order.
+    ///
+    /// # Safety
+    /// `stream` must be an `aclrtStream` of the device.
+    pub unsafe fn before_replay(self, device: i32, stream: *mut c_void) -> Result<()> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { check(self.0.shmem_ops_before_replay(device, stream)) }
     }
 
     /// A new id, for all ranks to connect with.
@@ -57,8 +80,7 @@ impl Library {
         Ok(DeviceContext {
             library: self,
             handle: NonNull::new(handle).expect("it succeeded"),
-            blocks: config.blocks as usize,
-            ranks: config.ranks as usize,
+            config: *config,
             process_id: std::process::id(),
             is_abandoned: false,
         })
@@ -85,12 +107,21 @@ pub struct Program {
     pub size_bytes: usize,
 }
 
+/// A user's symmetric allocation. It lasts until it is freed.
+pub struct Segment(sys::AscendAllocation);
+
+impl Segment {
+    /// Where it starts for the device, and for the host, or 0 if that cannot reach it.
+    pub fn addresses(&self) -> (u64, u64) {
+        (self.0.address, self.0.host_address)
+    }
+}
+
 /// A rank's connection to the others' devices.
 pub struct DeviceContext {
     library: Library,
     handle: NonNull<sys::AscendContext>,
-    blocks: usize,
-    ranks: usize,
+    config: sys::AscendConfig,
     process_id: u32,
     /// Whether to leave without waiting for the peers, who may never come.
     pub is_abandoned: bool,
@@ -100,8 +131,15 @@ pub struct DeviceContext {
 unsafe impl Send for DeviceContext {}
 // SAFETY: it is only a handle, which only its context uses.
 unsafe impl Send for Program {}
+// SAFETY: the same.
+unsafe impl Send for Segment {}
 
 impl DeviceContext {
+    /// The library that made it.
+    pub fn library(&self) -> Library {
+        self.library
+    }
+
     /// Whether this process is a fork of the one that connected, and so has no device.
     pub fn is_forked(&self) -> bool {
         self.process_id != std::process::id()
@@ -116,8 +154,11 @@ impl DeviceContext {
     /// Copies a plan to the device.
     pub fn upload(&mut self, image: &Image) -> Result<Program> {
         let Image { lane_starts, owner_lanes, steps, regions } = image;
-        assert_eq!(owner_lanes.len(), self.ranks);
-        assert_eq!(lane_starts.get(3 * self.blocks..), Some(&[steps.len() as u32][..]));
+        assert_eq!(owner_lanes.len(), self.config.ranks as usize);
+        assert_eq!(
+            lane_starts.get(3 * self.config.blocks as usize..),
+            Some(&[steps.len() as u32][..])
+        );
         let plan = sys::AscendPlan {
             lane_starts: lane_starts.as_ptr(),
             owner_lanes: owner_lanes.as_ptr(),
@@ -135,7 +176,7 @@ impl DeviceContext {
         Ok(Program { handle: NonNull::new(handle).expect("it succeeded"), size_bytes })
     }
 
-    /// Frees a program, once the calls so far are done.
+    /// Lets a program's memory be reused, once the calls so far are done.
     ///
     /// # Safety
     /// It must be one of this context's.
@@ -161,12 +202,50 @@ impl DeviceContext {
         unsafe { check(self.library.0.shmem_ops_launch(context, program, call, stream)) }
     }
 
-    /// The latest failure not yet returned, among the finished calls, or with `wait`, among all.
-    pub fn status(&mut self, wait: bool) -> Result<Option<sys::AscendReport>> {
-        let (context, mut report) = (self.handle.as_ptr(), sys::AscendReport::default());
+    /// The latest failures not yet returned, among the finished calls, or with `wait`, among all.
+    pub fn status(&mut self, wait: bool) -> Result<sys::AscendStatus> {
+        let (context, mut status) = (self.handle.as_ptr(), sys::AscendStatus::default());
         // SAFETY: the context is live.
-        unsafe { check(self.library.0.shmem_ops_status(context, wait.into(), &mut report)) }?;
-        Ok((report.cause != sys::ASCEND_CAUSE_NONE).then_some(report))
+        unsafe { check(self.library.0.shmem_ops_status(context, wait.into(), &mut status)) }?;
+        Ok(status)
+    }
+
+    /// Allocates zeroed memory together with the context's other ranks, as a new SHMEM instance.
+    pub fn allocate(
+        &self,
+        id: sys::AscendUniqueId,
+        instance: u64,
+        len_bytes: u64,
+    ) -> Result<Segment> {
+        let config =
+            sys::AscendConfig { id, instance, bank_bytes: len_bytes, uses_sdma: 0, ..self.config };
+        let mut allocation = sys::AscendAllocation::default();
+        // SAFETY: it only reads the configuration, and fills in the allocation.
+        unsafe { check(self.library.0.shmem_ops_allocate(&config, &mut allocation)) }?;
+        Ok(Segment(allocation))
+    }
+
+    /// Frees it together with the other ranks.
+    ///
+    /// # Safety
+    /// No rank may use its memory again.
+    pub unsafe fn free(&self, segment: Segment) -> Result<()> {
+        // SAFETY: the segment is live, and this is its last use.
+        unsafe { check(self.library.0.shmem_ops_free(self.config.device, segment.0.segment)) }
+    }
+
+    /// Queues a one-sided operation on an `aclrtStream`.
+    ///
+    /// # Safety
+    /// Its rows must be in one of this context's segments, and its local end must stay valid until
+    /// the stream has run it.
+    pub unsafe fn one_sided(
+        &mut self,
+        op: &sys::AscendOneSided,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        // SAFETY: the context is live, and the caller vouches for the rest.
+        unsafe { check(self.library.0.shmem_ops_one_sided(self.handle.as_ptr(), op, stream)) }
     }
 }
 

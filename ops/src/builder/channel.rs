@@ -25,6 +25,7 @@ pub struct Channel {
     route: Route,
     /// The largest message.
     message: Matrix,
+    stride_elems: usize,
     rounds: usize,
     /// How many stages each ring has.
     depth: usize,
@@ -59,8 +60,11 @@ impl Builder<'_> {
     pub fn message_limit_bytes(&self, routes: &[Route]) -> usize {
         let stages = routes.iter().map(|&route| self.rings(route) * self.profile.depth);
         let align_bytes = self.profile.stage_align_bytes;
-        (self.profile.bank_bytes - self.staging_bytes) / stages.sum::<usize>() / align_bytes
-            * align_bytes
+        let limit_bytes =
+            (self.profile.bank_bytes - self.staging_bytes) / stages.sum::<usize>() / align_bytes
+                * align_bytes;
+        self.stage_room_bytes.update(|room_bytes| room_bytes.min(limit_bytes));
+        limit_bytes
     }
 
     /// The best size for a message of whole or partial rows of `rows`. Around a matmul it holds a
@@ -85,7 +89,8 @@ impl Builder<'_> {
     /// Opens a channel for `rounds` messages, each no larger than `message`.
     pub fn channel(&mut self, route: Route, message: Matrix, rounds: usize) -> Channel {
         // Scratch space waits for no link, so one stage to fill and one to read will do.
-        let depth = if route == Route::Local { 2 } else { self.profile.depth };
+        let depth =
+            if route == Route::Local && self.queues_puts() { 2 } else { self.profile.depth };
         self.open(route, message, rounds, depth)
     }
 
@@ -108,16 +113,38 @@ impl Builder<'_> {
     }
 
     fn open(&mut self, route: Route, message: Matrix, rounds: usize, depth: usize) -> Channel {
-        let stage_bytes = self.stage_bytes(message);
+        let (stride_elems, stage_bytes) = (self.stride_elems(message), self.stage_bytes(message));
         let (offset_bytes, first_signal) = (self.staging_bytes, 2 * self.channels);
         self.staging_bytes += stage_bytes * self.rings(route) * depth;
         self.channels += usize::from(route != Route::Local);
         assert!(self.staging_bytes <= self.profile.bank_bytes, "the stages outgrew the bank");
-        Channel { route, message, rounds, depth, offset_bytes, stage_bytes, first_signal }
+        Channel {
+            route,
+            message,
+            stride_elems,
+            rounds,
+            depth,
+            offset_bytes,
+            stage_bytes,
+            first_signal,
+        }
     }
 
     fn stage_bytes(&self, message: Matrix) -> usize {
-        message.size_bytes().max(1).next_multiple_of(self.profile.stage_align_bytes)
+        let padded = Matrix { cols: self.stride_elems(message), ..message };
+        padded.size_bytes().max(1).next_multiple_of(self.profile.stage_align_bytes)
+    }
+
+    /// The distance between a stage's rows. Padding adds at most a quarter.
+    fn stride_elems(&self, message: Matrix) -> usize {
+        let align_elems = self.profile.row_align_bytes.div_ceil(message.elem.size_bytes());
+        let padded = Matrix { cols: message.cols.next_multiple_of(align_elems), ..message };
+        let pays = self.operands.weight().is_some() && message.cols >= 4 * align_elems;
+        if pays && padded.size_bytes() <= self.stage_room_bytes.get() {
+            padded.cols
+        } else {
+            message.cols
+        }
     }
 
     /// A stage of this rank's own to fill: scratch space, or a message to broadcast.
@@ -270,7 +297,8 @@ impl Builder<'_> {
         let Matrix { rows, cols, elem } = channel.message;
         assert!(size.rows.len <= rows && size.cols.len <= cols, "the message outgrew its stage");
         // Between hosts a put is one run of bytes, so gaps between its rows would travel too.
-        let stride_elems = if self.profile.hosts.are_several() { size.cols.len } else { cols };
+        let stride_elems =
+            if self.profile.hosts.are_several() { size.cols.len } else { channel.stride_elems };
         let buffer = Buffer::Heap(Stage { rank, offset_bytes, stride_elems });
         Region { buffer, elem, block: size.at_origin() }
     }

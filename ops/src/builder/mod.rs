@@ -12,6 +12,8 @@ mod product;
 mod relay;
 mod tiling;
 
+use std::cell::Cell;
+
 pub use channel::{Channel, Route};
 use hazards::Hazards;
 use lanes::{Lanes, Pool};
@@ -38,6 +40,8 @@ pub struct Builder<'a> {
     parts: Vec<Region>,
     channels: usize,
     staging_bytes: usize,
+    /// The least limit on a message that the planner has been given. Up to it, a stage may grow.
+    stage_room_bytes: Cell<usize>,
     /// How many tiles have passed through the scratch stages.
     scratch_tiles: usize,
     /// The work so far, in units that are each worth a core.
@@ -57,6 +61,7 @@ impl<'a> Builder<'a> {
             parts: Vec::new(),
             channels: 0,
             staging_bytes: 0,
+            stage_room_bytes: Cell::new(usize::MAX),
             scratch_tiles: 0,
             shares: 0.0,
         }
@@ -114,7 +119,9 @@ impl<'a> Builder<'a> {
         let rows = dst.height().max(MEMORY_BOUND_ROWS) as f64;
         let flops = 2.0 * rows * depth as f64 * dst.width() as f64;
         let lanes = self.share(Pool::Cube, flops / self.profile.share_flops as f64);
-        for tile in Grid::for_lanes(dst.block, lanes, self.profile).blocks() {
+        for tile in
+            Grid::for_lanes(dst.block, lanes, self.profile).swizzled(self.profile.swizzle_tiles)
+        {
             let Product { a, b: Weight { values: b, format }, row_scales, addend } =
                 product.part(tile);
             // Scales that hold for all of K can wait until the sums are done.

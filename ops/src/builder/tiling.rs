@@ -101,6 +101,16 @@ impl Grid {
         }
     }
 
+    /// The pieces, column by column within each band of `band` rows of them.
+    pub(super) fn swizzled(self, band: usize) -> impl Iterator<Item = Block> {
+        let (whole, across) = (Block::sized(self.rows.len, self.cols.len), self.cols.count);
+        (0..self.count()).map(move |index| {
+            let (top, within) = (index / (band * across) * band, index % (band * across));
+            let height = band.min(self.rows.count - top);
+            self.block(whole, (top + within % height) * across + within / height)
+        })
+    }
+
     /// The pieces, row by row, counted from the block's own corner.
     pub fn blocks(self) -> impl Iterator<Item = Block> {
         let whole = Block::sized(self.rows.len, self.cols.len);

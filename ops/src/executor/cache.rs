@@ -20,8 +20,7 @@ impl<K: Hash + Eq, V> PlanCache<K, V> {
         self.plans.get(key).map(|entry| &entry.0)
     }
 
-    /// Keeps a new plan, and returns those that it displaces. Freeing one may wait for a device, so
-    /// room is made for many at a time.
+    /// Keeps a new plan, and returns those that it displaces. Room is made for many at a time.
     pub fn insert(&mut self, key: K, plan: V, size_bytes: usize) -> Vec<V> {
         self.size_bytes += size_bytes;
         self.plans.put(key, (plan, size_bytes));

@@ -1,11 +1,13 @@
 //! What every executor does.
 
+use std::any::Any;
+
 use shmem_symm::{Error, Result, Team};
 
 use crate::call::Call;
 
 /// One rank's means of running a group's calls, with the help of the caller's framework `F`.
-pub trait Executor<F>: Send {
+pub trait Executor<F>: Any + Send {
     /// Runs or queues a call, or else takes its turn and leaves the work to the caller. Either way
     /// all ranks are making it.
     ///

@@ -28,6 +28,11 @@ pub struct Profile {
     pub sends_ahead: bool,
     /// Stages start at multiples of this.
     pub stage_align_bytes: usize,
+    /// Long rows in a stage that a matmul touches start at multiples of this, if there is room.
+    pub row_align_bytes: usize,
+    /// If not 0, an all-gather's round is this many rows from all ranks together, which are stacked
+    /// and multiplied as one matrix.
+    pub stacked_rows: usize,
     /// The size of a message that no matmul touches.
     pub chunk_bytes: usize,
     /// The most that a message of partial products holds.
@@ -62,6 +67,9 @@ pub struct Profile {
     pub min_tile: [usize; 2],
     /// The largest matmul step, in rows and columns of its result.
     pub max_tile: [usize; 2],
+    /// Tiles are dealt column by column within bands of this many rows of them, so that the cores
+    /// that run at once share both factors in the cache.
+    pub swizzle_tiles: usize,
     /// The least data that is worth another core.
     pub share_bytes: usize,
     /// The least arithmetic that is worth another core.
@@ -87,6 +95,8 @@ impl Profile {
             depth: 2,
             sends_ahead: false,
             stage_align_bytes: 128,
+            row_align_bytes: 1,
+            stacked_rows: 0,
             // A huge page, so that a rank can run on while its peer waits for a fresh one.
             chunk_bytes: 2 << 20,
             product_bytes: 4 << 20,
@@ -105,6 +115,7 @@ impl Profile {
             min_tile: [1, 1],
             // Failures and interrupts are noticed between tiles.
             max_tile: [1024, 4096],
+            swizzle_tiles: 1,
             share_bytes: 128 << 10,
             share_flops: 4 << 20,
         }
@@ -146,6 +157,8 @@ impl Profile {
             depth: 2,
             sends_ahead: false,
             stage_align_bytes: 512,
+            row_align_bytes: 512,
+            stacked_rows: 0,
             chunk_bytes: 512 << 10,
             product_bytes: 2 << 20,
             chunk_rows: 256,
@@ -162,6 +175,7 @@ impl Profile {
             cube_adds: false,
             min_tile: [128, 128],
             max_tile: [128, 256],
+            swizzle_tiles: 4,
             share_bytes: 32 << 10,
             share_flops: 1 << 20,
         }

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <iostream>
 #include <map>
 
@@ -44,6 +45,22 @@ void RocePut(GlobalTensor<uint8_t> dst = heap[4096], GlobalTensor<uint8_t> src =
 
 void Quiet() { aclshmemx_roce_quiet(1, scratch, 0); }
 
+void SdmaPut(int pe = 0, uint32_t event = 2) {
+  aclshmemx_sdma_put_nbi(Pointer(heap[4096]), Pointer(outside), scratch, 64, 64, pe, event);
+}
+
+void SdmaQuiet() { aclshmemx_sdma_quiet(scratch, 64, 2); }
+
+void Multiply(uint8_t unit_flag, uint16_t cols = 16) {
+  Mmad(l0c, l0a, l0b, {16, cols, 16, unit_flag});
+  PipeBarrier<PIPE_M>();
+}
+
+void StoreProduct(uint8_t unit_flag) {
+  Fixpipe<float, float, CFG_ROW_MAJOR>(GlobalTensor<float>{outside.address}, l0c,
+                                       {16, 1, 16, 16, NoQuant, 0, unit_flag});
+}
+
 void Flush() {
   DataCacheCleanAndInvalid<uint32_t, CacheLine::SINGLE_CACHE_LINE, DcciDst::CACHELINE_OUT>(words);
 }
@@ -82,6 +99,24 @@ const std::map<std::string, Kernel> kKernels = {
      SetFlag<HardEvent::MTE3_S>(0); WaitFlag<HardEvent::MTE3_S>(0); Signal();
      RocePut(); Quiet(); Put(heap[8192]);
    }, PollAndLoad)},
+  {"nothing wrong with SDMA", OnVectors([] { SdmaPut(); SdmaQuiet(); Signal(); }, PollAndLoad)},
+  {"nothing wrong with unit flags", OnCube([] {
+     for (int tile = 0; tile < 2; ++tile) { Multiply(2); Multiply(3); StoreProduct(3); }
+   })},
+  {"unit flag never set", OnCube([] { Multiply(2); StoreProduct(3); })},
+  {"unit flag never cleared", OnCube([] { Multiply(3); Multiply(3); })},
+  {"unit flag left set", OnCube([] { Multiply(3); })},
+  {"unit flags partly cleared", OnCube([] { Multiply(3, 32); StoreProduct(3); })},
+  {"unit flag only in Mmad", OnCube([] { Multiply(3); StoreProduct(0); })},
+  {"unit flag dropped", OnCube([] { Multiply(3); StoreProduct(3); Multiply(0); })},
+  {"SDMA not enabled", OnVectors([] { SdmaPut(); })},
+  {"SDMA on a cube", OnCube([] { SdmaPut(); })},
+  {"SDMA to another server", OnVectors([] { SdmaPut(1); })},
+  {"SDMA never quiet", OnVectors([] { SdmaPut(); })},
+  {"SDMA signalled early", OnVectors([] { SdmaPut(); Signal(); SdmaQuiet(); }, PollAndLoad)},
+  {"SDMA event in use", OnVectors([] { SetFlag<HardEvent::MTE3_MTE2>(0); SdmaPut(0, 0); })},
+  {"too long", OnVectors(Poll)},
+  {"host memory", OnVectors([] { uint8_t host[64]; DataCopyPad(ub, {uint64_t(host)}, {1, 64, 0, 0, 0}, {}); })},
   {"no event", OnVectors([] { Load(0, 8192); Put(heap[4096]); })},
   {"no barrier", OnVectors([] { Duplicate(floats, 1, 8); Add(floats[8], floats, floats, 8); })},
   {"early signal", OnVectors([] { Put(heap[4096]); Signal(); }, PollAndLoad)},
@@ -137,11 +172,14 @@ int main(int, char** arguments) {
   const Kernel& kernel = kKernels.at(arguments[1]);
   aclshmemx_uniqueid_t id;
   aclshmemx_init_attr_t attributes;
-  if (arguments[1] != std::string("RoCE not enabled")) {
-    attributes.option_attr.data_op_engine_type = ACLSHMEM_DATA_OP_ROCE;
+  if (!strstr(arguments[1], "not enabled")) {
+    attributes.option_attr.data_op_engine_type =
+        data_op_engine_type_t(ACLSHMEM_DATA_OP_ROCE | ACLSHMEM_DATA_OP_SDMA);
   }
   if (aclshmemx_get_uniqueid(&id)) return 1;
   const int rank = fork() == 0;
+  setenv("TWIN_NO_HOST", "1", true);
+  if (arguments[1] == std::string("too long")) setenv("TWIN_CLOCK_SPEED", "10000", true);
   setenv("TWIN_SERVER", rank ? "far" : "near", true);
   void* memory = nullptr;
   if (aclrtSetDevice(0) || aclrtMalloc(&memory, 64, ACL_MEM_MALLOC_HUGE_FIRST) ||
@@ -152,6 +190,7 @@ int main(int, char** arguments) {
   outside.SetGlobalBuffer(static_cast<uint8_t*>(memory));
   heap.SetGlobalBuffer(static_cast<uint8_t*>(aclshmem_calloc(1, 2 << 20)));
   if (rank == 1) return 0;
+  heap.address = (heap.address + 63) / 64 * 64;
   wait(nullptr);
   words.address = heap.address;
   twin::Launch(1, nullptr, [&] {

@@ -5,7 +5,7 @@ add_library(platform OBJECT ${sources})
 target_include_directories(platform PUBLIC "${twin}/include")
 target_include_directories(platform SYSTEM PUBLIC "${ACL_INCLUDE}")
 target_compile_definitions(platform PUBLIC SHMEM_OPS_TWIN)
-target_compile_options(platform PUBLIC -O2 -Wall -Wextra -Werror -fvisibility=hidden)
+target_compile_options(platform PUBLIC -O2 -Wall -Wextra -Werror -Wno-attributes -fvisibility=hidden)
 find_package(Threads REQUIRED)
 target_link_libraries(platform PUBLIC Threads::Threads)
 # A process that has the real ACL loaded must still reach the twin's.

@@ -44,3 +44,6 @@ class Segment:
     def wait_until(
         self, word: tuple[int, int], accepted: list[bool], value: int, what: str
     ) -> None: ...
+
+# A submodule, which only a build for NPUs or for the twin has.
+npu: Any

@@ -1,9 +1,10 @@
-"""Symmetric tensors on the CPU, and one-sided operations on them, for building new operators.
+"""Symmetric tensors on CPUs or NPUs, and one-sided operations on them, for building new operators.
 
 `empty` gives every rank of a group a tensor of the same shape. A view of it, with a rank ``pe`` of
 that group, names the same elements on that rank. Only `empty` and `barrier` are collective.
 """
 
+import contextlib
 import ctypes
 import math
 import numbers
@@ -16,8 +17,9 @@ import torch
 from torch import Tensor
 
 from shmem_ops import _native
-from shmem_ops._runtime import remote
+from shmem_ops._runtime import npu, npu_symm, remote
 from shmem_ops._runtime.groups import GroupLike, name_of, resolve
+from shmem_ops._runtime.npu_symm import DeviceAllocation
 
 __all__ = [
     "atomic",
@@ -47,7 +49,7 @@ class _Allocation:
     def __init__(self, group: str, fingerprint: str, len_bytes: int) -> None:
         self.segment = _native.Segment(group, fingerprint, len_bytes)
         self.len_bytes, members = len_bytes, resolve(group)
-        self.group, self.rank = members.name, members.rank
+        self.group, self.rank, self.ranks = members.name, members.rank, members.size
         self.parts = [self.part(pe, self.segment) for pe in range(members.size)]
 
     def part(self, pe: int, owner: object) -> torch.UntypedStorage | None:
@@ -61,11 +63,16 @@ class _Allocation:
 
 
 # By the address of this rank's part.
-_allocations = weakref.WeakValueDictionary[int, _Allocation]()
+_allocations = weakref.WeakValueDictionary[int, _Allocation | DeviceAllocation]()
 
 
-def empty(shape: int | Sequence[int], dtype: torch.dtype, group: GroupLike = None) -> Tensor:
-    """Returns a new symmetric CPU tensor, which is freed like any other.
+def empty(
+    shape: int | Sequence[int],
+    dtype: torch.dtype,
+    group: GroupLike = None,
+    device: torch.device | str = "cpu",
+) -> Tensor:
+    """Returns a new symmetric tensor on the CPU or this rank's NPU, which is freed like any other.
 
     Every rank of the group must call it, with the same shape and type, or all of them raise.
     """
@@ -78,8 +85,15 @@ def empty(shape: int | Sequence[int], dtype: torch.dtype, group: GroupLike = Non
         reason = f"shape and dtype are {shape!r} and {dtype!r}, but must be those of a plain tensor"
         raise RuntimeError(_native.refuse("symm.empty", name, reason)) from None
     fingerprint = f"symm.empty({list(form.shape)}, {form.dtype})"
-    allocation = _Allocation(name, fingerprint, max(1, math.prod(form.shape)) * form.itemsize)
-    storage = allocation.part(allocation.rank, allocation)
+    len_bytes, device = max(1, math.prod(form.shape)) * form.itemsize, _device(name, device)
+    allocation: _Allocation | DeviceAllocation
+    if npu_symm.uses_kernel(device):
+        allocation = DeviceAllocation(name, device, fingerprint, len_bytes)
+        storage: torch.UntypedStorage | None = allocation.own_storage()
+    else:
+        allocation = _Allocation(name, fingerprint, len_bytes)
+        storage = allocation.part(allocation.rank, allocation)
+    npu_symm.note_allocation(name, device)
     assert storage is not None
     _allocations[storage.data_ptr()] = allocation
     return _laid_out_like(form, storage)
@@ -99,7 +113,11 @@ def get(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
     With ``non_blocking=True``, leave ``dst`` alone until `quiet`.
     """
     _check_local("get", "dst", dst, src)
-    theirs, allocation = _view_on("get", "src", src, pe)
+    allocation = _allocation_of("get", "src", src)
+    _check_rank("get", allocation, pe)
+    if isinstance(allocation, DeviceAllocation):
+        return allocation.get(dst, src, pe)
+    theirs = _view_on("get", allocation, src, pe)
     if theirs is None:
         remote.get(allocation.segment, dst, src, pe)
     else:
@@ -115,6 +133,10 @@ def put_signal(
     _check_rank("put_signal", allocation, pe)
     if _allocation_of("put_signal", "dst", dst).group != allocation.group:
         _refuse("put_signal", "signal", "of another group", "of dst's, so that pe is one process")
+    if dst.device != signal.device:
+        _refuse("put_signal", "signal", f"on device {signal.device}", f"on {dst.device}, as dst is")
+    if isinstance(allocation, DeviceAllocation):
+        allocation.check_update("put_signal", word, op)
     # The signal waits for the data.
     _put("put_signal", dst, src, pe, non_blocking=True)
     allocation.segment.update("put_signal", pe, word, op, [value])
@@ -153,17 +175,39 @@ def compare_swap(target: Tensor, expected: int, value: int, pe: int) -> int:
 
 def fence(group: GroupLike = None) -> None:
     """Makes this thread's earlier puts to each rank arrive before its later ones."""
-    _native.quiet("fence", _complete_puts("fence", group))
+    _quiet("fence", group)
 
 
 def quiet(group: GroupLike = None) -> None:
     """Returns once this thread's puts and gets are complete."""
-    _native.quiet("quiet", _complete_puts("quiet", group))
+    _quiet("quiet", group)
 
 
 def barrier(group: GroupLike = None) -> None:
     """Returns once every rank has arrived, with all their earlier puts complete."""
-    _native.barrier(_complete_puts("barrier", group))
+    name = _complete_puts("barrier", group)
+    for device in npu_symm.devices_of(name):
+        npu_symm.barrier(name, device) if npu_symm.uses_kernel(device) else _native.barrier(name)
+
+
+def _quiet(function: str, group: GroupLike) -> None:
+    name = _complete_puts(function, group)
+    # On an NPU, each operation is complete before the next one starts.
+    if not all(map(npu_symm.uses_kernel, npu_symm.devices_of(name))):
+        _native.quiet(function, name)
+
+
+def _device(group: str, given: torch.device | str) -> torch.device:
+    """With its index, if it is an NPU."""
+    with contextlib.suppress(RuntimeError, TypeError):
+        device = torch.device(given)
+        if device.type == "cpu":
+            return torch.device("cpu")
+        if device.type == "npu" and npu_symm.uses_kernel(device):
+            index = npu.torch_npu().npu.current_device() if device.index is None else device.index
+            return torch.device("npu", index)
+    reason = f"device is {given!r}, but must be the CPU, or an NPU in a build for NPUs"
+    raise RuntimeError(_native.refuse("symm.empty", group, reason))
 
 
 def _complete_puts(function: str, group: GroupLike) -> str:
@@ -176,7 +220,11 @@ def _complete_puts(function: str, group: GroupLike) -> str:
 
 def _put(function: str, dst: Tensor, src: Tensor, pe: int, non_blocking: bool) -> None:
     _check_local(function, "src", src, dst)
-    theirs, allocation = _view_on(function, "dst", dst, pe)
+    allocation = _allocation_of(function, "dst", dst)
+    _check_rank(function, allocation, pe)
+    if isinstance(allocation, DeviceAllocation):
+        return allocation.put(function, dst, src, pe)
+    theirs = _view_on(function, allocation, dst, pe)
     if theirs is not None:
         theirs.copy_(src.detach())
         allocation.segment.wake(function, pe)
@@ -194,26 +242,24 @@ def _update(function: str, name: str, x: Tensor, pe: int, op: str, **values: int
     return allocation.segment.update(function, pe, word, op, list(values.values()))
 
 
-def _view_on(function: str, name: str, x: Tensor, pe: int) -> tuple[Tensor | None, _Allocation]:
+def _view_on(function: str, allocation: _Allocation, x: Tensor, pe: int) -> Tensor | None:
     """The elements on ``pe`` that ``x`` names, unless they are on another host."""
-    allocation = _allocation_of(function, name, x)
-    _check_rank(function, allocation, pe)
     allocation.segment.wake(function, allocation.rank)
     # Our own stays in its storage, so that torch notices if it overlaps the other operand.
     if pe == allocation.rank or x.numel() == 0:
-        return x.detach(), allocation
+        return x.detach()
     part = allocation.parts[pe]
-    return None if part is None else _laid_out_like(x, part), allocation
+    return None if part is None else _laid_out_like(x, part)
 
 
 def _laid_out_like(x: Tensor, storage: torch.UntypedStorage) -> Tensor:
-    blank = torch.empty(0, dtype=x.dtype, device="cpu")
+    blank = torch.empty(0, dtype=x.dtype, device=storage.device)
     return blank.set_(storage, x.storage_offset(), x.shape, x.stride())
 
 
 def _word(
     function: str, name: str, x: Tensor, **values: int
-) -> tuple[_Allocation, tuple[int, int]]:
+) -> tuple[_Allocation | DeviceAllocation, tuple[int, int]]:
     """The offset and size in bytes of an integer that can hold the values."""
     allocation = _allocation_of(function, name, x)
     if x.numel() != 1 or x.dtype not in (torch.int32, torch.int64):
@@ -225,8 +271,8 @@ def _word(
     return allocation, (int(x.storage_offset()) * x.itemsize, x.itemsize)
 
 
-def _allocation_of(function: str, name: str, x: Tensor) -> _Allocation:
-    _check_on_cpu(function, name, x)
+def _allocation_of(function: str, name: str, x: Tensor) -> _Allocation | DeviceAllocation:
+    _check_dense(function, name, x)
     allocation = _allocations.get(x.untyped_storage().data_ptr())
     if allocation is None or x.is_conj() or x.is_neg():
         _refuse(function, name, "an ordinary tensor", "a plain view of one made by symm.empty")
@@ -234,8 +280,12 @@ def _allocation_of(function: str, name: str, x: Tensor) -> _Allocation:
 
 
 def _check_local(function: str, name: str, x: Tensor, other: Tensor) -> None:
-    _check_on_cpu(function, name, x)
-    _check_on_cpu(function, "dst" if name == "src" else "src", other)
+    _check_dense(function, name, x)
+    _check_dense(function, "dst" if name == "src" else "src", other)
+    if x.device != other.device:
+        _refuse(
+            function, name, f"on device {x.device}", f"on {other.device} like the symmetric tensor"
+        )
     if (x.dtype, x.shape) != (other.dtype, other.shape):
         _refuse(function, name, _form(x), f"{_form(other)} like the symmetric tensor")
     _check_storage(function, name, x)
@@ -251,20 +301,20 @@ def _check_storage(function: str, name: str, x: Tensor) -> None:
     last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
     needed_bytes = (x.storage_offset() + last + 1) * x.itemsize if x.numel() else 0
     storage = x.untyped_storage()
-    held_bytes = storage.nbytes() if storage.device.type == "cpu" else 0
+    held_bytes = storage.nbytes() if storage.device.type in ("cpu", "npu") else 0
     if held_bytes < needed_bytes:
         _refuse(function, name, f"in a storage of {held_bytes} bytes", f"in one of {needed_bytes}")
 
 
-def _check_on_cpu(function: str, name: str, x: object) -> None:
+def _check_dense(function: str, name: str, x: object) -> None:
     if not isinstance(x, Tensor) or x.layout != torch.strided:
         _refuse(function, name, f"a {getattr(x, 'layout', type(x).__name__)}", "a dense tensor")
-    if not x.is_cpu:
-        _refuse(function, name, f"on device {x.device}", "on cpu: symm is for CPU tensors only")
+    if x.device.type not in ("cpu", "npu"):
+        _refuse(function, name, f"on device {x.device}", "on cpu or npu")
 
 
-def _check_rank(function: str, allocation: _Allocation, pe: int) -> None:
-    ranks = len(allocation.parts)
+def _check_rank(function: str, allocation: _Allocation | DeviceAllocation, pe: int) -> None:
+    ranks = allocation.ranks
     if not isinstance(pe, numbers.Integral) or not 0 <= int(pe) < ranks:
         _refuse(function, "pe", repr(pe), f"a rank of the tensor's group, in 0..={ranks - 1}")
 

@@ -1,7 +1,7 @@
 //! Picks an executor and connects it. Nothing else knows which there are.
 
 #[cfg(feature = "ascend")]
-mod npu;
+pub mod npu;
 pub mod process_group;
 
 use std::sync::Arc;

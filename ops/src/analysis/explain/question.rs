@@ -44,7 +44,9 @@ pub struct SampleCall {
 impl Question {
     pub fn target(&self) -> Result<Target, String> {
         let Self { ranks, hosts, threads, .. } = *self;
-        let most_ranks = if self.target == "a2" { Profile::A2_MAX_RANKS } else { MAX_RANKS };
+        let most_ranks =
+            if self.target == "a2" { Profile::A2_MAX_RANKS * hosts.max(1) } else { MAX_RANKS }
+                .min(MAX_RANKS);
         let (blocks, workspace_mb) = (self.blocks, self.workspace_mb);
         for (flag, value, range) in [
             ("ranks", ranks, 1..=most_ranks),
@@ -64,19 +66,25 @@ impl Question {
         }
         let bank_bytes = (workspace_mb << 20) / BANKS;
         let link_bytes_per_s = self.link_gbit_s.map(|rate| rate * 1e9 / 8.0);
+        let hosts = Hosts::new((0..ranks).map(|rank| rank * hosts / ranks));
         let mut target = match &*self.target {
             "a2" => Target::a2(ranks, bank_bytes, blocks.unwrap_or(20)),
             "a3" => Target::a3(ranks, bank_bytes, blocks.unwrap_or(24)),
             "cpu" => {
-                let hosts = Hosts::new((0..ranks).map(|rank| rank * hosts / ranks));
                 let rate = link_bytes_per_s.unwrap_or(Machine::CPU.link_bytes_per_s);
                 let profile = Profile::cpu(ranks, bank_bytes, threads, 0).across(hosts, rate);
                 Target { profile, machine: Machine { threads: Some(threads), ..Machine::CPU } }
             }
             other => return Err(format!("--target is {other:?}, but must be cpu, a2 or a3")),
         };
-        let machine = &mut target.machine;
-        machine.link_bytes_per_s = link_bytes_per_s.unwrap_or(machine.link_bytes_per_s);
+        let Target { profile, machine } = &mut target;
+        let has_roce = !profile.shared_memory && hosts.are_several();
+        if has_roce {
+            profile.hosts = hosts;
+        }
+        let slowest =
+            if has_roce { &mut machine.roce_bytes_per_s } else { &mut machine.link_bytes_per_s };
+        *slowest = link_bytes_per_s.unwrap_or(*slowest);
         if let Some(gflops) = self.gflops {
             (machine.flops_per_s, machine.int8_gain) = (gflops * 1e9, 1.0);
         }

@@ -23,6 +23,7 @@ pub fn topology(target: &str, profile: &Profile, machine: &Machine) -> Value {
         "hosts": hosts,
         "wiring": machine.wiring,
         "link_gbit_s": machine.link_bytes_per_s * 8e-9,
+        "roce_gbit_s": (!profile.shared_memory).then_some(machine.roce_bytes_per_s * 8e-9),
         "threads": machine.threads,
         "cube_lanes": profile.cube_lanes,
         "send_lanes": profile.send_lanes,

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::ir::{Elem, Plan, Step};
+use crate::ir::{Elem, Plan, Region, Step};
 
 /// Which transfers compete for a link.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -31,12 +31,18 @@ pub struct Machine {
     pub load_bytes_per_s: f64,
     /// Whether it multiplies meanwhile, as an NPU's pipes do. A CPU stops to pack what it loads.
     pub loads_are_hidden: bool,
+    /// If so, the rate at which it stores a tile in the cache. It has room for only one.
+    pub store_bytes_per_s: f64,
     /// One cube core's share of the memory's rate, for results and for what no core has read yet.
     pub memory_bytes_per_s: f64,
     /// The rate at which one core reads what it copies or sums.
     pub copy_bytes_per_s: f64,
     /// A link's rate in one direction.
     pub link_bytes_per_s: f64,
+    /// The same for an NPU's own network card, to other servers.
+    pub roce_bytes_per_s: f64,
+    /// How long a signal takes through that card.
+    pub roce_signal_s: f64,
     /// How long a signal takes over a link.
     pub signal_s: f64,
     /// How long it takes through memory.
@@ -54,8 +60,9 @@ impl Machine {
         flops_per_s: 12.60e12,
         int8_gain: 2.0,
         tile_s: 0.2935e-6,
-        // Assumed: just enough for a whole tile at the vendor's peak rate.
-        load_bytes_per_s: 173e9,
+        // The vendor's 162 and 128 bytes a cycle, at the clock that the arithmetic rate implies.
+        load_bytes_per_s: 256e9,
+        store_bytes_per_s: 202e9,
         loads_are_hidden: true,
         // The vendor's figure.
         memory_bytes_per_s: 1.2e12 / 20.0,
@@ -64,6 +71,8 @@ impl Machine {
         link_bytes_per_s: 11.93e9,
         signal_s: 1.036e-6,
         // Assumed.
+        roce_bytes_per_s: 25e9,
+        roce_signal_s: 10e-6,
         flag_s: 0.5e-6,
         wiring: Wiring::Pairs,
         threads: None,
@@ -90,6 +99,9 @@ impl Machine {
         // Measured on an Ice Lake, as what a product in small tiles takes over a whole one.
         load_bytes_per_s: 7e9,
         loads_are_hidden: false,
+        store_bytes_per_s: 0.0,
+        roce_bytes_per_s: 0.0,
+        roce_signal_s: 0.0,
         memory_bytes_per_s: 12e9,
         copy_bytes_per_s: 6e9,
         link_bytes_per_s: 1.25e9,
@@ -138,10 +150,25 @@ impl<'a> Prices<'a> {
         let arithmetic_s = flops / (machine.flops_per_s * gain);
         let loads_s = (a_bytes + b_bytes) / machine.load_bytes_per_s;
         let core_s = if machine.loads_are_hidden {
-            arithmetic_s.max(loads_s)
+            arithmetic_s.max(loads_s) + self.exposed_store_s(a.elem, dst)
         } else {
             arithmetic_s + loads_s
         };
         machine.tile_s + core_s.max(memory_bytes / machine.memory_bytes_per_s)
+    }
+
+    /// How long an NPU's cube waits for a tile to leave L0C.
+    fn exposed_store_s(&self, factors: Elem, dst: Region) -> f64 {
+        /// By unit flags, the store overlaps the tile's last product and the next tile's first.
+        const OVERLAPPED_DEPTH: f64 = 2.0 * 64.0;
+        let (machine, elems) = (self.machine, dst.block.elems() as f64);
+        if factors == Elem::I8 {
+            // Its sums go to scratch memory, and without unit flags.
+            return elems * Elem::I32.size_bytes() as f64 / machine.store_bytes_per_s;
+        }
+        let bytes_per_s =
+            dst.in_heap().map_or(machine.memory_bytes_per_s, |_| machine.store_bytes_per_s);
+        let overlapped_s = 2.0 * elems * OVERLAPPED_DEPTH / machine.flops_per_s;
+        (dst.size_bytes() as f64 / bytes_per_s - overlapped_s).max(0.0)
     }
 }

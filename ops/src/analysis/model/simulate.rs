@@ -58,10 +58,16 @@ pub fn simulate(
         agenda: BinaryHeap::new(),
         ranks: plans.iter().map(rank).collect(),
         cursors: vec![Cursor::default(); plans.len() * lanes],
-        links: vec![Link::default(); plans.len() * profile.ranks],
+        links: plans.iter().flat_map(|_| links(profile.ranks, machine)).collect(),
         networks_free_s: vec![0.0; profile.ranks],
     };
     run.play()
+}
+
+/// A rank's links: one for each rank, then its RoCE card.
+fn links(ranks: usize, machine: &Machine) -> impl Iterator<Item = Link> {
+    let direct = Link::new(machine.link_bytes_per_s, machine.copy_bytes_per_s);
+    std::iter::repeat_n(direct, ranks).chain([Link::new(machine.roce_bytes_per_s, f64::INFINITY)])
 }
 
 struct Run<'a> {
@@ -129,7 +135,7 @@ impl<'a> Run<'a> {
                     continue;
                 }
                 SimEvent::PutEnds { link, .. } => {
-                    let id = self.links[link].finish(self.now_s, self.machine);
+                    let id = self.links[link].finish(self.now_s);
                     self.forecast(link);
                     self.end_step(id)
                 }
@@ -187,7 +193,9 @@ impl<'a> Run<'a> {
                     self.wake(id);
                     break;
                 }
-                (_, Some((to, dst))) if !self.profile.hosts.together(rank, to) => {
+                (_, Some((to, dst)))
+                    if self.profile.async_puts && !self.profile.hosts.together(rank, to) =>
+                {
                     self.queue(id, to, dst.size_bytes());
                 }
                 (_, Some((to, dst))) if to != rank && !self.profile.shared_memory => {
@@ -234,6 +242,9 @@ impl<'a> Run<'a> {
                 let sent_s = self.cursors[id].sent_s.get(hosts.first(to)).copied().unwrap_or(0.0);
                 let at_s = match self.profile.shared_memory && hosts.together(from, to) {
                     true => near_s,
+                    false if !self.profile.shared_memory && !hosts.together(from, to) => {
+                        self.now_s + self.machine.roce_signal_s
+                    }
                     false => self.now_s.max(sent_s) + self.machine.signal_s,
                 };
                 match self.plans.len() == ranks {
@@ -257,10 +268,15 @@ impl<'a> Run<'a> {
 
     /// Starts a put that the lane's own core carries out.
     fn put(&mut self, id: usize, to: usize, size_bytes: usize) {
-        let own = if self.machine.wiring == Wiring::Pairs { to } else { 0 };
-        let link = id / self.lanes * self.profile.ranks + own;
+        let (from, ranks) = (id / self.lanes, self.profile.ranks);
+        let own = match self.machine.wiring {
+            _ if !self.profile.hosts.together(from, to) => ranks,
+            Wiring::Pairs => to,
+            _ => 0,
+        };
+        let link = from * (ranks + 1) + own;
         self.cursors[id].since_s = self.now_s;
-        self.links[link].start(id, size_bytes, self.now_s, self.machine);
+        self.links[link].start(id, size_bytes, self.now_s);
         self.forecast(link);
     }
 
@@ -277,7 +293,7 @@ impl<'a> Run<'a> {
     }
 
     fn forecast(&mut self, link: usize) {
-        if let Some(end_s) = self.links[link].forecast_s(self.machine) {
+        if let Some(end_s) = self.links[link].forecast_s() {
             self.schedule(end_s, SimEvent::PutEnds { link, version: self.links[link].version });
         }
     }

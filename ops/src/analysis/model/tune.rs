@@ -7,6 +7,7 @@ use lru::LruCache;
 use super::{Machine, Target, Wiring, simulate};
 use crate::call::Problem;
 use crate::ir::{Matrix, Profile, Role};
+use crate::operators::allgather_matmul;
 
 /// The search ends once it has planned this many steps, which bounds its time.
 const BUDGET_STEPS: usize = 150_000;
@@ -18,8 +19,8 @@ const SAMPLE_ELEMS: usize = 32 << 20;
 const LEAST_GAIN: f64 = 0.001;
 
 /// The ways to vary a profile, each with its alternatives. They are tried one after the other.
-const CHOICES: [fn(&Problem, &Profile) -> Vec<Profile>; 5] =
-    [tiles, orders, chunks, depths, splits];
+const CHOICES: [fn(&Problem, &Profile) -> Vec<Profile>; 6] =
+    [tiles, orders, chunks, depths, splits, stacks];
 
 /// Chooses profiles for a target, and remembers its latest choices.
 pub struct Tuner {
@@ -109,6 +110,21 @@ fn chunks(_: &Problem, profile: &Profile) -> Vec<Profile> {
 fn tiles(problem: &Problem, profile: &Profile) -> Vec<Profile> {
     let whole = Profile { min_tile: profile.max_tile, ..profile.clone() };
     Vec::from_iter(problem.operands.weight().map(|_| whole))
+}
+
+/// Stacked rounds are short, so they may need more stages, and narrower tiles to occupy the cores.
+fn stacks(problem: &Problem, profile: &Profile) -> Vec<Profile> {
+    let [rows, cols] = profile.max_tile;
+    let stacked = |(stacked_rows, depth, cols)| Profile {
+        stacked_rows,
+        depth,
+        min_tile: [rows, cols],
+        ..profile.clone()
+    };
+    let variants =
+        [(rows, 2, cols / 4), (rows, 4, cols), (2 * rows, 2, cols / 2), (2 * rows, 2, cols)];
+    let applies = problem.operator.name == allgather_matmul::OPERATOR.name && profile.ranks > 1;
+    variants.into_iter().filter(|_| applies).map(stacked).collect()
 }
 
 fn orders(_: &Problem, profile: &Profile) -> Vec<Profile> {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use shmem_ascend::{Library, sys};
 use shmem_symm::{BANKS, Error, Rendezvous, Result};
 
+use super::reports::OP_TIMEOUT_REMEDY;
 use super::{AscendExecutor, PROGRAM_CACHE_BYTES};
 use crate::analysis::model::{Target, Tuner};
 use crate::executor::Fallback;
@@ -16,8 +17,8 @@ use crate::ir::{Hosts, Profile};
 use crate::settings::Settings;
 use crate::trace::Trace;
 
-/// SHMEM's other instances reach only their own server.
-const ROCE_INSTANCE: u8 = 0;
+/// SHMEM's other instances have neither RoCE nor SDMA.
+const FULL_INSTANCE: u8 = 0;
 
 /// SHMEM's instances that this process has taken, or is about to.
 static INSTANCES: Mutex<BTreeSet<u8>> = Mutex::new(BTreeSet::new());
@@ -25,6 +26,7 @@ static INSTANCES: Mutex<BTreeSet<u8>> = Mutex::new(BTreeSet::new());
 #[derive(Serialize, Deserialize)]
 struct DeviceInfo {
     host: String,
+    wants_sdma: bool,
     taken_instances: BTreeSet<u8>,
     /// Or why the rank cannot run fused.
     chip: std::result::Result<Chip, String>,
@@ -35,6 +37,7 @@ struct Chip {
     name: String,
     blocks: usize,
     pod: Option<u32>,
+    card: usize,
     /// Only rank 0 makes one.
     unique_id: Vec<u8>,
 }
@@ -52,15 +55,21 @@ impl AscendExecutor {
     ) -> Result<std::result::Result<Self, Fallback>> {
         let info = DeviceInfo {
             host: settings.host,
+            wants_sdma: settings.npu_sdma,
             taken_instances: instances().clone(),
             chip: library.clone().and_then(|library| inspect(library, device, rank)),
         };
         let peers = rendezvous.gather("device", Ok(info))?;
-        let (target, instance) = match choose_target(&peers, settings.workspace_bytes / BANKS) {
+        let (mut target, instance) = match choose_target(&peers, settings.workspace_bytes / BANKS) {
             Ok(terms) => terms,
             Err(reason) => return Ok(Err(reason.into())),
         };
 
+        let uses_sdma = instance == FULL_INSTANCE && peers.iter().all(|peer| peer.wants_sdma);
+        if uses_sdma {
+            // The engine takes only contiguous bytes.
+            target.profile.row_align_bytes = 1;
+        }
         let profile = &target.profile;
         let unique_id = &peers[0].chip.as_ref().expect("every rank had a chip").unique_id;
         let distant_ranks = (0..peers.len()).filter(|&peer| !profile.hosts.together(rank, peer));
@@ -73,7 +82,7 @@ impl AscendExecutor {
             instance: instance.into(),
             distant_ranks: distant_ranks.map(|peer| 1 << peer).sum(),
             bank_bytes: (profile.bank_bytes + profile.scratch_bytes()) as u64,
-            timeout_s: timeout.as_secs().saturating_add(1),
+            uses_sdma: uses_sdma.into(),
         };
         let mut context = match instances().insert(instance) {
             true => library,
@@ -88,18 +97,37 @@ impl AscendExecutor {
         };
         let mut context = context.expect("every rank's outcome was good");
         context.is_abandoned = false;
-        Ok(Ok(Self {
+        let mut executor = Self {
             timeout,
+            warnings: Vec::new(),
             context,
             instance,
             rank,
             profile: target.profile.clone(),
             tuner: Tuner::new(target),
             trace: Trace::open(settings.trace.as_deref(), rank, peers.len()),
-            programs: PlanCache::new(PROGRAM_CACHE_BYTES),
+            programs: PROGRAM_CACHE_BYTES.map(PlanCache::new),
+            segments: Vec::new(),
             unreported: None,
             failure: None,
-        }))
+        };
+        let allowed_us = executor.context.library().allow_waits(device, executor.timeout_us());
+        let allowed = Duration::from_micros(
+            allowed_us.map_err(|reason| executor.fail(Error::Local(reason)))?,
+        );
+        if allowed < timeout {
+            executor.warnings.push(format!(
+                "calls wait for a peer for at most {} s, and not for the group's timeout, {OP_TIMEOUT_REMEDY}",
+                allowed.as_secs()
+            ));
+        }
+        if settings.npu_sdma && !uses_sdma {
+            let why = "not every rank asks for it, or another group has SHMEM's only SDMA engine";
+            executor
+                .warnings
+                .push(format!("puts use MTE though SHMEM_OPS_NPU_ENGINE is sdma: {why}"));
+        }
+        Ok(Ok(executor))
     }
 }
 
@@ -107,10 +135,16 @@ pub(super) fn instances() -> MutexGuard<'static, BTreeSet<u8>> {
     INSTANCES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// An instance for use within a server. They are taken from the top, as other libraries count up.
+pub(super) fn free_instance(is_free: impl Fn(u8) -> bool) -> std::result::Result<u8, String> {
+    (1..u8::MAX).rfind(|&instance| is_free(instance)).ok_or("SHMEM has no instance left".into())
+}
+
 fn inspect(library: Library, device: i32, rank: usize) -> std::result::Result<Chip, String> {
-    let (name, blocks, pod) = library.describe(device)?;
+    let (name, found) = library.describe(device)?;
+    let pod = Some(found.pod).filter(|&pod| pod != sys::ASCEND_NO_POD);
     let unique_id = if rank == 0 { library.unique_id()?.bytes.to_vec() } else { Vec::new() };
-    Ok(Chip { name, blocks, pod, unique_id })
+    Ok(Chip { name, blocks: found.blocks as usize, pod, card: found.card as usize, unique_id })
 }
 
 /// The group's target and SHMEM instance, or why it can have none.
@@ -119,19 +153,20 @@ fn choose_target(
     bank_bytes: usize,
 ) -> std::result::Result<(Target, u8), String> {
     let ranks = peers.len();
-    let chip = |(rank, peer): (usize, &DeviceInfo)| {
-        let chip = peer.chip.as_ref().map_err(|reason| format!("{reason} on rank {rank}"))?;
+    let chip = |rank: usize| {
+        let chip =
+            peers[rank].chip.as_ref().map_err(|reason| format!("{reason} on rank {rank}"))?;
         let is_a3 = chip.name.starts_with("Ascend910_93");
         match (is_a3 || chip.name.starts_with("Ascend910B")) && chip.blocks >= 2 {
-            true => Ok((is_a3, chip.blocks, chip.pod)),
+            true => Ok((is_a3, chip)),
             false => Err(format!(
                 "rank {rank} has an {} with {} blocks, which is not an Atlas A2 or A3",
                 chip.name, chip.blocks
             )),
         }
     };
-    let chips = peers.iter().enumerate().map(chip).collect::<std::result::Result<Vec<_>, _>>()?;
-    let blocks = chips.iter().map(|&(_, blocks, _)| blocks).min().expect("there is a rank");
+    let chips = (0..ranks).map(chip).collect::<std::result::Result<Vec<_>, _>>()?;
+    let blocks = chips.iter().map(|(_, chip)| chip.blocks).min().expect("there is a rank");
     let is_a3 = chips.iter().all(|&(is_a3, ..)| is_a3);
     if ranks > sys::ASCEND_MAX_RANKS as usize {
         return Err(format!(
@@ -139,9 +174,11 @@ fn choose_target(
             sys::ASCEND_MAX_RANKS
         ));
     }
-    // A super pod's switch makes one server of all its A3s.
-    let servers =
-        peers.iter().zip(&chips).map(|(peer, chip)| chip.2.filter(|_| is_a3).ok_or(&peer.host));
+    // A super pod's switch makes one server of all its A3s. A2s are linked only in sets of cards.
+    let servers = peers.iter().zip(&chips).map(|(peer, (_, chip))| {
+        let set = if is_a3 { 0 } else { chip.card / Profile::A2_MAX_RANKS };
+        chip.pod.filter(|_| is_a3).ok_or((&peer.host, set))
+    });
     let hosts = Hosts::new(servers);
     let most = (0..ranks).map(|rank| hosts.beside(rank, ranks).count()).max().unwrap_or(0);
     if !is_a3 && most > Profile::A2_MAX_RANKS {
@@ -150,13 +187,14 @@ fn choose_target(
             Profile::A2_MAX_RANKS
         ));
     }
-    let is_free = |instance: &u8| peers.iter().all(|peer| !peer.taken_instances.contains(instance));
-    let instance = match hosts.are_several() {
-        true => Some(ROCE_INSTANCE)
-            .filter(is_free)
-            .ok_or("it spans servers, and another group that does has SHMEM's only RoCE engine")?,
-        // From the top, as other libraries count up.
-        false => (1..u8::MAX).rfind(is_free).ok_or("SHMEM has no instance left")?,
+    let is_free = |instance| peers.iter().all(|peer| !peer.taken_instances.contains(&instance));
+    let wants_full = hosts.are_several() || peers.iter().all(|peer| peer.wants_sdma);
+    let instance = if wants_full && is_free(FULL_INSTANCE) {
+        FULL_INSTANCE
+    } else if hosts.are_several() {
+        return Err("it spans servers, and another group that does has SHMEM's only RoCE engine, or one that uses SDMA".into());
+    } else {
+        free_instance(is_free)?
     };
     let mut target = if is_a3 { Target::a3 } else { Target::a2 }(ranks, bank_bytes, blocks);
     target.profile.hosts = hosts;

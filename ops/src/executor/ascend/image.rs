@@ -42,6 +42,15 @@ pub fn of(plan: &Plan, profile: &Profile, rank: usize) -> Result<Image, String> 
     Ok(image)
 }
 
+/// Whether every product's right factor starts at a whole 32-byte block: down its rows, and across.
+pub fn aligns_weight(image: &Image) -> [bool; 2] {
+    let products = image.steps.iter().filter(|step| step.kind == sys::ASCEND_STEP_MATMUL);
+    let factors = products.map(|step| image.regions[step.dst as usize + 2]);
+    [0, 1].map(|axis| {
+        factors.clone().all(|b| ([b.row, b.col][axis] * u64::from(b.elem_bytes)).is_multiple_of(32))
+    })
+}
+
 fn lower(
     step: &Step,
     plan: &Plan,
@@ -112,7 +121,7 @@ fn lower(
         rows: size(dst.height())?,
         cols: size(dst.width())?,
         dst: size(first)?,
-        sources: size(regions.len() - first - 1)?,
+        sources: below(ASCEND_MAX_SOURCES as usize + 1, regions.len() - first - 1)?,
         ..work
     })
 }

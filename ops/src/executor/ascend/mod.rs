@@ -4,15 +4,17 @@
 
 mod connect;
 mod image;
+mod one_sided;
 mod operands;
 mod reports;
 
 use std::time::Duration;
 
+pub use one_sided::Allocation;
 use operands::Addresses;
-pub use operands::DeviceFramework;
-pub use shmem_ascend::Library;
-use shmem_ascend::{DeviceContext, Program, sys};
+pub use operands::{DeviceFramework, Placement};
+use shmem_ascend::{DeviceContext, Program};
+pub use shmem_ascend::{Library, sys};
 use shmem_symm::{Error, Result, Team};
 
 use super::cache::PlanCache;
@@ -23,12 +25,24 @@ use crate::ir::{Elem, Matrix, Profile};
 use crate::operators::all_gather;
 use crate::trace::Trace;
 
-const PROGRAM_CACHE_BYTES: usize = 64 << 20;
+/// For plans without a routing, and for those with one, which seldom comes again.
+const PROGRAM_CACHE_BYTES: [usize; 2] = [64 << 20, 1 << 20];
+/// How long SHMEM waits for the other ranks to release an instance.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// A plan on the device.
+struct Loaded {
+    program: Program,
+    /// Whether its tiles start at whole fractals of the weight: down its rows, and across.
+    aligns_weight: [bool; 2],
+}
 
 /// One rank's part in a group of NPUs.
 pub struct AscendExecutor {
     /// The longest that a lane waits.
     pub timeout: Duration,
+    /// What the user should know of this connection.
+    pub warnings: Vec<String>,
     context: DeviceContext,
     instance: u8,
     rank: usize,
@@ -36,7 +50,8 @@ pub struct AscendExecutor {
     tuner: Tuner,
     trace: Option<Trace>,
     /// `None` is the problem of a call that only takes its turn.
-    programs: PlanCache<Option<Problem>, Program>,
+    programs: [PlanCache<Option<Problem>, Loaded>; 2],
+    segments: Vec<one_sided::Allocated>,
     /// An earlier call's error, which the next call that can afford to fail will raise.
     unreported: Option<Error>,
     failure: Option<Error>,
@@ -87,7 +102,8 @@ impl AscendExecutor {
             return Ok(Outcome::Fallback(obstacle.to_owned().into()));
         }
         let problem = Some(call.problem.clone());
-        let prepared = self.load(&problem).and_then(|()| operands::locate(call, framework));
+        let prepared =
+            self.load(&problem).and_then(|aligned| operands::locate(call, aligned, framework));
         let operands = prepared.map_err(|reason| self.back_out(reason, framework))?;
         // SAFETY: the operands are the problem's, and the caller vouches for their memory.
         unsafe { self.launch(&problem, operands, digest(&call.fingerprint), framework) }?;
@@ -128,12 +144,12 @@ impl AscendExecutor {
         let (ranks, cols) = (self.profile.ranks, mine.len());
         let own = Matrix { rows: 1, cols, elem: Elem::Bytes(1) };
         let problem = Some(all_gather::problem(own, ranks));
-        let prepared = self.load(&problem).and_then(|()| framework.upload(&mine.repeat(1 + ranks)));
+        let prepared = self.load(&problem).and_then(|_| framework.upload(&mine.repeat(1 + ranks)));
         let start = prepared.map_err(|reason| self.back_out(reason, framework))? as u64;
         let mut operands = Addresses::default();
         for (row, operand) in (0..2).zip(&mut operands) {
             let (address, stride_elems) = (start + row * cols as u64, cols as u64);
-            *operand = sys::AscendOperand { address, stride_elems, column_major: 0 };
+            *operand = sys::AscendOperand { address, stride_elems, ..Default::default() };
         }
         // SAFETY: the framework keeps the rows, which are the problem's two matrices.
         unsafe { self.launch(&problem, operands, digest(fingerprint), framework) }?;
@@ -157,10 +173,11 @@ impl AscendExecutor {
         }
     }
 
-    /// Makes sure that the problem's plan is on the device.
-    fn load(&mut self, problem: &Option<Problem>) -> std::result::Result<(), String> {
-        if self.programs.get(problem).is_some() {
-            return Ok(());
+    /// Makes sure that the problem's plan is on the device. Returns its `aligns_weight`.
+    fn load(&mut self, problem: &Option<Problem>) -> std::result::Result<[bool; 2], String> {
+        let programs = &mut self.programs[cache_of(problem)];
+        if let Some(loaded) = programs.get(problem) {
+            return Ok(loaded.aligns_weight);
         }
         let image = match problem {
             Some(problem) => {
@@ -170,12 +187,14 @@ impl AscendExecutor {
             None => image::empty(&self.profile),
         };
         let program = self.context.upload(&image)?;
-        let size_bytes = program.size_bytes;
-        for displaced in self.programs.insert(problem.clone(), program, size_bytes) {
+        let (size_bytes, aligns_weight) = (program.size_bytes, image::aligns_weight(&image));
+        for displaced in
+            programs.insert(problem.clone(), Loaded { program, aligns_weight }, size_bytes)
+        {
             // SAFETY: this context uploaded it.
-            unsafe { self.context.discard(displaced) }?;
+            unsafe { self.context.discard(displaced.program) }?;
         }
-        Ok(())
+        Ok(aligns_weight)
     }
 
     /// # Safety
@@ -187,12 +206,31 @@ impl AscendExecutor {
         fingerprint: u32,
         framework: &mut dyn DeviceFramework,
     ) -> Result<()> {
-        let timeout_us = u64::try_from(self.timeout.as_micros()).unwrap_or(u64::MAX);
+        let timeout_us = self.timeout_us();
         let call = sys::AscendCall { operands, fingerprint: fingerprint.into(), timeout_us };
-        let program = self.programs.get(problem).expect("it has been loaded");
+        let program = &self.programs[cache_of(problem)].get(problem).expect("it is loaded").program;
         // SAFETY: this context uploaded the program from a planner's plan for the problem.
         let launch = |stream| unsafe { self.context.launch(program, &call, stream) };
         framework.stream().and_then(launch).map_err(|reason| self.fail(Error::Local(reason)))
+    }
+
+    fn timeout_us(&self) -> u64 {
+        u64::try_from(self.timeout.as_micros()).unwrap_or(u64::MAX)
+    }
+
+    /// Makes a last call, to learn whether the peers are leaving too. SHMEM's own wait for them
+    /// would ignore the group's timeout.
+    fn leave_together(&mut self) -> bool {
+        self.timeout = self.timeout.min(RELEASE_TIMEOUT);
+        let (fingerprint, timeout_us) = (digest("destroy").into(), self.timeout_us());
+        let call = sys::AscendCall { fingerprint, timeout_us, ..Default::default() };
+        let launch = |this: &mut Self| {
+            this.load(&None)?;
+            let program = &this.programs[cache_of(&None)].get(&None).expect("it is loaded").program;
+            // SAFETY: the empty plan has no operands, and null is the default stream.
+            unsafe { this.context.launch(program, &call, std::ptr::null_mut()) }
+        };
+        launch(self).is_ok() && self.synchronize().is_ok()
     }
 
     /// Fails all later calls with `error`, and returns it.
@@ -212,10 +250,16 @@ impl Drop for AscendExecutor {
             eprintln!("shmem-ops: {error}");
         }
         // An abandoned instance is never finalised, so it stays taken.
-        if !self.context.is_abandoned {
+        if !self.context.is_abandoned && self.leave_together() {
             connect::instances().remove(&self.instance);
+        } else {
+            self.abandon();
         }
     }
+}
+
+fn cache_of(problem: &Option<Problem>) -> usize {
+    problem.as_ref().is_some_and(|problem| problem.routing.is_some()).into()
 }
 
 /// A fingerprint in a signal's count bits, where 0 is a refusal.

@@ -9,16 +9,27 @@ use crate::call::Call;
 use crate::ir::{Operand, Role, Span};
 use crate::tensor::{Axis, Device, View};
 
+/// Where the kernel is to find a view.
+pub enum Placement {
+    /// Where and how the view says.
+    AsViewed,
+    /// There, but in FRACTAL_NZ.
+    Fractal,
+    /// In a row-major copy, which is filled from it unless it is only written.
+    Copy(*mut u8),
+}
+
 /// What the caller's framework does for a call on a device.
 pub trait DeviceFramework {
-    /// The address of a row-major copy of `view`, which is filled from it unless it is only written.
-    /// Unless `is_needed`, there is one only if the memory is not laid out as the view says.
-    fn contiguous_copy(
+    /// Copies `view` if it `must_copy`, or if its memory is not laid out as it says. But memory that is
+    /// exactly a FRACTAL_NZ matrix of `fractal_shape` stays where it is.
+    fn place(
         &mut self,
         view: &View,
         operand: Operand,
-        is_needed: bool,
-    ) -> Result<Option<*mut u8>, String>;
+        must_copy: bool,
+        fractal_shape: Option<[usize; 2]>,
+    ) -> Result<Placement, String>;
 
     /// Fails unless `device` is the group's.
     fn accepts(&self, device: Device) -> Result<(), String>;
@@ -38,7 +49,11 @@ pub trait DeviceFramework {
 
 pub type Addresses = [sys::AscendOperand; sys::ASCEND_MAX_OPERANDS as usize];
 
-pub fn locate(call: &Call, framework: &mut dyn DeviceFramework) -> Result<Addresses, String> {
+pub fn locate(
+    call: &Call,
+    aligns_weight: [bool; 2],
+    framework: &mut dyn DeviceFramework,
+) -> Result<Addresses, String> {
     let mut operands = Addresses::default();
     for (index, (&(operand, _), view)) in
         call.problem.operands.0.iter().zip(&call.views).enumerate()
@@ -52,17 +67,30 @@ pub fn locate(call: &Call, framework: &mut dyn DeviceFramework) -> Result<Addres
             .filter(|&stride_elems| operand.role != Role::RowScales || stride_elems == 1);
         let by_cols =
             stride_elems(&view.cols, &view.rows, false).filter(|_| operand.role == Role::Weight);
-        let is_needed = by_rows.or(by_cols).is_none();
-        let (data, stride_elems, column_major) =
-            match (framework.contiguous_copy(view, operand, is_needed)?, by_rows) {
-                (Some(data), _) => (data, view.cols.count(), false),
-                (None, Some(stride_elems)) => (view.data, stride_elems, false),
-                (None, None) => (view.data, by_cols.ok_or("the framework made no copy")?, true),
+        let (rows, cols) = (view.rows.count(), view.cols.count());
+        let column_major = by_rows.is_none();
+        let in_place = by_rows.or(by_cols);
+        let (lines, is_aligned) = match column_major {
+            true => ([cols, rows], aligns_weight[0]),
+            false => ([rows, cols], aligns_weight[1]),
+        };
+        let is_whole_weight = operand.role == Role::Weight && in_place == Some(lines[1]);
+        let fractal_shape = (is_whole_weight && is_aligned).then_some(lines);
+        let (data, stride_elems, column_major, is_fractal) =
+            match framework.place(view, operand, in_place.is_none(), fractal_shape)? {
+                Placement::AsViewed => {
+                    (view.data, in_place.ok_or("the framework made no copy")?, column_major, false)
+                }
+                Placement::Fractal => {
+                    (view.data, lines[0].next_multiple_of(16), column_major, true)
+                }
+                Placement::Copy(data) => (data, cols, false, false),
             };
         operands[index] = sys::AscendOperand {
             address: data as u64,
             stride_elems: stride_elems as u64,
             column_major: column_major.into(),
+            is_fractal: is_fractal.into(),
         };
     }
     Ok(operands)

@@ -1,6 +1,7 @@
 //! `allgather_matmul`: every rank multiplies every rank's rows, as they arrive.
 
 mod planner;
+mod stacked;
 
 use planner::{GATHERED, GATHERED_SCALES, planner};
 use smallvec::smallvec;

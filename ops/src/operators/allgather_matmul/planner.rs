@@ -1,6 +1,7 @@
 //! Each rank broadcasts its rows in chunks, multiplies them while they travel, and multiplies its
 //! peers' chunks as they arrive, straight from their stages.
 
+use super::stacked;
 use crate::builder::{Builder, Channel, Cut, Grid, Product, Route};
 use crate::call::Problem;
 use crate::ir::{Access, Block, Elem, Matrix, Operand, Region, Span};
@@ -30,6 +31,9 @@ pub fn planner(plan: &mut Builder, _: &Problem) {
     }
     if plan.operand(OUT).width() == 0 && plan.optional(GATHERED).is_none() {
         return;
+    }
+    if let Some(cut) = stacked::cut(plan) {
+        return stacked::rounds(plan, cut);
     }
     let (a, profile) = (plan.operand(A), plan.profile);
     let row_bytes = (a.width() * a.elem.size_bytes()).max(1);
@@ -259,7 +263,7 @@ fn for_each_arrival(
 }
 
 /// Copies gathered rows to the second result, if the caller wants it.
-fn store_gathered(plan: &mut Builder, arrived: Region, place: Block) {
+pub fn store_gathered(plan: &mut Builder, arrived: Region, place: Block) {
     if let Some(gathered) = plan.optional(GATHERED) {
         plan.copy(arrived, gathered.part(place));
     }

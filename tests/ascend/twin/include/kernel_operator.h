@@ -6,12 +6,14 @@
 
 #include "twin.h"
 
+// test_kernel_qualifiers.py gives these a meaning.
+#ifndef __aicore__
 #define __aicore__
 #define __gm__
 #define __ubuf__
 #define __global__
+#endif
 #define __forceinline__ inline
-#define __mix__(cubes, vectors)
 #define __schedmode__(mode)
 #define ASCEND_IS_AIC (twin::OnCube())
 #define ASCEND_IS_AIV (!twin::OnCube())
@@ -138,7 +140,8 @@ inline void Div(Floats dst, Floats a, Floats b, int32_t count) {
 inline void Muls(Floats dst, Floats a, float factor, int32_t count) {
   twin::Compute("Muls", twin::Math::kScale, dst.Vector(), a.Vector(), a.Vector(), factor, count);
 }
-inline void Duplicate(Floats dst, float value, int32_t count) {
+template <class T>
+void Duplicate(const LocalTensor<T>& dst, std::common_type_t<T> value, int32_t count) {
   const twin::Vector all = dst.Vector();
   twin::Compute("Duplicate", twin::Math::kFill, all, all, all, value, count);
 }

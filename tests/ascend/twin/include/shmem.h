@@ -7,8 +7,12 @@
 
 enum { ACLSHMEM_SUCCESS = 0, ACLSHMEM_INVALID_PARAM = -1, ACLSHMEM_TIMEOUT_ERROR = -7 };
 enum aclshmemx_bootstrap_t { ACLSHMEMX_INIT_WITH_UNIQUEID = 8 };
-enum { ACLSHMEM_SIGNAL_SET };
-enum data_op_engine_type_t { ACLSHMEM_DATA_OP_MTE = 1, ACLSHMEM_DATA_OP_ROCE = 4 };
+enum { ACLSHMEM_SIGNAL_SET, ACLSHMEM_SIGNAL_ADD };
+enum data_op_engine_type_t {
+  ACLSHMEM_DATA_OP_MTE = 1,
+  ACLSHMEM_DATA_OP_SDMA = 2,
+  ACLSHMEM_DATA_OP_ROCE = 4
+};
 
 struct aclshmemx_uniqueid_t {
   // The process that made the heaps' file, and its descriptor there.
@@ -20,7 +24,6 @@ struct aclshmemx_init_attr_t {
   uint64_t local_mem_size;
   struct {
     data_op_engine_type_t data_op_engine_type = ACLSHMEM_DATA_OP_MTE;
-    uint32_t control_operation_timeout = 120;
   } option_attr;
   void* comm_args = nullptr;
   uint64_t instance_id = 0;
@@ -59,38 +62,54 @@ inline void aclshmemx_mte_get_nbi(AscendC::LocalTensor<uint8_t> dst,
   twin::CopyRows(dst.at, {src.address, pe}, rows, false);
 }
 
-// A scalar store and a flush of its line. It does not wait for earlier puts.
-inline void aclshmemx_signal_op(int32_t* signal, int32_t value, int, int pe,
+// To set is a scalar store and a flush of its line, and does not wait for earlier puts.
+inline void aclshmemx_signal_op(__gm__ int32_t* signal, int32_t value, int op, int pe,
                                 twin::Site site = twin::Site::Here()) {
-  twin::SetSignal({reinterpret_cast<uint64_t>(signal), pe}, value, site);
+  const twin::Global at{reinterpret_cast<uint64_t>(signal), pe};
+  op == ACLSHMEM_SIGNAL_SET ? twin::SetSignal(at, value, site) : twin::AddToSignal(at, value, site);
 }
 
 namespace twin {
 
 // A pointer into UB is an offset.
-inline Doorbell DoorbellAt(uint8_t* scratch, uint32_t event) {
+inline Doorbell DoorbellAt(__ubuf__ uint8_t* scratch, uint32_t event) {
   return {{Space::kUb, reinterpret_cast<uint64_t>(scratch)}, event};
 }
 
-inline Global RoceEnd(uint8_t* address, int pe = Global::kHere) {
+inline Global RoceEnd(__gm__ uint8_t* address, int pe = Global::kHere) {
   return {reinterpret_cast<uint64_t>(address), pe, true};
 }
 
 }  // namespace twin
 
-inline void aclshmemx_roce_put_nbi(uint8_t* dst, uint8_t* src, uint8_t* scratch, uint32_t count,
-                                   int pe, uint32_t event) {
+inline void aclshmemx_roce_put_nbi(__gm__ uint8_t* dst, __gm__ uint8_t* src,
+                                   __ubuf__ uint8_t* scratch, uint32_t count, int pe,
+                                   uint32_t event) {
   twin::PostRoce(twin::RoceEnd(dst, pe), twin::RoceEnd(src), count,
                  twin::DoorbellAt(scratch, event));
 }
 
-inline void aclshmemx_roce_get_nbi(uint8_t* dst, uint8_t* src, uint8_t* scratch, uint32_t count,
-                                   int pe, uint32_t event) {
+inline void aclshmemx_roce_get_nbi(__gm__ uint8_t* dst, __gm__ uint8_t* src,
+                                   __ubuf__ uint8_t* scratch, uint32_t count, int pe,
+                                   uint32_t event) {
   twin::PostRoce(twin::RoceEnd(dst), twin::RoceEnd(src, pe), count,
                  twin::DoorbellAt(scratch, event));
 }
 
-inline void aclshmemx_roce_quiet(uint32_t pe, uint8_t* scratch, uint32_t event,
+inline void aclshmemx_roce_quiet(uint32_t pe, __ubuf__ uint8_t* scratch, uint32_t event,
                                  twin::Site site = twin::Site::Here()) {
   twin::QuietRoce(pe, twin::DoorbellAt(scratch, event), site);
+}
+
+inline void aclshmemx_sdma_put_nbi(__gm__ uint8_t* dst, __gm__ uint8_t* src,
+                                   __ubuf__ uint8_t* scratch, uint32_t scratch_bytes,
+                                   uint32_t count, int pe, uint32_t event) {
+  if (scratch_bytes < 64) twin::OutOfRange("an SDMA call's scratch space");
+  twin::PostSdma({reinterpret_cast<uint64_t>(dst), pe}, {reinterpret_cast<uint64_t>(src)}, count,
+                 twin::DoorbellAt(scratch, event));
+}
+
+inline void aclshmemx_sdma_quiet(__ubuf__ uint8_t* scratch, uint32_t, uint32_t event,
+                                 twin::Site site = twin::Site::Here()) {
+  twin::QuietSdma(twin::DoorbellAt(scratch, event), site);
 }

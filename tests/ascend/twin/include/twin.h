@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <functional>
 
-// PIPE_NIC is our own: the network card, as one core's transfers see it. PIPE_ALL is last, and so
-// is also the number of pipes.
+// PIPE_NIC and PIPE_SDMA are our own: the network card and the SDMA engine, as one core's transfers
+// see them. PIPE_ALL is last, and so is also the number of pipes.
 enum pipe_t {
   PIPE_S,
   PIPE_V,
@@ -15,6 +15,7 @@ enum pipe_t {
   PIPE_MTE3,
   PIPE_FIX,
   PIPE_NIC,
+  PIPE_SDMA,
   PIPE_ALL
 };
 
@@ -49,7 +50,12 @@ struct Site {
   }
 };
 
-void Launch(uint32_t blocks, void* stream, std::function<void()> kernel);
+// Races in the heaps can be tracked only among kernels that signal through whole cache lines.
+enum class Races { kTracked, kUntracked };
+void Launch(uint32_t blocks, void* stream, std::function<void()> kernel,
+            Races races = Races::kTracked);
+// Where the host can reach the bytes at a device address.
+[[gnu::visibility("default")]] void* HostAddress(uint64_t address, uint64_t size_bytes);
 // Whether the host waits for each launch and copy, so that it can use CPU tensors as device memory.
 bool IsSynchronous();
 
@@ -66,10 +72,11 @@ void Barrier(pipe_t pipe, Site site);
 void SetCrossFlag(int mode, pipe_t pipe, uint16_t id, Site site);
 void WaitCrossFlag(uint16_t id, Site site);
 
-uint32_t ScalarLoad(uint64_t address);
-void ScalarStore(uint64_t address, uint32_t value);
+uint64_t ScalarLoad(uint64_t address, uint64_t size_bytes);
+void ScalarStore(uint64_t address, uint64_t size_bytes, uint64_t value);
 void FlushCache(uint64_t address, bool whole, Site site);
 void SetSignal(Global signal, uint32_t value, Site site);
+void AddToSignal(Global signal, uint32_t value, Site site);
 
 // DataCopyPad's shape. Gaps count bytes in global memory, and 32-byte blocks in UB.
 struct Rows {
@@ -77,7 +84,7 @@ struct Rows {
 };
 void CopyRows(Local ub, Global gm, Rows rows, bool to_gm);
 
-// The UB scratch space and the event that SHMEM's RoCE calls use.
+// The UB scratch space and the event that SHMEM's RoCE and SDMA calls use.
 struct Doorbell {
   Local scratch;
   uint32_t event;
@@ -85,13 +92,15 @@ struct Doorbell {
 // One of the two ends names the peer.
 void PostRoce(Global dst, Global src, uint64_t size_bytes, Doorbell doorbell);
 void QuietRoce(int pe, Doorbell doorbell, Site site);
+void PostSdma(Global dst, Global src, uint64_t size_bytes, Doorbell doorbell);
+void QuietSdma(Doorbell doorbell, Site site);
 
 struct Vector {
   Local at;
   Type type;
 };
 enum class Math { kCopy, kAdd, kMax, kMin, kDivide, kScale, kFill };
-void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, float scalar,
+void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, double scalar,
              int64_t count);
 
 // An operand of an instruction that repeats: the distances between its blocks and its repeats.

@@ -21,6 +21,14 @@ struct Nd2NzParams {
   uint16_t dstNzC0Stride = 0, dstNzNStride = 0, dstNzMatrixStride = 0;
 };
 
+// Lengths and gaps count 32-byte blocks.
+struct DataCopyParams {
+  DataCopyParams(uint16_t count = 0, uint16_t length = 0, uint16_t src_gap = 0,
+                 uint16_t dst_gap = 0)
+      : blockCount(count), blockLen(length), srcStride(src_gap), dstStride(dst_gap) {}
+  uint16_t blockCount, blockLen, srcStride, dstStride;
+};
+
 struct LoadData2DParams {
   uint16_t startIndex = 0;
   uint8_t repeatTimes = 0;
@@ -64,6 +72,7 @@ inline constexpr FixpipeConfig CFG_ROW_MAJOR{true}, CFG_NZ{false};
 namespace twin {
 
 void CopyToFractals(Local dst, Global src, Type type, const AscendC::Nd2NzParams& params);
+void CopyBlocks(Local dst, Global src, const AscendC::DataCopyParams& params);
 void LoadFractals(Local dst, Local src, const AscendC::LoadData2DParams& params);
 void TransposeBytes(Local dst, Local src, const AscendC::LoadData2dTransposeParams& params);
 void MultiplyFractals(Local c, Local a, Local b, Type type, const AscendC::MmadParams& params);
@@ -76,6 +85,11 @@ namespace AscendC {
 template <class T>
 void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& params) {
   twin::CopyToFractals(dst.at, {src.address}, twin::TypeOf<T>(), params);
+}
+
+template <class T>
+void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const DataCopyParams& params) {
+  twin::CopyBlocks(dst.at, {src.address}, params);
 }
 
 template <class T>
@@ -112,10 +126,6 @@ void Fixpipe(const GlobalTensor<To>& dst, const LocalTensor<From>& src,
 struct int4b_t {};
 template <class A, class B>
 using IsSameType = std::is_same<A, B>;
-struct DataCopyParams {
-  DataCopyParams(...);
-  uint16_t blockCount, blockLen, srcStride, dstStride;
-};
 template <class T>
 struct LoadData3DParamsV2 {
   uint16_t channelSize, kExtension, mExtension;

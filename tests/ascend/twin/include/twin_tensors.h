@@ -24,16 +24,16 @@ enum class TPosition { GM, A1, A2, B1, B2, C1, C2, CO1, CO2, VECIN, VECOUT, VECC
 
 template <class T>
 struct GlobalTensor {
-  void SetGlobalBuffer(T* data) { address = reinterpret_cast<uint64_t>(data); }
+  void SetGlobalBuffer(__gm__ T* data) { address = reinterpret_cast<uint64_t>(data); }
   GlobalTensor operator[](uint64_t index) const { return {address + index * sizeof(T)}; }
 
   T GetValue(uint64_t index) const {
-    static_assert(std::is_same_v<T, uint32_t>, "not modelled");
-    return twin::ScalarLoad((*this)[index].address);
+    static_assert(std::is_unsigned_v<T> && sizeof(T) >= 4, "not modelled");
+    return twin::ScalarLoad((*this)[index].address, sizeof(T));
   }
   void SetValue(uint64_t index, T value) {
-    static_assert(std::is_same_v<T, uint32_t>, "not modelled");
-    twin::ScalarStore((*this)[index].address, value);
+    static_assert(std::is_unsigned_v<T> && sizeof(T) >= 4, "not modelled");
+    twin::ScalarStore((*this)[index].address, sizeof(T), value);
   }
 
   uint64_t address = 0;

@@ -1,16 +1,19 @@
-// The ACL calls that the device library makes, against the vendor's own declarations.
+// The ACL calls that the device library and the stand-in for torch_npu make, against the vendor's
+// own declarations.
 
 // Exported, so that a test can make the calls that torch_npu would.
 #pragma GCC visibility push(default)
 #include "acl/acl.h"
 #pragma GCC visibility pop
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
 #include "device.h"
 #include "fault.h"
 #include "memory.h"
+#include "streams.h"
 #include "twin.h"
 
 using namespace twin;
@@ -34,7 +37,7 @@ aclError Status(Body body, aclError failure = ACL_ERROR_RT_PARAM_INVALID) {
 }
 
 void RequireUncaptured() {
-  Require(!IsCapturing() || capture_mode == ACL_MODEL_RI_CAPTURE_MODE_RELAXED,
+  Require(!IsAnyCapturing() || capture_mode == ACL_MODEL_RI_CAPTURE_MODE_RELAXED,
           "this call would break the capture of a graph");
 }
 
@@ -52,11 +55,11 @@ Task Copy(void* dst, size_t room_bytes, const void* src, size_t size_bytes, aclr
 }  // namespace
 
 const char* aclGetRecentErrMsg() { return recent_error.c_str(); }
-const char* aclrtGetSocName() { return Setting("TWIN_SOC", "Ascend910B4"); }
+const char* aclrtGetSocName() { return SocName(); }
 
 // A queued launch faults only once it runs, which the next synchronisation reports.
 aclError aclrtGetLastError(aclrtLastErrLevel) {
-  return IsSynchronous() && !IsCapturing() ? aclrtSynchronizeDevice() : Status([] {});
+  return IsSynchronous() && !IsAnyCapturing() ? aclrtSynchronizeDevice() : Status([] {});
 }
 
 aclError aclrtSetDevice(int32_t device) {
@@ -76,6 +79,22 @@ aclError aclrtGetDeviceInfo(uint32_t, aclrtDevAttr attribute, int64_t* value) {
   });
 }
 
+aclError aclrtGetLogicDevIdByUserDevId(const int32_t device, int32_t* const card) {
+  return Status([&] { *card = CardOf(device); });
+}
+
+aclError aclrtGetOpExecuteTimeout(uint32_t* const timeout_ms) {
+  return Status([&] { *timeout_ms = op_timeout_ms; });
+}
+
+aclError aclrtSetOpExecuteTimeOutV2(uint64_t timeout_us, uint64_t* granted_us) {
+  return Status([&] {
+    const uint64_t most_ms = atoll(Setting("TWIN_MAX_OP_S", "4294967")) * 1000;
+    op_timeout_ms = std::min(timeout_us / 1000, most_ms);
+    *granted_us = op_timeout_ms * uint64_t{1000};
+  });
+}
+
 aclError aclrtGetHardwareSyncAddr(void** address) {
   return Status([&] { *address = reinterpret_cast<void*>(kFlagBase); });
 }
@@ -92,14 +111,6 @@ aclError aclrtFree(void* address) {
   return Status([&] { Require(Free(reinterpret_cast<uint64_t>(address)), "no such allocation"); });
 }
 
-aclError aclrtMallocHost(void** address, size_t size_bytes) {
-  return Status([&] { *address = malloc(size_bytes); });
-}
-
-aclError aclrtFreeHost(void* address) {
-  return Status([&] { free(address); });
-}
-
 aclError aclrtMemcpy(void* dst, size_t room_bytes, const void* src, size_t size_bytes,
                      aclrtMemcpyKind kind) {
   return Status([&] {
@@ -108,41 +119,71 @@ aclError aclrtMemcpy(void* dst, size_t room_bytes, const void* src, size_t size_
   });
 }
 
-aclError aclrtMemcpyAsync(void* dst, size_t room_bytes, const void* src, size_t size_bytes,
-                          aclrtMemcpyKind kind, aclrtStream) {
-  return Status([&] { Submit(Copy(dst, room_bytes, src, size_bytes, kind)); });
+aclError aclrtLaunchHostFunc(aclrtStream stream, aclrtHostFunc function, void* argument) {
+  return Status([&] { Submit(stream, [=] { function(argument); }); });
 }
 
-aclError aclrtSynchronizeDevice() { return Status(Synchronize, ACL_ERROR_RT_AICORE_EXCEPTION); }
-aclError aclrtSynchronizeStream(aclrtStream) { return aclrtSynchronizeDevice(); }
+aclError aclrtCreateStream(aclrtStream* stream) {
+  return Status([&] { *stream = new char; });
+}
 
-// All streams share one queue, so events have nothing to order.
+aclError aclrtSynchronizeDevice() {
+  return Status([] { HostWait(RecordAll()); }, ACL_ERROR_RT_AICORE_EXCEPTION);
+}
+
+aclError aclrtSynchronizeStream(aclrtStream stream) {
+  return Status(
+      [&] {
+        RequireUncaptured();
+        HostWait(Record(stream));
+      },
+      ACL_ERROR_RT_AICORE_EXCEPTION);
+}
+
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t) {
-  return aclrtMallocHost(event, 1);
+  return Status([&] { *event = new StreamClock; });
 }
-aclError aclrtDestroyEvent(aclrtEvent event) { return aclrtFreeHost(event); }
-aclError aclrtRecordEvent(aclrtEvent, aclrtStream) { return Status(RequireUncaptured); }
-aclError aclrtStreamWaitEvent(aclrtStream, aclrtEvent) { return Status(RequireUncaptured); }
+
+aclError aclrtDestroyEvent(aclrtEvent event) {
+  return Status([&] { delete static_cast<StreamClock*>(event); });
+}
+
+aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
+  return Status([&] { *static_cast<StreamClock*>(event) = Record(stream); });
+}
+
+aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
+  return Status([&] { StreamWait(stream, *static_cast<StreamClock*>(event)); });
+}
+
+aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
+  return Status([&] {
+    *status = HasEnded(*static_cast<StreamClock*>(event)) ? ACL_EVENT_RECORDED_STATUS_COMPLETE
+                                                          : ACL_EVENT_RECORDED_STATUS_NOT_READY;
+  });
+}
 
 aclError aclmdlRICaptureThreadExchangeMode(aclmdlRICaptureMode* mode) {
   return Status([&] { std::swap(*mode, capture_mode); });
 }
 
-aclError aclmdlRICaptureGetInfo(aclrtStream, aclmdlRICaptureStatus* status, aclmdlRI*) {
+aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status, aclmdlRI*) {
   return Status([&] {
-    *status = IsCapturing() ? ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE : ACL_MODEL_RI_CAPTURE_STATUS_NONE;
+    *status =
+        IsCapturing(stream) ? ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE : ACL_MODEL_RI_CAPTURE_STATUS_NONE;
   });
 }
 
-// Tests make these three, where torch_npu would.
-aclError aclmdlRICaptureBegin(aclrtStream, aclmdlRICaptureMode) { return Status(BeginCapture); }
-
-aclError aclmdlRICaptureEnd(aclrtStream, aclmdlRI* graph) {
-  return Status([&] { *graph = new std::vector<Task>(EndCapture()); });
+aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode) {
+  return Status([&] { BeginCapture(stream); });
 }
 
-aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream) {
+aclError aclmdlRICaptureEnd(aclrtStream stream, aclmdlRI* graph) {
+  return Status([&] { *graph = new std::vector<Task>(EndCapture(stream)); });
+}
+
+aclError aclmdlRIExecuteAsync(aclmdlRI graph, aclrtStream stream) {
   return Status([&] {
-    for (const Task& task : *static_cast<std::vector<Task>*>(graph)) Submit(task);
+    for (const Task& task : *static_cast<std::vector<Task>*>(graph)) Submit(stream, task);
   });
 }

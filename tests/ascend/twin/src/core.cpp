@@ -19,7 +19,7 @@ void Join(Ticks& ticks, const Ticks& other) {
 }
 
 const char* NameOf(pipe_t pipe) {
-  return std::array{"S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX", "NIC"}[pipe];
+  return std::array{"S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX", "NIC", "SDMA"}[pipe];
 }
 
 void Raise(const std::string& fault) {
@@ -43,6 +43,7 @@ void Core::Start(KernelRun& launch) {
   step = 0;
   returned = has_flag_base = polling = false;
   others.clear();
+  timeline = {};
   condition_ = nullptr;
   // A kernel starts after all of the one before.
   std::fill(std::begin(known), std::end(known), issued);
@@ -77,6 +78,13 @@ void Core::Await(const char* what, std::function<bool()> condition) {
   swapcontext(&context_, &scheduler_);
 }
 
+void Core::Drain(pipe_t pipe) {
+  Await("a pipe", [this, pipe] { return retired[pipe] == issued[pipe]; });
+  Join(known[PIPE_S], known[pipe]);
+  known[PIPE_S][pipe] = issued[pipe];
+  timeline.Delay(PIPE_S, timeline.Drained(pipe));
+}
+
 bool Core::CanRetire(int pipe) const {
   if (queues[pipe].empty()) return false;
   const Ticks& after = queues[pipe].front().after;
@@ -102,7 +110,10 @@ bool Core::Advance() {
 }
 
 void Core::CheckClean() const {
-  if (!IsQuiet()) throw Fault(Where() + ": the kernel ends with a RoCE transfer under way");
+  if (!IsQuiet(PIPE_NIC)) throw Fault(Where() + ": the kernel ends with a RoCE transfer under way");
+  if (!IsQuiet(PIPE_SDMA))
+    throw Fault(Where() + ": the kernel ends with an SDMA transfer under way");
+  if (full_l0c_bytes > 0) throw Fault(Where() + ": the kernel ends with a unit flag still set");
   for (int from = 0; from < PIPE_ALL; ++from) {
     for (int to = 0; to < PIPE_ALL; ++to) {
       for (const Event& event : events[from][to]) {
@@ -134,7 +145,7 @@ std::string Core::Where() const { return Text(Id().Name(), ", step ", step); }
 Clock Core::ClockWith(const Ticks& own) const {
   Clock clock = others;
   if (clock.empty()) return clock;
-  for (const pipe_t pipe : {PIPE_MTE2, IsCube() ? PIPE_FIX : PIPE_MTE3, PIPE_NIC}) {
+  for (const pipe_t pipe : {PIPE_MTE2, IsCube() ? PIPE_FIX : PIPE_MTE3, PIPE_NIC, PIPE_SDMA}) {
     uint32_t& entry = clock[Id().ClockIndex(pipe)];
     entry = std::max(entry, own[pipe]);
   }
@@ -207,17 +218,35 @@ void Instruction::Limit(const char* parameter, uint64_t value, uint64_t least,
           ", outside its range of ", least, " to ", most);
 }
 
-void Instruction::Queue(std::function<void()> effect) {
-  core.queues[pipe_].push_back({core.known[pipe_], std::move(effect)});
+uint64_t Instruction::Queue(std::function<void()> effect, uint64_t cycles) {
+  Timeline& timeline = core.timeline;
+  std::deque<uint64_t>& starts = timeline.starts[pipe_];
+  if (starts.size() == timing::kQueueDepth) {
+    timeline.Delay(PIPE_S, starts.front());
+    starts.pop_front();
+  }
+  timeline.ready[PIPE_S] += timing::kIssueCycles;
+  const uint64_t start = std::max(timeline.ready[pipe_], timeline.ready[PIPE_S]);
+  if (pipe_ == PIPE_MTE1 || pipe_ == PIPE_M) starts.push_back(start);
+  timeline.ready[pipe_] = start + cycles;
+  if (effect) timeline.work_ends[pipe_] = start + cycles + timing::LatencyCycles(pipe_);
+
+  Join(follows_, core.known[pipe_]);
+  core.queues[pipe_].push_back({follows_, std::move(effect)});
   core.issued[pipe_] = tick_;
   // The scalar unit runs ahead of its pipes by a varying distance.
   if (core.run->random() % 16 == 0) core.Await("its turn", nullptr);
+  return start;
 }
 
 Backing ResolveGlobal(Core& core, Global at, uint64_t size_bytes) {
   Backing backing = Resolve(at.address, size_bytes);
   Heaps* heaps = core.run->heaps;
-  Require(!backing.heaps || (backing.heaps == heaps && !core.others.empty()),
+  Require(core.run->reaches_host || reinterpret_cast<uint64_t>(backing.data) != at.address,
+          "an address in host memory");
+  if (!core.run->tracks_races && at.pe == Global::kHere) return {backing.data, nullptr, 0};
+  Require(!backing.heaps ||
+              (backing.heaps == heaps && (!core.others.empty() || !core.run->tracks_races)),
           "it uses the heap of a SHMEM instance that it has not selected");
   Require(backing.heaps || !at.by_roce,
           "both ends of a RoCE transfer must be in the symmetric heap");
@@ -227,6 +256,7 @@ Backing ResolveGlobal(Core& core, Global at, uint64_t size_bytes) {
   Require(at.by_roce || heaps->SharesServerWith(at.pe), "rank ", at.pe,
           " is on another server, which only RoCE reaches");
   backing.data = heaps->Bytes(at.pe) + backing.offset_bytes;
+  if (!core.run->tracks_races) backing.heaps = nullptr;
   return backing;
 }
 

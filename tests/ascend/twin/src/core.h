@@ -16,6 +16,7 @@
 
 #include "fault.h"
 #include "memory.h"
+#include "timing.h"
 #include "twin.h"
 
 namespace twin {
@@ -39,6 +40,13 @@ struct KernelRun {
   // The places, as `file:line`, whose synchronisation calls do nothing.
   std::vector<std::string> skipped;
   uint32_t mute_step;
+  bool tracks_races, reaches_host;
+  std::chrono::steady_clock::time_point start;
+  int clock_speed;
+  std::chrono::milliseconds op_timeout;
+  std::string times_path;
+  // The cycle at which each line that a scalar unit has published reaches memory.
+  std::map<uint64_t, uint64_t> line_cycles;
   Heaps* heaps = nullptr;
   // The core that uses the queue pair to each rank.
   std::map<int, const Core*> queue_pairs;
@@ -62,12 +70,28 @@ struct Event {
   std::optional<Ticks> carried;
   // The tick of its last wait, on the waiter's pipe.
   uint32_t cleared = 0;
+  uint64_t set_cycle = 0;
 };
 
 // One set of a cross-core flag. It lands when the setter's pipe gets to it.
 struct FlagSet {
   Clock carried;
+  uint64_t cycle;
   bool landed = false;
+};
+
+// A core's modelled time, in cycles from the start of the launch.
+struct Timeline {
+  // When each pipe can start another instruction, and when its latest one that does work ends.
+  uint64_t ready[PIPE_ALL]{}, work_ends[PIPE_ALL]{};
+  // When the instructions in each pipe's queue start.
+  std::deque<uint64_t> starts[PIPE_ALL];
+  // With unit flags, the Mmad that fills L0C and the Fixpipe that empties it overlap.
+  uint64_t filling_starts = 0, filling_ends = 0, emptying_ends = 0;
+  uint64_t product_cycles = 0;
+
+  void Delay(pipe_t pipe, uint64_t until) { ready[pipe] = std::max(ready[pipe], until); }
+  uint64_t Drained(pipe_t pipe) const { return std::max(ready[pipe], work_ends[pipe]); }
 };
 
 struct CacheLine {
@@ -86,8 +110,8 @@ struct Core {
   // Does one thing that can be done now, and says whether there was one.
   bool Advance();
   bool IsDone() const { return returned && retired == issued; }
-  // Whether the scalar unit has seen the end of all its RoCE transfers.
-  bool IsQuiet() const { return known[PIPE_S][PIPE_NIC] == issued[PIPE_NIC]; }
+  // Whether the scalar unit has seen the end of all the pipe's instructions.
+  bool IsQuiet(pipe_t pipe) const { return known[PIPE_S][pipe] == issued[pipe]; }
   // Faults on state that the next kernel would trip over.
   void CheckClean() const;
 
@@ -96,6 +120,8 @@ struct Core {
   [[noreturn]] void Stop(const std::string& fault);
   // Lets others run until `condition` holds.
   void Await(const char* what, std::function<bool()> condition);
+  // Makes the scalar unit wait for all the pipe's instructions.
+  void Drain(pipe_t pipe);
 
   bool IsCube() const { return index % kCoresPerBlock == 0; }
   bool Skips(Site site) const;
@@ -122,13 +148,18 @@ struct Core {
   Clock others;
 
   Buffer buffers[int(Space::kUnmodelled)];
+  // How many bytes of L0C have their unit flags set, and so await a Fixpipe.
+  uint64_t full_l0c_bytes = 0;
+  // The tick of the last Fixpipe that cleared them.
+  uint32_t unit_fixpipe = 0;
+  Timeline timeline;
   Event events[PIPE_ALL][PIPE_ALL][kEventIds];
   // By flag, and by the setter's place in the block.
   std::deque<std::shared_ptr<FlagSet>> flag_sets[kCrossFlagIds][kCoresPerBlock];
   // It outlives a kernel, and never evicts.
   std::map<uint64_t, CacheLine> cache;
   // The address and value of the last scalar load, now and when the time was last asked.
-  std::pair<uint64_t, uint32_t> last_load, last_poll;
+  std::pair<uint64_t, uint64_t> last_load, last_poll;
   uint32_t wake_count = 0;
   int roce_peer = 0;
 
@@ -154,7 +185,10 @@ class Instruction {
   uint8_t* Touch(Global at, Footprint bytes, bool stores);
   void Limit(const char* parameter, uint64_t value, uint64_t least, uint64_t most) const;
 
-  void Queue(std::function<void()> effect = nullptr);
+  // Makes it wait for what `pipe` has been issued, without that ordering anything else.
+  void Follow(pipe_t pipe) { follows_[pipe] = core.issued[pipe]; }
+  // Returns the cycle at which it starts.
+  uint64_t Queue(std::function<void()> effect = nullptr, uint64_t cycles = 0);
 
   Core& core;
 
@@ -164,6 +198,7 @@ class Instruction {
   const pipe_t pipe_;
   const char* const name_;
   const uint32_t tick_;
+  Ticks follows_{};
 };
 
 // The bytes of `at`, on whichever rank it names.

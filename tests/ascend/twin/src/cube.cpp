@@ -19,6 +19,21 @@ uint64_t Blocks(uint64_t count, Type type) {
   return (count * SizeOf(type) + kBlockBytes - 1) / kBlockBytes;
 }
 
+uint64_t LoadCycles(Space space, uint64_t fractals) {
+  return fractals * kFractalBytes /
+         (space == Space::kL0A ? timing::kL0ABytesPerCycle : timing::kL0BBytesPerCycle);
+}
+
+// An Mmad with one of these waits until L0C is empty. With the second, it then marks its result as
+// full. A Fixpipe with the second waits until L0C is full, and marks it as empty.
+constexpr uint8_t kKeepsUnitFlag = 2, kFlipsUnitFlag = 3;
+
+// A unit flag orders the two pipes' accesses to L0C, but does not show that a store has arrived.
+void ForgetL0CAccesses(Core& core) {
+  auto& history = core.buffers[int(Space::kL0C)].history;
+  std::fill_n(history.begin(), core.full_l0c_bytes / kBlockBytes, Buffer::History{});
+}
+
 // A's fractals are row-major and go by rows, B's are column-major and go by rows, and C's are
 // row-major and go by columns.
 template <class Sum>
@@ -76,15 +91,36 @@ void CopyToFractals(Local dst, Global src, Type type, const AscendC::Nd2NzParams
   }
   const uint64_t row_bytes = p.dValue * SizeOf(type), stride_bytes = p.srcDValue * SizeOf(type);
   const uint8_t* rows = copy.Touch(src, {0, row_bytes, stride_bytes, p.nValue}, false);
-  copy.Queue([=] {
-    for (uint64_t row = 0; row < p.nValue; ++row) {
-      for (uint64_t at = 0; at < row_bytes; at += kBlockBytes) {
-        uint8_t* block = tile + at * p.dstNzC0Stride + row * kBlockBytes;
-        memset(block, 0, kBlockBytes);
-        memcpy(block, rows + row * stride_bytes + at, std::min(kBlockBytes, row_bytes - at));
-      }
-    }
-  });
+  copy.Queue(
+      [=] {
+        for (uint64_t row = 0; row < p.nValue; ++row) {
+          for (uint64_t at = 0; at < row_bytes; at += kBlockBytes) {
+            uint8_t* block = tile + at * p.dstNzC0Stride + row * kBlockBytes;
+            memset(block, 0, kBlockBytes);
+            memcpy(block, rows + row * stride_bytes + at, std::min(kBlockBytes, row_bytes - at));
+          }
+        }
+      },
+      timing::CopyCycles(row_bytes, stride_bytes, p.nValue));
+}
+
+void CopyBlocks(Local dst, Global src, const AscendC::DataCopyParams& p) {
+  Instruction copy(PIPE_MTE2, "DataCopy");
+  copy.Limit("blockCount", p.blockCount, 1, 4095);
+  copy.Limit("blockLen", p.blockLen, 1, 65535);
+  const uint64_t run_bytes = p.blockLen * kBlockBytes;
+  const uint64_t from_bytes = run_bytes + p.srcStride * kBlockBytes;
+  const uint64_t to_bytes = run_bytes + p.dstStride * kBlockBytes;
+  uint8_t* to = nullptr;
+  for (uint64_t run = p.blockCount; run-- > 0;)
+    to = copy.Write(dst + run * to_bytes, Space::kL1, run_bytes);
+  const uint8_t* from = copy.Touch(src, {0, run_bytes, from_bytes, p.blockCount}, false);
+  copy.Queue(
+      [=] {
+        for (uint64_t run = 0; run < p.blockCount; ++run)
+          memcpy(to + run * to_bytes, from + run * from_bytes, run_bytes);
+      },
+      timing::CopyCycles(run_bytes, from_bytes, p.blockCount));
 }
 
 void LoadFractals(Local dst, Local src, const AscendC::LoadData2DParams& p) {
@@ -100,14 +136,16 @@ void LoadFractals(Local dst, Local src, const AscendC::LoadData2DParams& p) {
     from = load.Read(source, Space::kL1, kFractalBytes);
     to = load.Write(dst + index * to_bytes, space, kFractalBytes, kFractalBytes);
   }
-  load.Queue([=] {
-    for (uint64_t index = 0; index < p.repeatTimes; ++index) {
-      for (uint64_t at = 0; at < kFractalElems; ++at) {
-        const uint64_t mirror = p.ifTranspose ? at % kSide * kSide + at / kSide : at;
-        Put(to + index * to_bytes, at, Get<uint16_t>(from + index * from_bytes, mirror));
-      }
-    }
-  });
+  load.Queue(
+      [=] {
+        for (uint64_t index = 0; index < p.repeatTimes; ++index) {
+          for (uint64_t at = 0; at < kFractalElems; ++at) {
+            const uint64_t mirror = p.ifTranspose ? at % kSide * kSide + at / kSide : at;
+            Put(to + index * to_bytes, at, Get<uint16_t>(from + index * from_bytes, mirror));
+          }
+        }
+      },
+      LoadCycles(space, p.repeatTimes));
 }
 
 // Each repeat takes two adjacent fractals as a square of bytes, and cuts its transpose in two.
@@ -125,13 +163,15 @@ void TransposeBytes(Local dst, Local src, const AscendC::LoadData2dTransposePara
       halves.emplace_back(from + half * kSide, load.Write(to, space, kFractalBytes, kFractalBytes));
     }
   }
-  load.Queue([=] {
-    for (const auto& [from, to] : halves) {
-      for (uint64_t at = 0; at < kFractalBytes; ++at) {
-        to[at] = from[at % kBlockBytes * kBlockBytes + at / kBlockBytes];
-      }
-    }
-  });
+  load.Queue(
+      [=] {
+        for (const auto& [from, to] : halves) {
+          for (uint64_t at = 0; at < kFractalBytes; ++at) {
+            to[at] = from[at % kBlockBytes * kBlockBytes + at / kBlockBytes];
+          }
+        }
+      },
+      LoadCycles(space, 2 * p.repeatTimes));
 }
 
 void MultiplyFractals(Local c, Local a, Local b, Type type, const AscendC::MmadParams& p) {
@@ -140,18 +180,37 @@ void MultiplyFractals(Local c, Local a, Local b, Type type, const AscendC::MmadP
   mmad.Limit("m", p.m, 2, 4095);
   mmad.Limit("n", p.n, 1, 4095);
   mmad.Limit("k", p.k, 1, 4095);
-  mmad.Limit("unitFlag", p.unitFlag, 0, 0);
+  Core& core = mmad.core;
+  if (p.unitFlag != 0) {
+    mmad.Limit("unitFlag", p.unitFlag, kKeepsUnitFlag, kFlipsUnitFlag);
+    mmad.Limit("with a unit flag, its address in L0C", c.offset_bytes, 0, 0);
+    Require(core.full_l0c_bytes == 0,
+            "deadlock: Mmad waits for a unit flag that no Fixpipe clears");
+    mmad.Follow(PIPE_FIX);
+  } else {
+    Require(core.known[PIPE_M][PIPE_FIX] >= core.unit_fixpipe,
+            "race: an Mmad without a unit flag follows a Fixpipe with one");
+  }
   const uint64_t down = Fractals(p.m), across = Fractals(p.n), deep = Blocks(p.k, type);
   const uint8_t* left = mmad.Read(a, Space::kL0A, down * deep * kFractalBytes, kFractalBytes);
   const uint8_t* right = mmad.Read(b, Space::kL0B, deep * across * kFractalBytes, kFractalBytes);
   uint8_t* sums = mmad.Write(c, Space::kL0C, down * across * kSumFractalBytes, kSumFractalBytes);
-  mmad.Queue([=] {
-    if (type == Type::kI8) return Accumulate<int32_t>(sums, left, right, type, p);
-    Accumulate<float>(sums, left, right, type, p);
-  });
+  const uint64_t start = mmad.Queue(
+      [=] {
+        if (type == Type::kI8) return Accumulate<int32_t>(sums, left, right, type, p);
+        Accumulate<float>(sums, left, right, type, p);
+      },
+      down * across * deep + timing::kMmadCycles);
+  Timeline& timeline = core.timeline;
+  timeline.product_cycles += down * across * deep;
+  if (p.unitFlag != 0) timeline.Delay(PIPE_M, timeline.emptying_ends + timing::kMmadCycles);
+  if (p.unitFlag == kFlipsUnitFlag) {
+    core.full_l0c_bytes = down * across * kSumFractalBytes;
+    timeline.filling_starts = start;
+    timeline.filling_ends = timeline.ready[PIPE_M];
+  }
   // The next Mmad cannot catch up with one this long.
-  if ((p.m / kSide) * (p.n / kSide) >= 10)
-    mmad.core.known[PIPE_M][PIPE_M] = mmad.core.issued[PIPE_M];
+  if ((p.m / kSide) * (p.n / kSide) >= 10) core.known[PIPE_M][PIPE_M] = core.issued[PIPE_M];
 }
 
 void StoreFractals(Global dst, Local src, Type type, const AscendC::FixpipeParamsV220& p) {
@@ -161,7 +220,20 @@ void StoreFractals(Global dst, Local src, Type type, const AscendC::FixpipeParam
   store.Limit("nSize", p.nSize, 1, 4095);
   store.Limit("dstStride", p.dstStride, p.nSize, UINT32_MAX);
   store.Limit("quantPre", p.quantPre, cast, cast);
-  store.Limit("unitFlag", p.unitFlag, 0, 0);
+  Core& core = store.core;
+  Timeline& timeline = core.timeline;
+  if (p.unitFlag != 0) {
+    store.Limit("unitFlag", p.unitFlag, kFlipsUnitFlag, kFlipsUnitFlag);
+    const uint64_t size_bytes = Fractals(p.mSize) * Fractals(p.nSize) * kSumFractalBytes;
+    Require(core.full_l0c_bytes > 0, "deadlock: Fixpipe waits for a unit flag that no Mmad sets");
+    Require(core.full_l0c_bytes == size_bytes, "Fixpipe clears the unit flags of ", size_bytes,
+            " bytes, but Mmad set those of ", core.full_l0c_bytes);
+    store.Follow(PIPE_M);
+    // The Mmad has started, so all that it waited for is complete.
+    Join(core.known[PIPE_FIX], core.known[PIPE_M]);
+    ForgetL0CAccesses(core);
+    timeline.Delay(PIPE_FIX, timeline.filling_starts + timing::kMmadCycles);
+  }
   constexpr uint64_t kRowBytes = kSide * sizeof(float);
   const uint8_t* sums = nullptr;
   for (uint64_t column = Fractals(p.nSize); column-- > 0;) {
@@ -170,18 +242,30 @@ void StoreFractals(Global dst, Local src, Type type, const AscendC::FixpipeParam
   }
   const Footprint bytes{0, p.nSize * SizeOf(type), p.dstStride * SizeOf(type), p.mSize};
   uint8_t* result = store.Touch(dst, bytes, true);
-  store.Queue([=] {
-    for (uint64_t row = 0; row < p.mSize; ++row) {
-      for (uint64_t col = 0; col < p.nSize; ++col) {
-        const uint64_t from = (col / kSide * p.srcStride + row) * kSide + col % kSide;
-        if (type == Type::kI32) {
-          Put(result, row * p.dstStride + col, Get<int32_t>(sums, from));
-        } else {
-          Narrow(type, result, row * p.dstStride + col, Get<float>(sums, from));
+  // A stage is reused too soon to leave L2.
+  const bool is_stage = Resolve(dst.address, 1).heaps;
+  const uint64_t bytes_per_cycle =
+      is_stage ? timing::kFixpipeBytesPerCycle : timing::kMemoryBytesPerCycle;
+  store.Queue(
+      [=] {
+        for (uint64_t row = 0; row < p.mSize; ++row) {
+          for (uint64_t col = 0; col < p.nSize; ++col) {
+            const uint64_t from = (col / kSide * p.srcStride + row) * kSide + col % kSide;
+            if (type == Type::kI32) {
+              Put(result, row * p.dstStride + col, Get<int32_t>(sums, from));
+            } else {
+              Narrow(type, result, row * p.dstStride + col, Get<float>(sums, from));
+            }
+          }
         }
-      }
-    }
-  });
+      },
+      bytes.rows * bytes.row_bytes / bytes_per_cycle);
+  if (p.unitFlag == 0) return;
+  ForgetL0CAccesses(core);
+  core.full_l0c_bytes = 0;
+  core.unit_fixpipe = core.issued[PIPE_FIX];
+  timeline.Delay(PIPE_FIX, timeline.filling_ends + timing::kMmadCycles);
+  timeline.emptying_ends = timeline.ready[PIPE_FIX];
 }
 
 }  // namespace twin

@@ -1,12 +1,13 @@
 #include "device.h"
 
 #include <algorithm>
-#include <condition_variable>
+#include <fstream>
 #include <mutex>
-#include <thread>
 #include <utility>
 
+#include "acl/acl.h"
 #include "core.h"
+#include "streams.h"
 
 namespace twin {
 namespace {
@@ -16,10 +17,13 @@ using namespace std::chrono_literals;
 // Runs kernels. Cores are coroutines, so sixty of them cost one thread, and a wait costs nothing.
 class Chip {
  public:
-  void Execute(KernelRun run, uint32_t blocks, int available) {
-    // Each block may wait for any other, so all must be resident at once.
-    Require(blocks >= 1 && int(blocks) <= available, "deadlock: a launch of ", blocks,
-            " blocks on a device with ", available);
+  void Execute(KernelRun run, uint32_t blocks) {
+    const std::lock_guard held(mutex_);
+    const StreamClock last = std::exchange(last_kernel_, TaskClock());
+    Require(Includes(TaskClock(), last),
+            "nothing orders two kernels on different streams, so ranks may run them in different "
+            "orders");
+    run.start = std::chrono::steady_clock::now();
     run.number = ++launches_;
     for (size_t index = 0; index < blocks * kCoresPerBlock; ++index) {
       if (index == cores_.size()) cores_.push_back(std::make_unique<Core>(index));
@@ -38,9 +42,24 @@ class Chip {
       if (!core->others.empty())
         Join(run.heaps->last_kernel_clock, core->ClockWith(core->issued).data());
     }
+    if (!run.times_path.empty()) WriteTimes(run);
   }
 
  private:
+  // The cycles until the last core is done, and for each AIC, those in which it multiplies.
+  static void WriteTimes(const KernelRun& run) {
+    uint64_t cycles = 0;
+    std::string busy;
+    for (const Core* core : run.cores) {
+      for (int pipe = 0; pipe < PIPE_ALL; ++pipe) {
+        cycles = std::max(cycles, core->timeline.Drained(pipe_t(pipe)));
+      }
+      if (core->IsCube()) busy += Text(busy.empty() ? "" : ", ", core->timeline.product_cycles);
+    }
+    std::ofstream(run.times_path, std::ios::app)
+        << Text("{\"cycles\": ", cycles, ", \"cube_busy_cycles\": [", busy, "]}\n");
+  }
+
   static void Schedule(KernelRun& run) {
     std::vector<Core*> live = run.cores;
     const auto is_done = [](const Core* core) { return core->IsDone(); };
@@ -65,44 +84,9 @@ class Chip {
 
   std::vector<std::unique_ptr<Core>> cores_;
   uint64_t launches_ = 0;
+  std::mutex mutex_;
+  StreamClock last_kernel_;
 };
-
-struct Device {
-  Device() { std::thread(&Device::Work, this).detach(); }
-
-  void Work() {
-    std::unique_lock held(mutex);
-    while (true) {
-      changed.wait(held, [&] { return !queue.empty(); });
-      const Task& task = queue.front();
-      held.unlock();
-      std::optional<std::string> failure;
-      try {
-        task();
-      } catch (const Fault& error) {
-        failure = error.what();
-      }
-      held.lock();
-      queue.pop_front();
-      if (!fault) fault = failure;
-      changed.notify_all();
-    }
-  }
-
-  std::mutex mutex;
-  std::condition_variable changed;
-  // The task that is running stays at the front.
-  std::deque<Task> queue;
-  std::optional<std::string> fault;
-  std::optional<std::vector<Task>> capture;
-  Chip chip;
-};
-
-// Never destroyed, as its thread may be running when the process exits.
-Device& TheDevice() {
-  static Device& device = *new Device;
-  return device;
-}
 
 }  // namespace
 
@@ -113,54 +97,46 @@ const char* Setting(const char* name, const char* fallback) {
 
 int Blocks() { return std::clamp(atoi(Setting("TWIN_BLOCKS", "3")), 1, kMaxBlocks); }
 
+const char* SocName() { return Setting("TWIN_SOC", "Ascend910B4"); }
+
+int32_t CardOf(int32_t device) { return atoi(Setting("TWIN_CARD", Text(device).c_str())); }
+
 std::string Server() {
-  const char* pod = Setting("TWIN_POD", nullptr);
-  return pod ? Text("pod ", pod) : Setting("TWIN_SERVER", Setting("SHMEM_OPS_HOST", ""));
+  if (const char* pod = Setting("TWIN_POD", nullptr)) return Text("pod ", pod);
+  int32_t device = 0;
+  Require(aclrtGetDevice(&device) == ACL_SUCCESS, "the thread has no current device");
+  // A2 cards are linked in sets of eight.
+  const bool is_a2 = std::string(SocName()).rfind("Ascend910B", 0) == 0;
+  return Text(Setting("TWIN_SERVER", Setting("SHMEM_OPS_HOST", "")), "/",
+              is_a2 ? CardOf(device) / 8 : 0);
 }
 
 bool IsSynchronous() { return !Setting("TWIN_QUEUES", nullptr); }
 
-void Launch(uint32_t blocks, void*, std::function<void()> kernel) {
+void Launch(uint32_t blocks, void* stream, std::function<void()> kernel, Races races) {
   static std::atomic<uint32_t> launches;
+  // Never destroyed, as a stream may be using it when the process exits.
+  static Chip& chip = *new Chip;
   KernelRun run{};
   run.kernel = std::move(kernel);
+  run.tracks_races = races == Races::kTracked;
   run.random.seed(atoi(Setting("TWIN_SEED", "0")) * 1'000'003 + launches++);
   run.mute_step = atoi(Setting("TWIN_MUTE_STEP", "-1"));
+  run.reaches_host = !Setting("TWIN_NO_HOST", nullptr);
+  run.clock_speed = atoi(Setting("TWIN_CLOCK_SPEED", "1"));
+  run.op_timeout = std::chrono::milliseconds(op_timeout_ms);
+  run.times_path = Setting("TWIN_TIMES", "");
   std::istringstream places(Setting("TWIN_SKIP", ""));
   for (std::string place; getline(places, place, ',');) run.skipped.push_back(place);
-  Submit([=, available = Blocks()] { TheDevice().chip.Execute(run, blocks, available); });
-}
-
-void Submit(Task task) {
-  Device& device = TheDevice();
-  std::unique_lock held(device.mutex);
-  if (device.capture) return device.capture->push_back(std::move(task));
-  device.queue.push_back(std::move(task));
-  device.changed.notify_all();
-  if (IsSynchronous()) device.changed.wait(held, [&] { return device.queue.empty(); });
-}
-
-void Synchronize() {
-  Device& device = TheDevice();
-  std::unique_lock held(device.mutex);
-  Require(!device.capture, "a stream cannot be synchronised while it is captured");
-  device.changed.wait(held, [&] { return device.queue.empty(); });
-  if (device.fault) throw Fault(*std::exchange(device.fault, std::nullopt));
-}
-
-bool IsCapturing() {
-  const std::lock_guard held(TheDevice().mutex);
-  return TheDevice().capture.has_value();
-}
-
-void BeginCapture() {
-  const std::lock_guard held(TheDevice().mutex);
-  TheDevice().capture.emplace();
-}
-
-std::vector<Task> EndCapture() {
-  const std::lock_guard held(TheDevice().mutex);
-  return std::exchange(TheDevice().capture, std::nullopt).value();
+  const bool is_shared = Setting("HCCL_OP_EXPANSION_MODE", "") == std::string("AIV");
+  Submit(stream, [=, available = Blocks()] {
+    // Each block may wait for any other, so all must be resident at once.
+    Require(blocks >= 1 && int(blocks) <= available, "deadlock: a launch of ", blocks,
+            " blocks on a device with ", available);
+    Require(!is_shared || int(blocks) < available,
+            "deadlock: a launch needs every block, but in AIV mode HCCL may hold vector cores");
+    chip.Execute(run, blocks);
+  });
 }
 
 }  // namespace twin

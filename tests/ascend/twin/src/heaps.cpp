@@ -21,7 +21,13 @@ using namespace std::chrono_literals;
 
 // A race is found if its two accesses are no further apart than this.
 constexpr uint64_t kRecentAccesses = 4096;
+// With a unique id, SHMEM ignores the timeouts in its attributes.
+constexpr auto kBarrierTimeout = 120s;
 constexpr uint64_t kScalarLines = 2048, kHeaderBytes = 4096;
+
+uint64_t Padded(uint64_t size_bytes) {
+  return (size_bytes + kLineBytes - 1) / kLineBytes * kLineBytes;
+}
 
 // A lock that works across processes when zeroed, and whose holder may have been killed.
 class SharedLock {
@@ -89,14 +95,12 @@ bool Footprint::Overlaps(const Footprint& other) const {
   return false;
 }
 
-Heaps::Heaps(int file, int rank, int ranks, uint64_t heap_bytes, bool has_roce,
-             std::chrono::seconds timeout)
+Heaps::Heaps(int file, int rank, int ranks, uint64_t heap_bytes, Engines engines)
     : rank(rank),
       ranks(ranks),
       heap_bytes(heap_bytes),
-      has_roce(has_roce),
-      last_kernel_clock(CoreId{ranks, 0}.ClockIndex(PIPE_MTE2)),
-      timeout_(timeout) {
+      engines(engines),
+      last_kernel_clock(CoreId{ranks, 0}.ClockIndex(PIPE_MTE2)) {
   static_assert(sizeof(Header) <= kHeaderBytes);
   const uint64_t size_bytes = kHeaderBytes + ranks * RankBytes();
   Require(ftruncate(file, size_bytes) == 0, "cannot size the heaps: ", strerror(errno));
@@ -110,7 +114,7 @@ Heaps::~Heaps() { munmap(header_, kHeaderBytes + ranks * RankBytes()); }
 
 uint64_t Heaps::RankBytes() const {
   return sizeof(RankState) + kScalarLines * last_kernel_clock.size() * sizeof(uint32_t) +
-         heap_bytes;
+         Padded(heap_bytes);
 }
 
 Heaps::RankState& Heaps::StateOf(int pe) const {
@@ -119,7 +123,7 @@ Heaps::RankState& Heaps::StateOf(int pe) const {
 }
 
 uint8_t* Heaps::Bytes(int pe) const {
-  return reinterpret_cast<uint8_t*>(&StateOf(pe)) + RankBytes() - heap_bytes;
+  return reinterpret_cast<uint8_t*>(&StateOf(pe)) + RankBytes() - Padded(heap_bytes);
 }
 
 bool Heaps::SharesServerWith(int pe) const {
@@ -141,7 +145,7 @@ uint32_t* Heaps::ClockOf(int pe, const Line& line) const {
 }
 
 bool Heaps::Barrier() {
-  const auto deadline = std::chrono::steady_clock::now() + timeout_;
+  const auto deadline = std::chrono::steady_clock::now() + kBarrierTimeout;
   ++header_->arrivals;
   for (++barriers_; header_->arrivals < barriers_ * ranks; std::this_thread::sleep_for(1ms)) {
     if (header_->aborted || std::chrono::steady_clock::now() > deadline) return false;

@@ -19,9 +19,10 @@ struct CoreId {
 
   bool operator==(CoreId other) const { return rank == other.rank && core == other.core; }
   std::string Name() const;
-  // A Clock has an entry for a core's loads, one for its stores, and one for its RoCE transfers.
+  // A Clock has an entry for a core's loads, one for its stores, and one for each DMA engine.
   size_t ClockIndex(pipe_t pipe) const {
-    return (rank * kMaxCores + core) * 3 + (pipe == PIPE_MTE2 ? 0 : pipe == PIPE_NIC ? 2 : 1);
+    return (rank * kMaxCores + core) * 4 +
+           (pipe >= PIPE_NIC ? 2 + pipe - PIPE_NIC : pipe != PIPE_MTE2);
   }
 };
 
@@ -45,6 +46,11 @@ struct Access {
   bool stores;
 };
 
+// Those besides MTE.
+struct Engines {
+  bool roce, sdma;
+};
+
 class Heaps {
  public:
   struct Place {
@@ -52,8 +58,7 @@ class Heaps {
     uint64_t offset_bytes;
   };
 
-  Heaps(int file, int rank, int ranks, uint64_t heap_bytes, bool has_roce,
-        std::chrono::seconds timeout);
+  Heaps(int file, int rank, int ranks, uint64_t heap_bytes, Engines engines);
   Heaps(const Heaps&) = delete;
   ~Heaps();
 
@@ -84,7 +89,7 @@ class Heaps {
 
   const int rank, ranks;
   const uint64_t heap_bytes;
-  const bool has_roce;
+  const Engines engines;
   // This rank's vector clock at the end of its last kernel.
   Clock last_kernel_clock;
 
@@ -102,7 +107,6 @@ class Heaps {
   uint32_t* ClockOf(int pe, const Line& line) const;
   uint64_t RankBytes() const;
 
-  const std::chrono::seconds timeout_;
   Header* header_;
   uint32_t barriers_ = 0;
 };

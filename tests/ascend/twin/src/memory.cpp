@@ -49,6 +49,10 @@ bool Free(uint64_t address) {
   return allocations.erase(address) == 1;
 }
 
+void* HostAddress(uint64_t address, uint64_t size_bytes) {
+  return Resolve(address, size_bytes).data;
+}
+
 Backing Resolve(uint64_t address, uint64_t size_bytes) {
   if (address - SpaceStart() >= kSpaceBytes) {
     return {reinterpret_cast<uint8_t*>(address), nullptr, 0};

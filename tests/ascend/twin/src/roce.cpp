@@ -9,13 +9,13 @@ constexpr uint64_t kScratchBytes = 128;
 
 // What both a post and a quiet do: they take the queue pair, and write to the card through MTE3.
 void RingDoorbell(Core& core, int pe, Doorbell doorbell) {
-  Require(core.run->heaps && core.run->heaps->has_roce,
+  Require(core.run->heaps && core.run->heaps->engines.roce,
           "SHMEM was initialised without the RoCE engine");
   // Stricter than the vendor, who lets cores take turns.
   const Core* user = core.run->queue_pairs.emplace(pe, &core).first->second;
   if (user != &core)
     Fail("two cores use the queue pair to rank ", pe, ": ", user->Id().Name(), " does too");
-  Require(core.IsQuiet() || core.roce_peer == pe,
+  Require(core.IsQuiet(PIPE_NIC) || core.roce_peer == pe,
           "transfers to two ranks at once are not modelled");
   core.roce_peer = pe;
 
@@ -50,8 +50,7 @@ void QuietRoce(int pe, Doorbell doorbell, Site site) {
   Core& core = Core::Current();
   if (core.Skips(site)) return;
   RingDoorbell(core, pe, doorbell);
-  core.Await("the network", [&core] { return core.retired[PIPE_NIC] == core.issued[PIPE_NIC]; });
-  core.known[PIPE_S][PIPE_NIC] = core.issued[PIPE_NIC];
+  core.Drain(PIPE_NIC);
 }
 
 }  // namespace twin

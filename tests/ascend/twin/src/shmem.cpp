@@ -15,9 +15,12 @@ using namespace twin;
 
 namespace {
 
+// SHMEM's own allocations come first, and promise only that the next is aligned to 16 bytes.
+constexpr uint64_t kReservedBytes = 48;
+
 struct Instance {
   std::unique_ptr<Heaps> heaps;
-  uint64_t base = 0, used_bytes = 0;
+  uint64_t base = 0, used_bytes = kReservedBytes;
 };
 
 std::mutex mutex;
@@ -53,19 +56,19 @@ int32_t aclshmemx_set_conf_store_tls(bool enable, const char*, uint32_t) {
 int aclshmemx_init_attr(aclshmemx_bootstrap_t, aclshmemx_init_attr_t* attributes) {
   const uint64_t number = attributes->instance_id, heap_bytes = attributes->local_mem_size;
   if (number > 255 || Find(number) || heap_bytes % (2 << 20) != 0) return ACLSHMEM_INVALID_PARAM;
-  const bool has_roce = attributes->option_attr.data_op_engine_type & ACLSHMEM_DATA_OP_ROCE;
-  if (has_roce && number != 0) return ACLSHMEM_INVALID_PARAM;
+  const int wanted = attributes->option_attr.data_op_engine_type;
+  const Engines engines{bool(wanted & ACLSHMEM_DATA_OP_ROCE), bool(wanted & ACLSHMEM_DATA_OP_SDMA)};
+  if ((engines.roce || engines.sdma) && number != 0) return ACLSHMEM_INVALID_PARAM;
   const auto& id = *static_cast<aclshmemx_uniqueid_t*>(attributes->comm_args);
   const int file = open(Text("/proc/", id.process, "/fd/", id.file).c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0) return ACLSHMEM_INVALID_PARAM;
-  const std::chrono::seconds timeout(attributes->option_attr.control_operation_timeout);
-  auto heaps = std::make_unique<Heaps>(file, attributes->my_pe, attributes->n_pes, heap_bytes,
-                                       has_roce, timeout);
+  auto heaps = std::make_unique<Heaps>(file, attributes->my_pe, attributes->n_pes,
+                                       heap_bytes + kReservedBytes, engines);
   close(file);
   const bool met = heaps->Barrier();
   if (id.process == getpid()) close(id.file);
   if (!met) return ACLSHMEM_TIMEOUT_ERROR;
-  const uint64_t base = Allocate(heap_bytes, heaps.get());
+  const uint64_t base = Allocate(heaps->heap_bytes, heaps.get());
   const std::lock_guard held(mutex);
   instances[number] = {std::move(heaps), base};
   current.id = number;
@@ -90,7 +93,7 @@ int aclshmemx_instance_ctx_set(uint64_t number) {
   if (Core* core = Core::Running()) {
     Require(instance, "there is no SHMEM instance ", number);
     core->run->heaps = instance->heaps.get();
-    core->others = instance->heaps->last_kernel_clock;
+    if (core->run->tracks_races) core->others = instance->heaps->last_kernel_clock;
     core->wake_count = instance->heaps->WakeCount();
     return ACLSHMEM_SUCCESS;
   }

@@ -40,6 +40,7 @@ void SetEvent(pipe_t from, pipe_t to, int32_t id, Site site) {
           NameOf(to), " ", id, " is set twice with no wait sure to come between");
   set.Queue();
   event.carried = Drained(core, from);
+  event.set_cycle = core.timeline.Drained(from);
 }
 
 void WaitEvent(pipe_t from, pipe_t to, int32_t id, Site site) {
@@ -57,11 +58,14 @@ void WaitEvent(pipe_t from, pipe_t to, int32_t id, Site site) {
     Instruction(to, "WaitFlag").Queue();
     event.cleared = core.issued[to];
   }
+  core.timeline.Delay(to, event.set_cycle);
 }
 
 void Barrier(pipe_t pipe, Site site) {
   Core& core = Core::Current();
-  if (!core.Skips(site)) core.known[pipe] = Drained(core, pipe);
+  if (core.Skips(site)) return;
+  core.known[pipe] = Drained(core, pipe);
+  core.timeline.Delay(pipe, core.timeline.Drained(pipe));
 }
 
 void SetFlagBase(uint64_t address, Site site) {
@@ -74,7 +78,9 @@ void SetCrossFlag(int mode, pipe_t pipe, uint16_t id, Site site) {
   Instruction set(pipe, "CrossCoreSetFlag");
   set.Limit("the mode", mode, 2, 2);
   Core& core = set.core;
-  const auto flag_set = std::make_shared<FlagSet>(FlagSet{core.ClockWith(Drained(core, pipe))});
+  const auto flag_set = std::make_shared<FlagSet>(FlagSet{
+      core.ClockWith(Drained(core, pipe)),
+      std::max(core.timeline.Drained(pipe), core.timeline.ready[PIPE_S]) + timing::kLatencyCycles});
   for (Core* partner : Partners(core, id)) {
     auto& sets = partner->flag_sets[id][core.index % kCoresPerBlock];
     Require(sets.size() < kCrossFlagLimit, "cross-core flag ", id, " is set past its count of ",
@@ -92,6 +98,7 @@ void WaitCrossFlag(uint16_t id, Site site) {
     core.Await("a cross-core flag", [&sets] { return !sets.empty() && sets.front()->landed; });
     const Clock& carried = sets.front()->carried;
     if (!carried.empty()) Join(core.others, carried.data());
+    core.timeline.Delay(PIPE_S, sets.front()->cycle);
     sets.pop_front();
   }
 }

@@ -37,17 +37,19 @@ void CopyRows(Local ub, Global gm, Rows rows, bool to_gm) {
         to_gm ? copy.Read(at, Space::kUb, padded_bytes) : copy.Write(at, Space::kUb, padded_bytes);
   }
   uint8_t* gm_bytes = copy.Touch(gm, {0, rows.row_bytes, stride_bytes, rows.count}, to_gm);
-  copy.Queue([=] {
-    for (uint64_t row = 0; row < rows.count; ++row) {
-      uint8_t *in_ub = ub_bytes + row * pitch_bytes, *in_gm = gm_bytes + row * stride_bytes;
-      // The hardware fills the rest of the last block with values of its own choosing.
-      if (!to_gm) memset(in_ub + rows.row_bytes, 0xFF, padded_bytes - rows.row_bytes);
-      memcpy(to_gm ? in_gm : in_ub, to_gm ? in_ub : in_gm, rows.row_bytes);
-    }
-  });
+  copy.Queue(
+      [=] {
+        for (uint64_t row = 0; row < rows.count; ++row) {
+          uint8_t *in_ub = ub_bytes + row * pitch_bytes, *in_gm = gm_bytes + row * stride_bytes;
+          // The hardware fills the rest of the last block with values of its own choosing.
+          if (!to_gm) memset(in_ub + rows.row_bytes, 0xFF, padded_bytes - rows.row_bytes);
+          memcpy(to_gm ? in_gm : in_ub, to_gm ? in_ub : in_gm, rows.row_bytes);
+        }
+      },
+      timing::CopyCycles(rows.row_bytes, stride_bytes, rows.count));
 }
 
-void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, float scalar,
+void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, double scalar,
              int64_t count) {
   Instruction op(PIPE_V, name);
   op.Limit("count", count, 1, INT32_MAX);
@@ -62,17 +64,23 @@ void Compute(const char* name, Math math, Vector dst, Vector left, Vector right,
     return op.Read(src.at, Space::kUb, size_bytes(src));
   };
   const uint8_t *a = source(left), *b = source(right);
-  op.Queue([=] {
-    for (int64_t index = 0; index < count; ++index) {
-      float value = math == Math::kFill ? scalar : Widen(left.type, a, index);
-      if (math == Math::kAdd) value += Widen(right.type, b, index);
-      if (math == Math::kMax || math == Math::kMin)
-        value = Extreme(math, value, Widen(right.type, b, index));
-      if (math == Math::kDivide) value /= Widen(right.type, b, index);
-      if (math == Math::kScale) value *= scalar;
-      Narrow(dst.type, result, index, value);
-    }
-  });
+  op.Queue(
+      [=] {
+        for (int64_t index = 0; index < count; ++index) {
+          if (dst.type == Type::kI32) {
+            Put<int32_t>(result, index, scalar);
+            continue;
+          }
+          float value = math == Math::kFill ? scalar : Widen(left.type, a, index);
+          if (math == Math::kAdd) value += Widen(right.type, b, index);
+          if (math == Math::kMax || math == Math::kMin)
+            value = Extreme(math, value, Widen(right.type, b, index));
+          if (math == Math::kDivide) value /= Widen(right.type, b, index);
+          if (math == Math::kScale) value *= float(scalar);
+          Narrow(dst.type, result, index, value);
+        }
+      },
+      count * sizeof(float) / timing::kVectorBytesPerCycle);
 }
 
 void MultiplyRepeats(Strided dst, Strided left, Strided right, uint64_t elems, uint8_t repeats) {
@@ -98,12 +106,14 @@ void MultiplyRepeats(Strided dst, Strided left, Strided right, uint64_t elems, u
                      std::min(kBlockFloats, elems - block * kBlockFloats)});
     }
   }
-  op.Queue([all = std::move(all)] {
-    for (const auto& [result, a, b, count] : all) {
-      for (uint64_t at = 0; at < count; ++at)
-        Put(result, at, Get<float>(a, at) * Get<float>(b, at));
-    }
-  });
+  op.Queue(
+      [all = std::move(all)] {
+        for (const auto& [result, a, b, count] : all) {
+          for (uint64_t at = 0; at < count; ++at)
+            Put(result, at, Get<float>(a, at) * Get<float>(b, at));
+        }
+      },
+      repeats);
 }
 
 void SpreadToBlocks(Strided dst, Local src, uint8_t repeats) {
@@ -115,11 +125,13 @@ void SpreadToBlocks(Strided dst, Local src, uint8_t repeats) {
     const Local at = BlockOf(dst, index / kRepeatBlocks, index % kRepeatBlocks);
     blocks.push_back(op.Write(at, Space::kUb, kBlockBytes));
   }
-  op.Queue([=] {
-    for (uint64_t at = 0; at < blocks.size() * kBlockFloats; ++at) {
-      Put(blocks[at / kBlockFloats], at % kBlockFloats, Get<float>(values, at / kBlockFloats));
-    }
-  });
+  op.Queue(
+      [=] {
+        for (uint64_t at = 0; at < blocks.size() * kBlockFloats; ++at) {
+          Put(blocks[at / kBlockFloats], at % kBlockFloats, Get<float>(values, at / kBlockFloats));
+        }
+      },
+      repeats);
 }
 
 }  // namespace twin

@@ -67,7 +67,7 @@ def answers(group: GroupHandle, operator: str, arguments: dict[str, Any]) -> lis
     """What a valid call should return, to check a fused one by. It may leave defaults out."""
     call = Call(**by_name(operator, (), arguments), ranks=group.size)
     made = empty_results(operator, call)
-    results = list(made) if isinstance(made, tuple) else [made]
+    results = [made] if isinstance(made, Tensor) else list(made or ())
     _fill(results, operator, call, Collectives(group, is_serial=True))
     return results
 

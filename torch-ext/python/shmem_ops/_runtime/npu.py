@@ -1,19 +1,28 @@
 """What the Ascend back end asks of torch and torch_npu."""
 
+import functools
 import importlib
+import os
 import sys
+import warnings
+import weakref
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shmem_ops import _native, _torch_compat
 from shmem_ops._runtime import fallback
 from shmem_ops._runtime.groups import GroupHandle
 
 # NCHW, ND and NCDHW. In torch_npu's other formats, a tensor's strides do not describe its memory.
 _PLAIN_FORMATS = (0, 2, 30)
+_FRACTAL_NZ = 29
+# HCCL's numbers for AIV, and for AIV only.
+_AIV_MODES = (3, 4)
 # Long enough to reuse each stage of L1.
 _DEPTH = 600
 
@@ -39,16 +48,78 @@ def stream(index: int) -> int:
     return int(torch_npu().npu.current_stream(index).npu_stream)
 
 
+def hccl_backend(group: dist.ProcessGroup) -> Any:
+    """The group's HCCL back end, or ``None``."""
+    backends = (
+        _torch_compat.backend(group, device) for device in _torch_compat.device_types(group)
+    )
+    return next((own for own in backends if hasattr(own, "get_hccl_comm_name")), None)
+
+
+def check_cores_are_free() -> None:
+    """Raises if HCCL is set to run on vector cores. The kernel needs every core at once, so it and
+    a collective on another stream could each hold on one rank what the other needs."""
+    setting = None
+    if os.environ.get("HCCL_OP_EXPANSION_MODE", "").upper().startswith("AIV"):
+        setting = "HCCL_OP_EXPANSION_MODE"
+    for backend in filter(None, map(hccl_backend, _torch_compat.process_groups().values())):
+        if backend.options.hccl_config.get("hccl_op_expansion_mode") in _AIV_MODES:
+            setting = "a process group's hccl_op_expansion_mode"
+    if setting:
+        raise RuntimeError(
+            f"the kernel could deadlock with HCCL on the vector cores, as {setting} is AIV"
+        )
+
+
+def connected(index: int | None, cautions: list[str]) -> None:
+    for caution in cautions:
+        warnings.warn(f"shmem-ops: {caution}", RuntimeWarning, stacklevel=2)
+    if index is not None:
+        _order_replays(index)
+
+
+@functools.cache
+def _order_replays(index: int) -> None:
+    """Makes the device's graphs that hold our calls keep their order, as eager calls do. torch_npu
+    has no hook for a replay, so this wraps the methods."""
+    graph, ours = torch_npu().npu.NPUGraph, weakref.WeakSet[Any]()
+    capture_end, replay = graph.capture_end, graph.replay
+    captures = _native.npu.captures(index)
+
+    @functools.wraps(capture_end)
+    def noting_capture_end(self: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal captures
+        before, captures = captures, _native.npu.captures(index)
+        if captures != before:
+            ours.add(self)
+        return capture_end(self, *args, **kwargs)
+
+    @functools.wraps(replay)
+    def ordered_replay(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self in ours:
+            _native.npu.before_replay(index, stream(index))
+        return replay(self, *args, **kwargs)
+
+    graph.capture_end, graph.replay = noting_capture_end, ordered_replay
+
+
+def memory_format(tensor: Tensor, fractal_shape: list[int] | None) -> str:
+    """``strided``, ``fractal`` if its memory is a FRACTAL_NZ matrix of that shape, or ``other``."""
+    if tensor.device.type != "npu" or (own := torch_npu().get_npu_format(tensor)) in _PLAIN_FORMATS:
+        return "strided"
+    if own == _FRACTAL_NZ and tensor.storage_offset() == 0:
+        # A view's shape need not be the one that was cast.
+        whole = torch_npu()._C._tensor_construct_from_storage(tensor.untyped_storage())
+        if list(whole.shape) == fractal_shape:
+            return "fractal"
+    return "other"
+
+
 def contiguous_copy(
-    tensor: Tensor, shape: list[int], strides: list[int], uses: tuple[bool, bool], is_needed: bool
-) -> tuple[Tensor, Tensor | None] | None:
+    tensor: Tensor, shape: list[int], strides: list[int], uses: tuple[bool, bool]
+) -> tuple[Tensor, Tensor | None]:
     """A contiguous copy of a view of ``tensor``, with the view itself if it is written."""
     is_read, is_written = uses
-    is_private = (
-        tensor.device.type == "npu" and torch_npu().get_npu_format(tensor) not in _PLAIN_FORMATS
-    )
-    if not (is_needed or is_private):
-        return None
     view = tensor.detach().as_strided(shape, strides)
     copy = view.new_empty(shape)
     return copy.copy_(view) if is_read else copy, view if is_written else None
@@ -72,6 +143,8 @@ class KnownAnswerRun:
             "allgather_matmul": self._arguments(19, torch.bfloat16),
             "matmul_reduce_scatter": self._arguments(19 * group.size, torch.float16),
             "matmul_allreduce": self._arguments(19, torch.int8),
+            # Large enough for SDMA.
+            "all_gather": {"x": self._arguments(28, torch.float16)["a"]},
         }
         self._answers = [
             (operator, answer.cpu().float())

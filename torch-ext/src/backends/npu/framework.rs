@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use pyo3::prelude::*;
-use shmem_ops::executor::ascend::DeviceFramework;
+use shmem_ops::executor::ascend::{DeviceFramework, Placement};
 use shmem_ops::ir::{Access, Operand};
 use shmem_ops::tensor::{Device, View};
 
@@ -36,29 +36,40 @@ impl<'a> TorchDevice<'a> {
 }
 
 impl DeviceFramework for TorchDevice<'_> {
-    fn contiguous_copy(
+    fn place(
         &mut self,
         view: &View,
         operand: Operand,
-        is_needed: bool,
-    ) -> Result<Option<*mut u8>, String> {
+        must_copy: bool,
+        fractal_shape: Option<[usize; 2]>,
+    ) -> Result<Placement, String> {
         let is_source = |tensor: &&&bridge::Tensor| {
             tensors::describe("", tensor, false)
                 .is_ok_and(|t| (t.data, t.dtype.elem) == (view.data, view.elem))
         };
-        let Some(tensor) = self.tensors.iter().find(is_source) else { return Ok(None) };
+        let Some(tensor) = self.tensors.iter().find(is_source) else {
+            return Ok(Placement::AsViewed);
+        };
         let levels = view.rows.levels().iter().chain(view.cols.levels());
         let (shape, strides): (Vec<_>, Vec<_>) = levels.map(|l| (l.len, l.stride_elems)).unzip();
         ask(|py| {
             let uses = (operand.access != Access::Write, operand.access != Access::Read);
-            let arguments = (python::lend(py, tensor)?, shape, strides, uses, is_needed);
-            let made = helpers(py)?.call_method1("contiguous_copy", arguments)?;
-            let Some((copy, target)) = made.extract::<Option<(Py<PyAny>, _)>>()? else {
-                return Ok(None);
-            };
+            let (tensor, helpers) = (python::lend(py, tensor)?, helpers(py)?);
+            if !must_copy {
+                match &*helpers
+                    .call_method1("memory_format", (&tensor, fractal_shape))?
+                    .extract::<String>()?
+                {
+                    "strided" => return Ok(Placement::AsViewed),
+                    "fractal" => return Ok(Placement::Fractal),
+                    _ => {}
+                }
+            }
+            let made = helpers.call_method1("contiguous_copy", (tensor, shape, strides, uses))?;
+            let (copy, target): (Py<PyAny>, _) = made.extract()?;
             let address: usize = copy.call_method0(py, "data_ptr")?.extract(py)?;
             self.copies.push((copy, target));
-            Ok(Some(address as *mut u8))
+            Ok(Placement::Copy(address as *mut u8))
         })
     }
 

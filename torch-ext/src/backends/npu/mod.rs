@@ -3,10 +3,12 @@
 mod framework;
 mod known_answer;
 
+use std::any::Any;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use framework::{TorchDevice, ask, helpers};
+pub use framework::TorchDevice;
+use framework::{ask, helpers};
 use pyo3::prelude::*;
 use shmem_ops::call::Call;
 use shmem_ops::executor::ascend::{AscendExecutor, Library};
@@ -15,6 +17,7 @@ use shmem_ops::settings::Settings;
 use shmem_ops::tensor::Device;
 use shmem_symm::{Error, Rendezvous, Team};
 
+use super::AnyExecutor;
 use crate::bootstrap::Member;
 use crate::torch::invocation::Invocation;
 
@@ -31,7 +34,9 @@ pub fn connect(
     settings: Settings,
     device: Device,
 ) -> Result<Result<Box<dyn Executor<Invocation>>, Fallback>, Error> {
-    let (library, index) = (library(device == Device::CPU), device.index.unwrap_or(0) as i32);
+    let is_safe = ask(|py| helpers(py)?.call_method0("check_cores_are_free").map(drop));
+    let library = is_safe.and_then(|()| library(device == Device::CPU));
+    let index = device.index.unwrap_or(0) as i32;
     let connected = AscendExecutor::connect(
         rendezvous,
         settings,
@@ -45,6 +50,9 @@ pub fn connect(
         Err(fallback) => return Ok(Err(fallback)),
     };
     let Some(flaw) = known_answer::run(&mut inner, member, device).transpose() else {
+        let arguments = (device.index, std::mem::take(&mut inner.warnings));
+        ask(|py| helpers(py)?.call_method1("connected", arguments).map(drop))
+            .map_err(Error::Local)?;
         return Ok(Ok(Box::new(NpuExecutor { inner, device })));
     };
     inner.abandon();
@@ -72,7 +80,25 @@ impl Executor<Invocation> for NpuExecutor {
     }
 }
 
-fn library(is_twin: bool) -> Result<Library, String> {
+/// Runs `body`, which works on users' symmetric memory, if the group's calls run on the kernel.
+pub fn one_sided<T>(
+    executor: &mut AnyExecutor,
+    device: Device,
+    body: impl FnOnce(&mut AscendExecutor, &mut TorchDevice) -> Result<T, Error>,
+) -> anyhow::Result<T> {
+    let Some(own) = (&mut *executor as &mut dyn Any).downcast_mut::<NpuExecutor>() else {
+        let reason = executor.team().err().unwrap_or("the group is of CPUs");
+        anyhow::bail!("the ranks cannot reach each other's memory: {reason}");
+    };
+    anyhow::ensure!(
+        device == own.device,
+        "the device is {device}, but the group's is {}",
+        own.device
+    );
+    Ok(body(&mut own.inner, &mut TorchDevice::new(device, Vec::new()))?)
+}
+
+pub fn library(is_twin: bool) -> Result<Library, String> {
     static LIBRARIES: [OnceLock<Result<Library, String>>; 2] = [const { OnceLock::new() }; 2];
     let path: PathBuf = ask(|py| helpers(py)?.call_method1("library", (is_twin,))?.extract())?;
     // SAFETY: that is where this package's own build puts it.

@@ -14,10 +14,12 @@ from typing import Any
 
 from shmem_ops import _native, _torch_compat
 from shmem_ops._cli import launch
+from shmem_ops._cli.bench.models import MODELS
 from shmem_ops._cli.explain import svg, text
 from shmem_ops._ops import OPERATORS
 
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "int8": "int8"}
+_SIZE = 4096
 _SECTIONS = "interface semantics topology memory schedule correctness performance".split()  # noqa: SIM905
 # The flags that mean something only for some operators or targets.
 _ONLY_FOR: dict[str, tuple[str, Sequence[str]]] = {
@@ -28,7 +30,7 @@ _ONLY_FOR: dict[str, tuple[str, Sequence[str]]] = {
     },
     "blocks": ("target", ("a2", "a3")),
     "threads": ("target", ("cpu",)),
-    "hosts": ("target", ("cpu",)),
+    "model": ("operator", ("allgather_matmul", "matmul_reduce_scatter", "matmul_allreduce")),
 }
 
 
@@ -36,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("operator", choices=OPERATORS, metavar="OPERATOR", help=", ".join(OPERATORS))
     for flag in ("--m", "--k", "--n"):
-        add(flag, type=_whole, default=4096, help="(4096)")
+        add(flag, type=_whole, default=_SIZE, help=f"({_SIZE})")
+    add("--model", choices=MODELS, help="in place of K and N: a model's layers, for M tokens")
     add("--ranks", type=launch.positive, default=2, metavar="W", help="(2)")
     add("--dtype", choices=[*dict.fromkeys([*_DTYPES, *_DTYPES.values()])], default="bf16")
     add("--target", choices=["cpu", "a2", "a3"], default="cpu", help="(cpu)")
@@ -51,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workspace-mb", type=_whole, default=64, help="as SHMEM_OPS_WORKSPACE_MB (64)")
     add("--blocks", type=_whole, help="an NPU's cube cores (20 on a2, 24 on a3)")
     add("--threads", type=_whole, help="a CPU rank's threads (1)")
-    add("--hosts", type=_whole, help="hosts that share the CPU ranks evenly (1)")
-    add("--link-gbit-s", type=_rate, help="a link's rate, one way (10 between hosts)")
+    add("--hosts", type=_whole, help="hosts, or NPU servers, that share the ranks evenly (1)")
+    add("--link-gbit-s", type=_rate, help="the slowest link's rate, one way (10 between hosts)")
     add("--gflops", type=_rate, help="one core's matmul rate for the type (100 on cpu)")
 
     add = parser.add_argument_group("the output").add_argument
@@ -64,13 +67,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     try:
-        explanation = _explain(options)
+        explanation = _explain_layers(options)
         if options.svg:
             options.svg.write_text(svg.draw(explanation), encoding="utf-8")
     except (ValueError, OSError) as error:
         raise SystemExit(f"shmem-ops explain: {error}") from None
-    print(json.dumps(explanation, indent=1) if options.json else text.write(explanation))
-    if explanation["correctness"]["verdict"] == "failed":
+    write = text.write_model if options.model else text.write
+    print(json.dumps(explanation, indent=1) if options.json else write(explanation))
+    calls = explanation["layers"].values() if options.model else [explanation]
+    if any(call["correctness"]["verdict"] == "failed" for call in calls):
         raise SystemExit(1)
 
 
@@ -80,15 +85,30 @@ def explain(operator: str, **flags: object) -> dict[str, Any]:
     add_arguments(parser)
     given = {"--" + name.replace("_", "-"): value for name, value in flags.items()}
     words = [f if v is True else f"{f}={v}" for f, v in given.items() if v is not False]
-    return _explain(parser.parse_args([operator, *words]))
+    return _explain_layers(parser.parse_args([operator, *words]))
 
 
-def _explain(options: argparse.Namespace) -> dict[str, Any]:
+def _explain_layers(options: argparse.Namespace) -> dict[str, Any]:
+    """One call's explanation, or with a model, one for each of its layers."""
     flags = vars(options)
     for name, (subject, allowed) in _ONLY_FOR.items():
         if flags[name] and flags[subject] not in allowed:
             flag = "--" + name.replace("_", "-")
             raise ValueError(f"{flag} is for {', '.join(allowed)}, and not for {flags[subject]}")
+    if not options.model:
+        return _explain(options)
+    if options.svg or (options.k, options.n) != (_SIZE, _SIZE):
+        raise ValueError("--model has shapes of its own, and so takes no --k, --n or --svg")
+    shapes = MODELS[options.model].shapes(options.operator, [options.m], options.ranks)
+    layers = {
+        layer: _explain(argparse.Namespace(**flags | {"k": k, "n": n}))
+        for layer, (_, k, n) in zip(("attention", "mlp"), shapes, strict=True)
+    }
+    return {"model": options.model, "layers": layers}
+
+
+def _explain(options: argparse.Namespace) -> dict[str, Any]:
+    flags = vars(options)
     plain = "operator m k n ranks target bias comm_turn workspace_mb blocks link_gbit_s gflops rank"
     question = {name: flags[name] for name in plain.split()}
     for name, default in {"experts": 8, "threads": 1, "hosts": 1}.items():

@@ -16,18 +16,35 @@ _PROOF = (
 
 def write(explanation: Section) -> str:
     writers = {
+        "performance": _performance,
+        "correctness": _correctness,
         "interface": _interface,
         "semantics": lambda section: section["description"].splitlines(),
         "topology": _topology,
         "memory": _memory,
         "schedule": _schedule,
-        "correctness": _correctness,
-        "performance": _performance,
     }
     return "\n\n".join(
         f"{name.capitalize()}\n" + textwrap.indent("\n".join(lines(explanation[name])), "  ")
         for name, lines in writers.items()
     )
+
+
+def write_model(explanation: Section) -> str:
+    rows = [
+        ["layer", "a", "b", "matmul", "communication", "fused", "speed-up", "overlap", "verifier"]
+    ]
+    for name, call in explanation["layers"].items():
+        times, inputs = call["performance"], call["interface"]["inputs"]
+        durations = [duration(times[f"{part}_us"]) for part in ("matmul", "comm", "fused")]
+        ratios = ["-", "-"]
+        if times["overlap"] is not None:
+            ratios = [f"{times['speedup']:.2f}x", f"{times['overlap']:.2f}"]
+        rows.append(
+            [name, inputs["a"], inputs["b"], *durations, *ratios, call["correctness"]["verdict"]]
+        )
+    title = f"{explanation['model']}: {call['interface']['operator']}. Modelled, not measured."
+    return "\n".join([title, *_table(rows), *_topology(call["topology"])])
 
 
 def duration(time_us: float) -> str:
@@ -53,6 +70,9 @@ def _topology(section: Section) -> Iterator[str]:
         "hosts": f"Each host has a link of {rate}" if len(hosts) > 1 else "They share memory",
     }
     yield f"{count(section['ranks'], 'rank')} on {section['target']}. {links[section['wiring']]}."
+    if len(hosts) > 1 and section["roce_gbit_s"]:
+        roce = f"{section['roce_gbit_s']:.4g} Gbit/s"
+        yield f"That is within a server. To the others, each has a RoCE card of {roce}."
     if len(hosts) > 1:
         yield "Ranks by host: " + " | ".join(map(_ranks, hosts))
     lanes = ", ".join(f"{section[f'{job}_lanes']} {job}" for job in ("cube", "send", "receive"))
@@ -118,7 +138,10 @@ def _correctness(section: Section) -> Iterable[str]:
 
 
 def _performance(section: Section) -> Iterator[str]:
-    yield "Modelled, not measured."
+    verdict = ""
+    if section["overlap"] is not None:
+        verdict = f"Fusing {'pays' if section['speedup'] > 1 else 'does not pay'} here. "
+    yield f"{verdict}Modelled, not measured."
     rows = [["call", duration(section["fused_us"])]]
     if section["overlap"] is not None:
         rows = [

@@ -1,0 +1,61 @@
+"""The twin's modelled cycles: how busy the block matmul keeps a cube, and the cost model's view."""
+
+import json
+import os
+
+import pytest
+import torch
+
+import shmem_ops
+from shmem_ops._cli.explain import explain
+from support import on_twin, ranks
+
+BLOCKS = 2
+# A cube multiplies two fractals in a cycle, and a whole tile's Mmad takes 14 more than its 512.
+FLOPS_PER_CYCLE = 2 * 16**3 * 512 / 526
+# M, K, N and the type: large tiles, short sums, ragged tiles and int8. The cube sets the pace in
+# all. docs/cost-model.md says how the two differ where memory or the vector cores do.
+SHAPES = [
+    (512, 4096, 1024, "bfloat16"),
+    (1024, 1024, 1024, "bfloat16"),
+    (1024, 512, 1024, "bfloat16"),
+    (600, 1024, 900, "float16"),
+    (512, 8192, 1024, "int8"),
+]
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    path = tmp_path_factory.mktemp("twin") / "times"
+
+    def body(_rank):
+        on_twin.GOOD.check()
+        os.environ["TWIN_TIMES"] = str(path)
+        for m, k, n, dtype in SHAPES:
+            a, b = (torch.ones(rows, k, dtype=getattr(torch, dtype)) for rows in (m, n))
+            scales = [torch.ones(size) for size in (m, n) if dtype == "int8"]
+            assert shmem_ops.matmul_allreduce(a, b.t(), None, None, *scales).eq(k).all()
+        ranks.assert_all_fused()
+
+    on_twin.run(1, body, blocks=BLOCKS)
+    return dict(zip(SHAPES, map(json.loads, path.read_text().splitlines()), strict=True))
+
+
+@pytest.mark.parametrize(("shape", "least"), [(SHAPES[0], 0.9), (SHAPES[1], 0.8)])
+def test_large_tiles_keep_the_cube_busy(launches, shape, least):
+    busy = min(launches[shape]["cube_busy_cycles"]) / launches[shape]["cycles"]
+    print(f"modelled busy share at {shape}: {busy:.3f}")
+    assert least <= busy <= 1
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_cost_model_agrees(launches, shape):
+    m, k, n, dtype = shape
+    flags = {"m": m, "k": k, "n": n, "dtype": dtype, "ranks": 1, "blocks": BLOCKS, "target": "a2"}
+    times = explain("matmul_allreduce", **flags, no_verify=True)["performance"]
+    machine = times["machine"]
+    cycles = (
+        (times["fused_us"] * 1e-6 - machine["launch_s"]) * machine["flops_per_s"] / FLOPS_PER_CYCLE
+    )
+    print(f"cost model over twin at {shape}: {cycles / launches[shape]['cycles']:.3f}")
+    assert cycles == pytest.approx(launches[shape]["cycles"], rel=0.1)
