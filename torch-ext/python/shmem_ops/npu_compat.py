@@ -1,27 +1,63 @@
-"""torch_npu's three fused operators, with its arguments and formulas, and with gradients.
+"""torch_npu's seven fused operators, with its arguments and formulas, and with gradients.
 
 ``hcom`` is an HCCL communicator's name, or anything that our own operators take as ``group``.
 ``comm_mode`` and the ``comm_quant_scale`` pair choose how data travels, and are ignored.
 """
 
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import distributed_c10d as c10d
 
 from shmem_ops import (
     _native,
+    _torch_compat,
     all_reduce,
     allgather_matmul,
+    alltoall_matmul,
+    alltoallv_grouped_matmul,
+    grouped_matmul_alltoallv,
     matmul_allreduce,
+    matmul_alltoall,
     matmul_reduce_scatter,
 )
 from shmem_ops._ops._linear_backward import with_summed_gradient
+from shmem_ops._runtime import npu
 from shmem_ops._runtime.groups import GroupLike, name_of, resolve
 
-__all__ = ["npu_all_gather_base_mm", "npu_mm_all_reduce_base", "npu_mm_reduce_scatter_base"]
+__all__ = [
+    "npu_all_gather_base_mm",
+    "npu_all_to_all_matmul",
+    "npu_alltoallv_gmm",
+    "npu_gmm_alltoallv",
+    "npu_matmul_all_to_all",
+    "npu_mm_all_reduce_base",
+    "npu_mm_reduce_scatter_base",
+]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def _first_argument_also(*aliases: str) -> Callable[[_Function], _Function]:
+    """torch_npu's schemas call it ``self``, and its manual ``input``."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            first = [kwargs.pop(alias) for alias in aliases if alias in kwargs]
+            if first and len(first) + len(args) > 1:
+                raise TypeError(f"{function.__name__}() got its first argument more than once")
+            return function(*first, *args, **kwargs)
+
+        return cast(_Function, call)
+
+    return decorate
+
+
+@_first_argument_also("self", "input")
 def npu_all_gather_base_mm(
     x1: Tensor,
     x2: Tensor,
@@ -53,6 +89,7 @@ def npu_all_gather_base_mm(
     )
 
 
+@_first_argument_also("self")
 def npu_mm_reduce_scatter_base(
     input: Tensor,
     x2: Tensor,
@@ -102,6 +139,14 @@ def npu_mm_all_reduce_base(
     comm_quant_scale_2: Tensor | None = None,
     comm_turn: int = 0,
     antiquant_group_size: int = 0,
+    group_sizes: Sequence[int] | None = None,
+    y_dtype: int | None = None,
+    x1_dtype: int | None = None,
+    x2_dtype: int | None = None,
+    dequant_scale_dtype: int | None = None,
+    pertoken_scale_dtype: int | None = None,
+    comm_quant_mode: int = 0,
+    comm_mode: str | None = None,
 ) -> Tensor:
     """Returns ``allreduce(x1 @ ((x2 + antiquant_offset) * antiquant_scale) + bias + x3)``.
 
@@ -109,6 +154,16 @@ def npu_mm_all_reduce_base(
     multiplied by ``dequant_scale`` and ``pertoken_scale``.
     """
     call = _Call("npu_mm_all_reduce_base", hcom)
+    call.refuse_given(
+        "4- and 8-bit floats are not supported",
+        group_sizes=group_sizes,
+        y_dtype=y_dtype,
+        x1_dtype=x1_dtype,
+        x2_dtype=x2_dtype,
+        dequant_scale_dtype=dequant_scale_dtype,
+        pertoken_scale_dtype=pertoken_scale_dtype,
+    )
+    call.refuse_given("sums travel unquantised", comm_quant_mode=comm_quant_mode or None)
     a_scale = call.scale("pertoken_scale", pertoken_scale, x1)
     b_scale = call.scale("dequant_scale", dequant_scale, x1)
     if antiquant_scale is not None:
@@ -135,17 +190,131 @@ def npu_mm_all_reduce_base(
     return (out + all_reduce(x3, call.group, reduce_op=reduce_op)).to(out.dtype)
 
 
+def npu_all_to_all_matmul(
+    x1: Tensor,
+    x2: Tensor,
+    hcom: GroupLike,
+    world_size: int,
+    bias: Tensor | None = None,
+    all2all_axes: Sequence[int] | None = None,
+    all2all_out_flag: bool = True,
+    comm_mode: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Sends row block ``j`` to rank ``j``. Returns ``(g @ x2 + bias, g)``, for arrivals ``g``."""
+    call = _Call("npu_all_to_all_matmul", hcom, world_size)
+    call.refuse_axes(all2all_axes, [-2, -1])
+    out, arrivals = alltoall_matmul(x1, x2, call.group, bias, exchange_output=all2all_out_flag)
+    return out, arrivals if all2all_out_flag else None
+
+
+def npu_matmul_all_to_all(
+    x1: Tensor,
+    x2: Tensor,
+    hcom: GroupLike,
+    world_size: int,
+    bias: Tensor | None = None,
+    all2all_axes: Sequence[int] | None = None,
+    comm_mode: str | None = None,
+) -> Tensor:
+    """Sends column block ``j`` of ``x1 @ x2 + bias`` to rank ``j``, and stacks the arrivals."""
+    call = _Call("npu_matmul_all_to_all", hcom, world_size)
+    call.refuse_axes(all2all_axes, [-1, -2])
+    return matmul_alltoall(x1, x2, call.group, bias)
+
+
+def npu_alltoallv_gmm(
+    gmm_x: Tensor,
+    gmm_weight: Tensor,
+    hcom: GroupLike,
+    ep_world_size: int,
+    send_counts: Sequence[int],
+    recv_counts: Sequence[int],
+    *,
+    send_counts_tensor: Tensor | None = None,
+    recv_counts_tensor: Tensor | None = None,
+    mm_x: Tensor | None = None,
+    mm_weight: Tensor | None = None,
+    trans_gmm_weight: bool = False,
+    trans_mm_weight: bool = False,
+    permute_out_flag: bool = False,
+    comm_mode: str | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Sends rows to their experts. Returns their products, ``mm_x @ mm_weight``, and the rows."""
+    call = _Call("npu_alltoallv_gmm", hcom, ep_world_size, "ep_world_size")
+    call.refuse_count_tensors(send_counts_tensor, recv_counts_tensor)
+    shared = call.shared_expert(mm_x, mm_weight, trans_mm_weight)
+    experts = gmm_weight.mT if trans_gmm_weight else gmm_weight
+    out, arrivals = alltoallv_grouped_matmul(
+        gmm_x, experts, send_counts, recv_counts, call.group, exchange_output=permute_out_flag
+    )
+    return out, shared, arrivals if permute_out_flag else None
+
+
+def npu_gmm_alltoallv(
+    gmm_x: Tensor,
+    gmm_weight: Tensor,
+    hcom: GroupLike,
+    ep_world_size: int,
+    send_counts: Sequence[int],
+    recv_counts: Sequence[int],
+    *,
+    send_counts_tensor: Tensor | None = None,
+    recv_counts_tensor: Tensor | None = None,
+    mm_x: Tensor | None = None,
+    mm_weight: Tensor | None = None,
+    trans_gmm_weight: bool = False,
+    trans_mm_weight: bool = False,
+    comm_mode: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Multiplies rows by their experts and sends them back. Also returns ``mm_x @ mm_weight``."""
+    call = _Call("npu_gmm_alltoallv", hcom, ep_world_size, "ep_world_size")
+    call.refuse_count_tensors(send_counts_tensor, recv_counts_tensor)
+    shared = call.shared_expert(mm_x, mm_weight, trans_mm_weight)
+    experts = gmm_weight.mT if trans_gmm_weight else gmm_weight
+    return grouped_matmul_alltoallv(gmm_x, experts, send_counts, recv_counts, call.group), shared
+
+
 class _Call:
     """Translates a call's arguments. What it refuses raises on every rank."""
 
-    def __init__(self, operator: str, hcom: GroupLike, world_size: int | None = None) -> None:
+    def __init__(
+        self,
+        operator: str,
+        hcom: GroupLike,
+        world_size: int | None = None,
+        size_name: str = "world_size",
+    ) -> None:
         self.operator = operator
         self.group, ranks = _find(name_of(operator, hcom))
         if world_size not in (None, ranks):
-            raise self.refusal(f"world_size is {world_size}, but must be the group's {ranks}")
+            raise self.refusal(f"{size_name} is {world_size}, but must be the group's {ranks}")
 
     def refusal(self, reason: str) -> RuntimeError:
         return RuntimeError(_native.refuse(self.operator, self.group, reason))
+
+    def refuse_given(self, why: str, **arguments: object) -> None:
+        for name, value in arguments.items():
+            if value is not None:
+                raise self.refusal(f"{name} was given, but must be left out: {why}")
+
+    def refuse_axes(self, axes: Sequence[int] | None, only: list[int]) -> None:
+        if axes and list(axes) != only:
+            raise self.refusal(f"all2all_axes is {list(axes)}, but must be {only}")
+
+    def refuse_count_tensors(self, send: Tensor | None, recv: Tensor | None) -> None:
+        self.refuse_given("counts are lists", send_counts_tensor=send, recv_counts_tensor=recv)
+
+    def shared_expert(
+        self, x: Tensor | None, weight: Tensor | None, transposes: bool
+    ) -> Tensor | None:
+        if x is None and weight is None:
+            return None
+        if x is None or weight is None:
+            raise self.refusal("only one of mm_x and mm_weight was given, but each needs the other")
+        try:
+            return x @ (weight.mT if transposes else weight)
+        except RuntimeError as error:
+            raise self.refusal(f"mm_x and mm_weight cannot be multiplied: {error}") from None
 
     def refuse_quantised_bias(self, x: Tensor, bias: Tensor | None) -> None:
         if x.dtype == torch.int8 and bias is not None:
@@ -165,18 +334,16 @@ class _Call:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _find(name: str) -> tuple[str, int]:
     """The name and size of the process group that has this name, or whose communicator does."""
-    groups = c10d._world.pg_names
-    if name and name not in groups.values():
-        name = next((own for group, own in groups.items() if _hccl_name(group) == name), name)
+    groups = _torch_compat.process_groups()
+    if name and name not in groups:
+        name = next((own for own, group in groups.items() if _hccl_name(group) == name), name)
     return name, resolve(name).size
 
 
 def _hccl_name(group: dist.ProcessGroup) -> str | None:
-    for device in group._device_types:
-        if get_name := getattr(group._get_backend(device), "get_hccl_comm_name", None):
-            # Creating a communicator would wait for that group's other ranks.
-            return str(get_name(dist.get_rank(), init_comm=False))
-    return None
+    backend = npu.hccl_backend(group)
+    # Creating a communicator would wait for that group's other ranks.
+    return str(backend.get_hccl_comm_name(dist.get_rank(), init_comm=False)) if backend else None
 
 
 def _for_each_row(values: Tensor, group_rows: int, weight: Tensor) -> Tensor:
