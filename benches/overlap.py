@@ -203,6 +203,8 @@ def rows_of(shape, hosts, mtu, stopwatch, groups, options):
 def measure(congestion, mtu, options):
     """Prints and returns the rows of one kind of link, which needs connections of its own."""
     hosts = network.Loopback(2) if options.one_host else network.Namespaces(1, 1)
+    if options.delay_ms:
+        hosts = network.DelayedNamespaces(1, 1, delay_ms=options.delay_ms)
     cores, stopwatch = sorted(os.sched_getaffinity(0)), Stopwatch()
 
     def enter(rank):
@@ -270,11 +272,14 @@ def parse():
     add("--rival-rounds", type=launch.positive, help="rounds for all but the first contender (all)")
     add("--matmul", choices=MATMULS, help="the matmul for Gloo and for shaping the link")
     add("--comm-turn", type=int, default=0, help="for our two paths")
+    add("--delay-ms", type=float, help="each way, by vde-switch and vde-wirefilter, at MTU 1500")
     add("--one-host", action="store_true", help="no link, and no root: only the speed-ups")
     add("--model", action="store_true", help="add the cost model's time over the measured one")
     options = parser.parse_args()
     if any(m % 2 for m, _, _ in options.shape) or min(options.ratio) <= 0:
         parser.error("M must be even, and a ratio above 0")
+    if options.delay_ms and (options.one_host or options.mtu != [1500]):
+        parser.error("--delay-ms needs a link, with --mtu 1500")
     if options.one_host and options.model:
         parser.error("--model needs a link")
     if options.contenders[0] == "pipelined":

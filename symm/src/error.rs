@@ -30,6 +30,12 @@ pub enum Error {
         /// Its own error.
         reason: String,
     },
+    /// A peer took its turn with no reason to refuse, because it does that work by other means.
+    #[error("rank {rank} runs this step on the process group")]
+    Declined {
+        /// The rank that declined.
+        rank: usize,
+    },
     /// A peer's process ended.
     #[error("rank {rank} died")]
     Died {
@@ -100,6 +106,7 @@ impl Error {
                 | Self::Disagreement(_)
                 | Self::ArgumentsDiffer(_)
                 | Self::Refused { .. }
+                | Self::Declined { .. }
         )
     }
 
@@ -135,6 +142,7 @@ impl Error {
         for (rank, header) in headers {
             match header {
                 Ok(fingerprint) => actions.push((*rank, format!("called {fingerprint}"))),
+                Err(reason) if reason.is_empty() => return Some(Self::Declined { rank: *rank }),
                 Err(reason) => return Some(Self::Refused { rank: *rank, reason: reason.clone() }),
             }
         }

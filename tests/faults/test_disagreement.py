@@ -13,7 +13,7 @@ from support.faults import SharedEvent, good_call, raises_soon
 
 ones = torch.ones
 A, B = ones(6, 8), ones(8, 4)
-# More dimensions than the text that travels with a greeting has room for.
+# More dimensions than the text that travels with a header has room for.
 DEEP = [1] * 400
 
 # An operator with its arguments, what the odd rank changes, and how the error shows that.

@@ -1,5 +1,6 @@
 """Groups connect when first used, are independent, and go when they are destroyed."""
 
+import dataclasses
 import os
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -154,5 +155,9 @@ def test_a_group_needs_only_a_store_a_rank_and_a_size(tmp_path):
         assert shmem_ops.all_reduce(torch.tensor(rank + 1.0), "bare").item() == 3
         assert not dist.is_initialized()
         ranks.assert_all_fused()
+        os.environ["SHMEM_OPS_BACKEND"] = "pipelined"
+        _native.register_group(dataclasses.replace(member, name="unfused", generation=None))
+        with pytest.raises(RuntimeError, match="no process group to fall back on: SHMEM_OPS_BACK"):
+            shmem_ops.all_reduce(torch.ones(1), "unfused")
 
     ranks.run(2, body, init=False)

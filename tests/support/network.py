@@ -8,6 +8,7 @@ import shutil
 import socket
 import struct
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -54,7 +55,7 @@ class Namespaces(Loopback):
             for name in self.names:
                 _run(f"ip netns add {name}")
                 cleanup.callback(_run, f"ip netns delete {name}")
-            _run(f"ip -n {self.names[0]} link add eth0 type veth peer eth0 netns {self.names[1]}")
+            self._add_link(cleanup)
             for number, name in enumerate(self.names, 1):
                 _run(f"ip -n {name} address add 192.0.2.{number}/24 dev eth0")
                 _run(f"ip -n {name} link set lo up")
@@ -66,6 +67,9 @@ class Namespaces(Loopback):
 
     def __exit__(self, *_):
         self._cleanup.close()
+
+    def _add_link(self, cleanup):
+        _run(f"ip -n {self.names[0]} link add eth0 type veth peer eth0 netns {self.names[1]}")
 
     def enter(self, rank):
         with Path("/run/netns", self.names[self.host_of[rank]]).open() as namespace:
@@ -104,6 +108,31 @@ class Namespaces(Loopback):
     def sent_bytes(self):
         """What the calling rank's host has sent so far."""
         return int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text())
+
+
+class DelayedNamespaces(Namespaces):
+    """The same with a delay each way. It takes vde-switch and vde-wirefilter, and MTU 1500."""
+
+    def __init__(self, *sizes, delay_ms):
+        super().__init__(*sizes)
+        self._delay_ms = delay_ms
+
+    def _add_link(self, cleanup):
+        switch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "switch")
+        ends = [
+            f"vde_switch --hub --tap eth0 --sock {switch}",
+            f"wirefilter -v {switch}:tap://eth0 -d {self._delay_ms}",
+        ]
+        for name, command in zip(self.names, ends, strict=True):
+            _run(f"ip -n {name} tuntap add eth0 mode tap")
+            # Both end when their input does.
+            words = f"ip netns exec {name} {command}".split()
+            process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+            cleanup.enter_context(process)
+            cleanup.callback(process.terminate)
+            while not (switch / "ctl").exists():
+                assert process.poll() is None, f"{command} failed"
+                time.sleep(0.02)
 
 
 def tcp_sockets():

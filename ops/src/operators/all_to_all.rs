@@ -53,7 +53,7 @@ pub(super) fn exchange(
 ) {
     let shard = Block::sized(x.height() / plan.ranks(), x.width());
     let limit_elems =
-        plan.message_elems(&[Route::Unicast], x).min(turn_rows.saturating_mul(x.width()));
+        plan.message_elems(&[Route::Unicast], x).min(turn_rows.saturating_mul(x.width().max(1)));
     let grid = Grid::for_copies(shard, limit_elems, plan.profile.granule);
     let channel = plan.channel(Route::Unicast, grid.largest(x.elem), grid.count());
     for (round, chunk) in grid.blocks().enumerate() {

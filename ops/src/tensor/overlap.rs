@@ -1,5 +1,5 @@
-//! Whether tensors share memory. An exact answer is a hard problem, so these err towards "yes", but
-//! only for strides that no slicing or permuting of a dense tensor gives.
+//! Whether tensors share memory. An exact answer is a hard problem, so these err towards "yes".
+//! They do see that blocks, or slices with one step, of one dense tensor are apart.
 
 use super::strided::Tensor;
 

@@ -80,7 +80,8 @@ impl Group {
         operator: &Operator,
         arguments: impl FnOnce() -> std::result::Result<Arguments, Refusal>,
     ) -> Result<[Tensor; N]> {
-        let (mut results, rank, size) = (tensors::Results::default(), self.rank(), self.size());
+        let (mut results, rank, size) =
+            (tensors::TchAllocator::default(), self.rank(), self.size());
         let call = arguments()
             .and_then(|given| operator.check(&operator.complete(given), rank, size, &mut results))
             // The refusal is what the caller reports. A failure here shows in the next call.

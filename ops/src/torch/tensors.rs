@@ -65,9 +65,9 @@ pub fn list(values: &[i64]) -> Indices {
 
 /// A call's results and temporaries.
 #[derive(Default)]
-pub struct Results(pub Vec<tch::Tensor>);
+pub struct TchAllocator(pub Vec<tch::Tensor>);
 
-impl Allocator for Results {
+impl Allocator for TchAllocator {
     fn allocate(&mut self, shape: &[usize], dtype: DType) -> Result<*mut u8, Refusal> {
         let entry = DTYPES.iter().find(|entry| entry.1 == dtype.name);
         let kind = entry.expect("every type came from the table").0;

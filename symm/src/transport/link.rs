@@ -5,14 +5,14 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::message::{Body, CHANNELS, Channel, FRAGMENT_BYTES, Message, Payload};
+use super::message::{Body, FRAGMENT_BYTES, Message, Payload, STREAMS, Stream};
 use super::session::Session;
 use super::ucx::{Endpoint, Result, Worker};
 use super::{Contact, Health};
 use crate::Retries;
 use crate::protocol::control::State;
 
-/// How many messages a channel sends before the others, and the receiving, get their turn.
+/// How many messages a stream sends before the others, and the receiving, get their turn.
 const BURST: usize = 8;
 
 /// Some settings of UCX's keep it from ever sending a message at once. A first connection that
@@ -26,7 +26,7 @@ pub struct Link {
     rank: usize,
     pub contact: Contact,
     retries: Retries,
-    /// One for each channel, and one that stays idle, as TCP probes only those for a cut link.
+    /// One for each stream, and one that stays idle, as TCP probes only those for a cut link.
     /// A lost link has at most one, to tell the peer.
     endpoints: Vec<Endpoint>,
     /// When to connect, if that is due.
@@ -85,7 +85,7 @@ impl Link {
             }
             self.connect(worker, session)?;
         }
-        let bulk_acked = session.outbox.queue(self.rank, Channel::Bulk).acked;
+        let bulk_acked = session.outbox.queue(self.rank, Stream::Bulk).acked;
         if bulk_acked > self.bulk_acked {
             (self.bulk_acked, self.faults) = (bulk_acked, 0);
         }
@@ -96,20 +96,19 @@ impl Link {
             return Ok(false);
         }
         if self.health == Health::Connecting && bulk_acked > 0 {
-            self.health =
-                Health::Up { bytes_per_s: self.endpoints[Channel::Bulk as usize].rate()? };
+            self.health = Health::Up { bytes_per_s: self.endpoints[Stream::Bulk as usize].rate()? };
         }
         let mut has_more = false;
-        for channel in CHANNELS {
-            has_more |= self.send_burst(channel, session)?;
+        for stream in STREAMS {
+            has_more |= self.send_burst(stream, session)?;
         }
         Ok(has_more)
     }
 
-    fn send_burst(&mut self, channel: Channel, session: &mut Session) -> Result<bool> {
-        let endpoint = &mut self.endpoints[channel as usize];
+    fn send_burst(&mut self, stream: Stream, session: &mut Session) -> Result<bool> {
+        let endpoint = &mut self.endpoints[stream as usize];
         for _ in 0..BURST {
-            let next = endpoint.is_ready()?.then(|| session.next(self.rank, channel));
+            let next = endpoint.is_ready()?.then(|| session.next(self.rank, stream));
             let Some((body, payload)) = next.flatten() else { return Ok(false) };
             endpoint.send(&session.envelope(self.rank, self.contact.token, body), payload)?;
         }
@@ -128,8 +127,8 @@ impl Link {
                 .send(&session.envelope(self.rank, self.contact.token, body), Payload::EMPTY)?;
             self.endpoints.push(endpoint);
         }
-        CHANNELS.into_iter().for_each(|channel| session.outbox.queue(self.rank, channel).rewind());
-        let bulk = session.outbox.queue(self.rank, Channel::Bulk);
+        STREAMS.into_iter().for_each(|stream| session.outbox.queue(self.rank, stream).rewind());
+        let bulk = session.outbox.queue(self.rank, Stream::Bulk);
         let padding = vec![0; if bulk.last() == 0 { FIRST_PING_BYTES } else { 0 }];
         bulk.push(Message::Ping, padding.into(), true);
         Ok(())

@@ -14,20 +14,20 @@ pub const FRAGMENT_BYTES: usize = 128 << 10;
 
 /// The ordered streams from one rank to another. Each has a connection of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Channel {
+pub enum Stream {
     /// Short messages, which must not queue behind data.
     Control,
     /// Data, and whatever has to follow it.
     Bulk,
 }
 
-pub const CHANNELS: [Channel; 2] = [Channel::Control, Channel::Bulk];
+pub const STREAMS: [Stream; 2] = [Stream::Control, Stream::Bulk];
 
-/// The message of that number, counted from 1, on the sender's channel to `rank`.
+/// The message of that number, counted from 1, on the sender's stream to `rank`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Position {
     pub rank: usize,
-    pub channel: Channel,
+    pub stream: Stream,
     pub number: u64,
 }
 
@@ -36,7 +36,7 @@ pub struct Envelope {
     /// The receiver's [`super::Contact::token`].
     pub token: u64,
     pub sender: usize,
-    /// How many of the receiver's messages the sender has applied, by channel.
+    /// How many of the receiver's messages the sender has applied, by stream.
     pub acks: [u64; 2],
     pub body: Body,
 }
@@ -50,7 +50,7 @@ pub enum Body {
     /// The sender has given the link up, for this reason.
     Close(String),
     Numbered {
-        channel: Channel,
+        stream: Stream,
         number: u64,
         wants_ack: bool,
         message: Message,
@@ -60,7 +60,7 @@ pub enum Body {
 /// What the receiver applies in order, and exactly once (rule 11).
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Message {
-    /// Its acknowledgement shows that the channel works.
+    /// Its acknowledgement shows that the stream works.
     Ping,
     /// Copies the payload into the receiver's banks.
     Write { offset_bytes: usize },

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use super::message::{CHANNELS, Channel, Message, Payload, Position};
+use super::message::{Message, Payload, Position, STREAMS, Stream};
 use super::queue::Queue;
 use crate::{Hosts, Runs};
 
@@ -82,8 +82,8 @@ impl Outbox {
         Self { hosts, peers: (0..ranks).map(|_| Peer::default()).collect(), deferred: Vec::new() }
     }
 
-    pub fn queue(&mut self, rank: usize, channel: Channel) -> &mut Queue {
-        &mut self.peers[rank].queues[channel as usize]
+    pub fn queue(&mut self, rank: usize, stream: Stream) -> &mut Queue {
+        &mut self.peers[rank].queues[stream as usize]
     }
 
     pub fn submit(&mut self, rank: usize, operation: Operation) {
@@ -103,7 +103,7 @@ impl Outbox {
                     let message = Message::Put { segment, runs: runs.clone(), skip_bytes };
                     bulk.push(message, fragment, is_last);
                 }
-                let last = Position { rank, channel: Channel::Bulk, number: bulk.last() };
+                let last = Position { rank, stream: Stream::Bulk, number: bulk.last() };
                 self.deferred.push((vec![last], Deferred::Reply(reply)));
             }
             Operation::Ask { message, len_bytes, reply } => {
@@ -166,14 +166,14 @@ impl Outbox {
             },
         };
         let is_relayed = after.iter().any(|position| position.rank != rank);
-        let mut routes: Vec<_> = after.iter().map(|one| (one.rank, one.channel)).collect();
-        routes.extend(after.is_empty().then_some((rank, Channel::Control)));
+        let mut routes: Vec<_> = after.iter().map(|one| (one.rank, one.stream)).collect();
+        routes.extend(after.is_empty().then_some((rank, Stream::Control)));
         let (index, value) = (flag.index, flag.value);
         let wants_ack = is_relayed || flag.reply.is_some();
-        let send = |(via, channel)| {
+        let send = |(via, stream)| {
             let message = Message::Flag { rank, index, value, after: after.clone() };
-            let number = self.queue(via, channel).push(message, flag.text.clone(), wants_ack);
-            Position { rank: via, channel, number }
+            let number = self.queue(via, stream).push(message, flag.text.clone(), wants_ack);
+            Position { rank: via, stream, number }
         };
         let copies = routes.into_iter().map(send).collect();
         if is_relayed {
@@ -188,15 +188,15 @@ impl Outbox {
     fn unacked_writes(&self, lane: usize, rank: usize) -> Vec<Position> {
         let latest = self.hosts.beside(rank, self.peers.len()).filter_map(|rank| {
             let number = *self.peers[rank].last_writes.get(&lane)?;
-            Some(Position { rank, channel: Channel::Bulk, number })
+            Some(Position { rank, stream: Stream::Bulk, number })
         });
         latest.filter(|&position| self.is_unacked(position)).collect()
     }
 
-    /// The same for the latest message on each channel to `rank`.
+    /// The same for the latest message on each stream to `rank`.
     fn unacked_ends(&self, rank: usize) -> Vec<Position> {
-        let ends = CHANNELS.into_iter().zip(&self.peers[rank].queues);
-        let ends = ends.map(|(channel, queue)| Position { rank, channel, number: queue.last() });
+        let ends = STREAMS.into_iter().zip(&self.peers[rank].queues);
+        let ends = ends.map(|(stream, queue)| Position { rank, stream, number: queue.last() });
         ends.filter(|&position| self.is_unacked(position)).collect()
     }
 
@@ -209,7 +209,7 @@ impl Outbox {
             .collect()
     }
 
-    fn is_unacked(&self, Position { rank, channel, number }: Position) -> bool {
-        number > self.peers[rank].queues[channel as usize].acked
+    fn is_unacked(&self, Position { rank, stream, number }: Position) -> bool {
+        number > self.peers[rank].queues[stream as usize].acked
     }
 }

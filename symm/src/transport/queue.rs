@@ -1,8 +1,8 @@
-//! The sending end of a channel, which keeps each message until it is acknowledged (rule 11).
+//! The sending end of a stream, which keeps each message until it is acknowledged (rule 11).
 
 use std::collections::VecDeque;
 
-use super::message::{Body, Channel, Message, Payload};
+use super::message::{Body, Message, Payload, Stream};
 
 #[derive(Default)]
 pub struct Queue {
@@ -25,11 +25,11 @@ impl Queue {
     }
 
     /// The next message to send.
-    pub fn next(&mut self, channel: Channel) -> Option<(Body, Payload)> {
+    pub fn next(&mut self, stream: Stream) -> Option<(Body, Payload)> {
         let (message, payload, wants_ack) =
             self.unacked.get((self.sent - self.acked) as usize)?.clone();
         self.sent += 1;
-        Some((Body::Numbered { channel, number: self.sent, wants_ack, message }, payload))
+        Some((Body::Numbered { stream, number: self.sent, wants_ack, message }, payload))
     }
 
     /// Starts again from the first message that is not acknowledged.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use super::message::{Body, CHANNELS, Channel, Envelope, Message, Payload, Position};
+use super::message::{Body, Envelope, Message, Payload, Position, STREAMS, Stream};
 use super::outbox::Outbox;
 use crate::Hosts;
 use crate::memory::heap::Heaps;
@@ -42,10 +42,10 @@ impl Session {
         self.segments.retain(|_, (_, users)| *users != 0);
     }
 
-    /// What there is to send to `rank` on `channel`.
-    pub fn next(&mut self, rank: usize, channel: Channel) -> Option<(Body, Payload)> {
-        let next = self.outbox.queue(rank, channel).next(channel);
-        if channel == Channel::Bulk || self.acks_owed >> rank & 1 == 0 {
+    /// What there is to send to `rank` on `stream`.
+    pub fn next(&mut self, rank: usize, stream: Stream) -> Option<(Body, Payload)> {
+        let next = self.outbox.queue(rank, stream).next(stream);
+        if stream == Stream::Bulk || self.acks_owed >> rank & 1 == 0 {
             return next;
         }
         self.acks_owed &= !(1 << rank);
@@ -53,7 +53,7 @@ impl Session {
     }
 
     pub fn envelope(&self, rank: usize, token: u64, body: Body) -> Envelope {
-        let acks = CHANNELS.map(|channel| self.applied(rank, self.rank, channel).load(SeqCst));
+        let acks = STREAMS.map(|stream| self.applied(rank, self.rank, stream).load(SeqCst));
         Envelope { token, sender: self.rank, acks, body }
     }
 
@@ -63,19 +63,19 @@ impl Session {
         if self.outbox.acknowledge(sender, acks)? {
             self.wake(self.rank);
         }
-        let Body::Numbered { channel, number, wants_ack, message } = body else {
+        let Body::Numbered { stream, number, wants_ack, message } = body else {
             // Our last acknowledgement may have been lost with the peer's last connection.
             self.acks_owed |= u64::from(matches!(body, Body::Hello)) << sender;
             return Ok(());
         };
         self.acks_owed |= u64::from(wants_ack) << sender;
-        let due = self.applied(sender, self.rank, channel).load(SeqCst) + 1;
+        let due = self.applied(sender, self.rank, stream).load(SeqCst) + 1;
         if number > due {
             return Err(format!("message {number} before message {due}"));
         }
         if number == due {
             self.apply(sender, number, message, payload)?;
-            self.applied(sender, self.rank, channel).store(number, SeqCst);
+            self.applied(sender, self.rank, stream).store(number, SeqCst);
         }
         Ok(())
     }
@@ -107,10 +107,10 @@ impl Session {
                 if !after.iter().map(|one| one.rank).chain([rank]).all(|rank| self.is_local(rank)) {
                     return Err("a signal for another host".into());
                 }
-                // Each copy follows its own channel's part of `after`. All stores and loads of
+                // Each copy follows its own stream's part of `after`. All stores and loads of
                 // these counts are sequentially consistent, so the last copy sees every one.
-                let is_applied = |&Position { rank, channel, number }: &Position| {
-                    self.applied(sender, rank, channel).load(SeqCst) >= number
+                let is_applied = |&Position { rank, stream, number }: &Position| {
+                    self.applied(sender, rank, stream).load(SeqCst) >= number
                 };
                 if after.iter().all(is_applied) {
                     self.inbox(sender, rank).raise(index, value, payload)?;
@@ -128,7 +128,7 @@ impl Session {
                 }
                 let read = self.segment(segment)?.read(self.rank, &runs);
                 let data = Payload::from(read.map_err(|error| error.to_string())?);
-                let queue = self.outbox.queue(sender, Channel::Bulk);
+                let queue = self.outbox.queue(sender, Stream::Bulk);
                 for (skip_bytes, part) in data.fragments() {
                     // The acknowledgement frees the data.
                     let is_last = skip_bytes + part.bytes().len() == runs.len_bytes();
@@ -138,7 +138,7 @@ impl Session {
             Message::Update { segment, word, update } => {
                 let old = self.segment(segment)?.update(self.rank, word, update);
                 let old = old.map_err(|error| error.to_string())?.to_le_bytes().to_vec();
-                let queue = self.outbox.queue(sender, Channel::Control);
+                let queue = self.outbox.queue(sender, Stream::Control);
                 queue.push(Message::Answer { request: number }, old.into(), false);
                 self.wake(self.rank);
             }
@@ -156,8 +156,8 @@ impl Session {
         self.segments.get(&segment).map(|entry| &*entry.0).ok_or("a use of a freed tensor")
     }
 
-    fn applied(&self, writer: usize, reader: usize, channel: Channel) -> &AtomicU64 {
-        &self.inbox(writer, reader).applied[channel as usize]
+    fn applied(&self, writer: usize, reader: usize, stream: Stream) -> &AtomicU64 {
+        &self.inbox(writer, reader).applied[stream as usize]
     }
 
     fn is_local(&self, rank: usize) -> bool {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use super::message::{Body, CHANNELS, Channel, Envelope, FRAGMENT_BYTES, Position};
+use super::message::{Body, Envelope, FRAGMENT_BYTES, Position, STREAMS, Stream};
 use super::session::Session;
 use super::*;
 use crate::memory::heap::{self, Layout, PAGE_BYTES};
@@ -35,8 +35,8 @@ impl Cluster {
     }
 
     /// Carries one message, if there is one.
-    fn carry_one(&mut self, from: usize, to: usize, channel: Channel) -> bool {
-        let Some((body, payload)) = self.sessions[from].next(to, channel) else { return false };
+    fn carry_one(&mut self, from: usize, to: usize, stream: Stream) -> bool {
+        let Some((body, payload)) = self.sessions[from].next(to, stream) else { return false };
         let envelope = self.sessions[from].envelope(to, 0, body);
         // SAFETY: the payload keeps its bytes alive, and nothing writes them.
         self.sessions[to].receive(envelope, unsafe { &*payload.bytes() }).unwrap();
@@ -44,7 +44,7 @@ impl Cluster {
     }
 
     fn carry(&mut self, from: usize, to: usize) {
-        CHANNELS.into_iter().for_each(|channel| while self.carry_one(from, to, channel) {});
+        STREAMS.into_iter().for_each(|stream| while self.carry_one(from, to, stream) {});
     }
 
     fn write(&mut self, lane: usize, rank: usize, data: Vec<u8>) {
@@ -79,11 +79,11 @@ fn a_signal_follows_its_data_with_no_round_trip_and_passes_other_lanes() {
     cluster.write(0, 1, data.clone());
     cluster.signal(Order::Lane(0), 1, 0);
     cluster.signal(Order::Lane(1), 1, 1);
-    while cluster.carry_one(0, 1, Channel::Control) {}
+    while cluster.carry_one(0, 1, Stream::Control) {}
     assert!(cluster.has_signal(1, 1));
     for _two_fragments_and_the_signal in 0..3 {
         assert!(!cluster.has_signal(1, 0));
-        assert!(cluster.carry_one(0, 1, Channel::Bulk));
+        assert!(cluster.carry_one(0, 1, Stream::Bulk));
     }
     assert!(cluster.has_signal(1, 0));
     assert_eq!(cluster.bank(1, data.len()), data);
@@ -109,7 +109,7 @@ fn a_signal_and_what_follows_it_arrive_though_the_rank_that_was_to_relay_it_has_
     cluster.write(0, 1, vec![1]);
     cluster.signal(Order::Lane(0), 2, 0);
     let reply = cluster.signal(Order::Last, 2, 1);
-    cluster.carry_one(0, 1, Channel::Bulk);
+    cluster.carry_one(0, 1, Stream::Bulk);
     cluster.carry(0, 2);
     assert!(!cluster.has_signal(2, 0) && !cluster.has_signal(2, 1));
     let last_words = cluster.sessions[1].envelope(0, 0, Body::Ack);
@@ -131,8 +131,8 @@ fn what_is_sent_again_after_a_fault_is_applied_once() {
     cluster.carry(0, 1);
     // SAFETY: no other thread has the heap.
     unsafe { (*cluster.heaps.bytes(1, cluster.heaps.layout.in_bank(1, 0, 1)))[0] = 0 };
-    cluster.sessions[0].outbox.queue(1, Channel::Bulk).rewind();
-    assert!(cluster.carry_one(0, 1, Channel::Bulk) && cluster.carry_one(0, 1, Channel::Bulk));
+    cluster.sessions[0].outbox.queue(1, Stream::Bulk).rewind();
+    assert!(cluster.carry_one(0, 1, Stream::Bulk) && cluster.carry_one(0, 1, Stream::Bulk));
     cluster.carry(1, 0);
     assert_eq!(cluster.segment.atomic(1, WORD).unwrap().load(), 5);
     assert_eq!((reply.get(), cluster.bank(1, 1)), (Some(&vec![0; 8]), vec![0]));
@@ -154,7 +154,7 @@ fn a_message_that_is_out_of_bounds_is_refused() {
         (Message::Write { offset_bytes: usize::MAX }, "outside the banks"),
         (flag(0, 0, &[]), "another host"),
         (flag(64, 0, &[]), "another host"),
-        (flag(1, 0, &[Position { rank: 3, channel: Channel::Bulk, number: 0 }]), "another host"),
+        (flag(1, 0, &[Position { rank: 3, stream: Stream::Bulk, number: 0 }]), "another host"),
         (flag(1, 99, &[]), "does not exist"),
         (flag(1, BANKS, &[]), "too long"),
         (put(runs(57, &[]), 0), "outside an allocation"),
@@ -170,7 +170,7 @@ fn a_message_that_is_out_of_bounds_is_refused() {
         (Message::Answer { request: 1 }, "not asked for"),
     ];
     let mut refusal = |acks, number, message| {
-        let body = Body::Numbered { channel: Channel::Bulk, number, wants_ack: false, message };
+        let body = Body::Numbered { stream: Stream::Bulk, number, wants_ack: false, message };
         cluster.sessions[1]
             .receive(Envelope { token: 0, sender: 0, acks, body }, &[1; 8])
             .unwrap_err()

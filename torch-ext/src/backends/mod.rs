@@ -11,7 +11,7 @@ use shmem_ops::executor::cpu::CpuExecutor;
 use shmem_ops::executor::{self, Executor, Fallback};
 use shmem_ops::settings::Settings;
 use shmem_ops::tensor::Device;
-use shmem_symm::{Rendezvous, Result};
+use shmem_symm::{Error, Rendezvous, Result};
 
 use crate::bootstrap::Member;
 use crate::torch::invocation::Invocation;
@@ -52,5 +52,10 @@ pub fn connect(member: &Arc<Member>, npu: Option<Device>) -> Result<Box<AnyExecu
             }
         })
     })?;
-    Ok(connected.unwrap_or_else(|why| Box::new(ProcessGroupExecutor::new(Arc::clone(member), why))))
+    connected.or_else(|why| match member.has_process_group {
+        true => Ok(Box::new(ProcessGroupExecutor::new(Arc::clone(member), why)) as _),
+        false => {
+            Err(Error::Local(format!("there is no process group to fall back on: {}", why.reason)))
+        }
+    })
 }

@@ -22,6 +22,7 @@ pub struct Member {
     pub size: usize,
     /// Whether the other ranks do not exist, as on torch's `"fake"` back end.
     pub is_simulated: bool,
+    pub has_process_group: bool,
     pub liveness: Liveness,
     timeout: Mutex<Duration>,
     /// Why no call may go on. Any thread may set it, even during another's call.
@@ -36,6 +37,7 @@ impl Member {
             rank,
             size,
             is_simulated: handle.getattr("is_simulated")?.extract()?,
+            has_process_group: handle.get_type().hasattr("process_group")?,
             liveness: Liveness::new(rank, size),
             timeout: Mutex::new(handle.call_method0("timeout")?.extract()?),
             poison: OnceLock::new(),

@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering;
 use anyhow::{Result, bail};
 use kernels::{KERNELS, Kernel};
 use shmem_ops::executor::Outcome;
+use shmem_ops::tensor::Device;
 use shmem_symm::Error;
 
 use crate::backends::process_group;
@@ -20,9 +21,6 @@ use crate::groups;
 use crate::torch::ffi::bridge;
 use crate::torch::interrupt;
 use crate::torch::invocation::Invocation;
-
-/// What a rank refuses a call with when it is about to do the same work on the process group.
-const DECLINED: &str = "it runs this step on the process group";
 
 thread_local! {
     /// How many of this thread's calls have reached a group, or found that there is none.
@@ -68,8 +66,12 @@ pub fn refuse(operator: &str, group: &str, reason: &str) -> String {
 /// the call that its peers are making fails, be it this one or an operator.
 pub fn take_turn(group: &str, declines: bool) -> Result<()> {
     TURNS.set(TURNS.get() + 1);
-    let header = if declines { Err(DECLINED) } else { Ok("take_turn()") };
-    let outcome = groups::find(group)?.with_executor(None, |executor| {
+    // A refusal without a reason declines.
+    let header = if declines { Err("") } else { Ok("take_turn()") };
+    let group = groups::find(group)?;
+    // On the twin, calls on CPU tensors go to the executor for NPUs.
+    let twin = group.npu_of(None).filter(|&device| device == Device::CPU);
+    let outcome = group.with_executor(twin, |executor| {
         Ok(executor.take_turn(header, &mut Invocation::default())?)
     });
     LAST_FAILURE.set(outcome.as_ref().err().map(kind));
@@ -80,7 +82,7 @@ pub fn take_turn(group: &str, declines: bool) -> Result<()> {
 fn kind(error: &anyhow::Error) -> &'static str {
     match error.downcast_ref() {
         Some(Error::ArgumentsDiffer(_)) => "shapes_differ",
-        Some(Error::Refused { reason, .. }) if reason == DECLINED => "declined",
+        Some(Error::Declined { .. }) => "declined",
         _ => "other",
     }
 }

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::ffi::bridge;
 use super::python::lend;
-use super::tensors::{self, Results};
+use super::tensors::{self, TorchAllocator};
 
 /// The default has no tensors, and is for calls that move nothing.
 #[derive(Default)]
@@ -68,7 +68,8 @@ impl Invocation {
         ranks: usize,
     ) -> Result<Call, Refusal> {
         self.refusal.take().map_or(Ok(()), Err)?;
-        let mut results = Results { neighbour: &self.inputs[0].1, tensors: &mut self.results };
+        let mut results =
+            TorchAllocator { neighbour: &self.inputs[0].1, tensors: &mut self.results };
         operator.check(&self.arguments, rank, ranks, &mut results)
     }
 

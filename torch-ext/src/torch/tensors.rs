@@ -53,12 +53,12 @@ pub fn describe(name: &str, tensor: &bridge::Tensor, is_written: bool) -> Result
 }
 
 /// A call's results, made on the device of its first argument.
-pub struct Results<'a> {
+pub struct TorchAllocator<'a> {
     pub neighbour: &'a bridge::Tensor,
     pub tensors: &'a mut SmallVec<[UniquePtr<bridge::Tensor>; 2]>,
 }
 
-impl Allocator for Results<'_> {
+impl Allocator for TorchAllocator<'_> {
     fn allocate(&mut self, shape: &[usize], dtype: DType) -> Result<*mut u8, Refusal> {
         let form = Tensor::meta(dtype, shape);
         let signed = |dims: &Dims| dims.iter().map(|&n| n as i64).collect::<SmallVec<[_; 5]>>();

@@ -17,7 +17,8 @@ from shmem_ops._runtime.groups import GroupHandle, finish
 
 _HEADER_BYTES = 1024
 # Gloo lets a message be shorter than the buffer that receives it, so there the sizes may differ.
-_GLOO_DATA_BYTES = 1 << 20
+# That buffer has this much for a peer, and for all peers together.
+_GLOO_DATA_BYTES, _GLOO_INBOX_BYTES = 1 << 20, 8 << 20
 
 
 class HeadersDiffer(Exception):
@@ -32,7 +33,8 @@ class Header:
         self._work: Any = None
         # Reading a device's answer would stall its stream on every call.
         self._is_done = group.size == 1 or group.cpu_backend is None
-        self._data_bytes = _GLOO_DATA_BYTES if group.cpu_backend == "gloo" else 0
+        room_bytes = min(_GLOO_DATA_BYTES, _GLOO_INBOX_BYTES // group.size // 16 * 16)
+        self._data_bytes = room_bytes if group.cpu_backend == "gloo" else 0
         own = f"{is_valid:d}{text}".encode().replace(b"\0", b" ")
         if len(own) >= _HEADER_BYTES:
             end = f"... (digest {hashlib.sha256(own).hexdigest()[:16]})".encode()
