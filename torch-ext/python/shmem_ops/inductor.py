@@ -5,20 +5,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from shmem_ops._layers import attempts
 from shmem_ops._ops import local
-from shmem_ops._torch_compat.compiler import InferenceAwarePass
+from shmem_ops._torch_compat.compiler import (
+    CustomGraphPass,
+    InferenceAwarePass,
+    V,
+    config,
+    functional_collectives,
+    get_hash_for_files,
+    stable_topological_sort,
+)
 
 __all__ = ["enable"]
 
-_aten, _c10d = torch.ops.aten, torch.ops._c10d_functional
+_aten, _c10d = torch.ops.aten, functional_collectives
 _RESHAPES = (_aten.reshape.default, _aten.view.default, _aten._unsafe_view.default)
 
 

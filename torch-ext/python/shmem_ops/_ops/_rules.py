@@ -88,12 +88,8 @@ def gradient(operator: str, keep: Rule = lambda *_: {}) -> Callable[[Rule], Rule
                 found = rule(Call(**ctx.call, **saved), *grads)
             return tuple(map(found.get, _defaults(operator)))[: len(ctx.needs_input_grad)]
 
-        differentiate = _torch_compat.autograd_kernel(operator, backward, setup)
-
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            refuse_tangents(operator, args)
-            return differentiate(keys, *args, **kwargs)
-
+        check = functools.partial(refuse_tangents, operator)
+        kernel = _torch_compat.autograd_kernel(operator, backward, setup, check)
         library.impl(operator, kernel, "Autograd", with_keyset=True)
         return rule
 

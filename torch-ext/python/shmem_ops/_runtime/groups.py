@@ -65,18 +65,20 @@ def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
         list(inspect.signature(function).parameters).index("group"),
     )
 
+    is_compiling, count_turns = torch.compiler.is_compiling, _native.turns
+
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return function(*args, **kwargs)
-        turns = _native.turns()
+        turns = count_turns()
         try:
             return function(*args, **kwargs)
         except Exception as error:
             is_traced = any(
                 isinstance(x, _torch_compat.FakeTensor) for x in (*args, *kwargs.values())
             )
-            if _native.turns() != turns or is_traced:
+            if count_turns() != turns or is_traced:
                 raise
             # Our message names the operator, so Python's or torch's need not.
             reason = re.sub(r"^\S+\(\) ", "", str(error).partition("\n")[0])

@@ -54,9 +54,27 @@ def has_kernel(qualified_name: str, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(qualified_name, key)
 
 
-def autograd_kernel(operator: str, backward: Callable[..., Any], setup: Callable[..., Any]) -> Any:
-    """The kernel that `torch.library.register_autograd` registers, which drops tangents. All."""
-    return make_autograd_impl(getattr(torch.ops.shmem, operator).default, Info(backward, setup))
+def autograd_kernel(
+    operator: str,
+    backward: Callable[..., Any],
+    setup: Callable[..., Any],
+    check_tangents: Callable[[tuple[Any, ...]], None],
+) -> Callable[..., Any]:
+    """`torch.library.register_autograd`'s kernel, which by itself drops tangents. All."""
+    overload, core = getattr(torch.ops.shmem, operator).default, torch._C
+    differentiate = make_autograd_impl(overload, Info(backward, setup))
+    forward_ad, later_keys = torch.autograd.forward_ad, core._after_autograd_keyset
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            check_tangents(args)
+        if core.is_grad_enabled() and core._any_requires_grad(*args):
+            return differentiate(keys, *args, **kwargs)
+        # `differentiate` would do the same, through frames that the smallest call would notice.
+        with core._AutoDispatchBelowAutograd():
+            return overload.redispatch(keys & later_keys, *args, **kwargs)
+
+    return kernel
 
 
 def is_forward_ad_active() -> bool:

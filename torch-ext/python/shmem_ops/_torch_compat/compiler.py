@@ -1,4 +1,5 @@
-"""What `torch.compile` needs, beyond an ordered effect, to keep the ranks' calls in step.
+"""What `torch.compile` needs, beyond an ordered effect, to keep the ranks' calls in step, and
+what our pass needs of Inductor. All releases need each of these, unless it says otherwise.
 
 Imported when an operator is first traced, because Inductor takes seconds to load.
 """
@@ -10,8 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch import partitioners
+from torch._inductor import config as config
 from torch._inductor import custom_graph_pass, ir, lowering
-from torch._inductor.virtualized import V
+from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
+from torch._inductor.custom_graph_pass import get_hash_for_files as get_hash_for_files
+from torch._inductor.pattern_matcher import stable_topological_sort as stable_topological_sort
+from torch._inductor.virtualized import V as V
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -21,6 +26,7 @@ from shmem_ops._runtime import groups
 _CACHE_TAG = f"|shmem-ops {_native.__version__} "
 _traced_ranks: dict[str, int] = {}
 
+functional_collectives = torch.ops._c10d_functional
 # A pass of this class is also told whether its graph is for inference. 2.10 has none.
 InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())
 
