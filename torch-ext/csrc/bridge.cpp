@@ -141,7 +141,7 @@ void lend_to_python(const Tensor& tensor) {
 
 size_t thread_count() { return torch::stable::get_num_threads(); }
 
-void parallel_for(size_t workers, const Job& job) {
+void parallel_for(size_t workers, const PoolJob& job) {
   torch::stable::parallel_for(0, static_cast<int64_t>(workers), 1, [&](int64_t begin, int64_t end) {
     for (int64_t worker = begin; worker < end; ++worker) job.run(worker);
   });

@@ -12,7 +12,7 @@ namespace shmem {
 
 struct Blob;
 struct Description;
-struct Job;
+struct PoolJob;
 
 using Tensor = torch::stable::Tensor;
 
@@ -43,7 +43,7 @@ std::unique_ptr<Tensor> empty(rust::Slice<const int64_t> shape,
                               const Tensor& neighbour);
 void lend_to_python(const Tensor& tensor);
 size_t thread_count();
-void parallel_for(size_t workers, const Job& job);
+void parallel_for(size_t workers, const PoolJob& job);
 void matmul(const Blob& a, const Blob& b, const Blob& addend, const Blob& c, int32_t dtype);
 
 }  // namespace shmem

@@ -17,7 +17,7 @@ use std::cell::Cell;
 pub use channel::{Channel, Route};
 use hazards::Hazards;
 use lanes::{Lanes, Pool};
-pub use product::{Format, Product, Weight};
+pub use product::{Format, MatmulExpr, Weight};
 pub use tiling::{Cut, Grid};
 
 use crate::ir::{
@@ -111,7 +111,7 @@ impl<'a> Builder<'a> {
     }
 
     /// `dst = product`, shared out over the cube lanes.
-    pub fn matmul(&mut self, product: Product, dst: Region) {
+    pub fn matmul(&mut self, product: MatmulExpr, dst: Region) {
         let depth = product.a.width();
         if depth == 0 && !self.profile.cube_adds {
             return self.reduce(&[], Reduction::Sum, Epilogue::adding(product.addend), dst);
@@ -122,7 +122,7 @@ impl<'a> Builder<'a> {
         for tile in
             Grid::for_lanes(dst.block, lanes, self.profile).swizzled(self.profile.swizzle_tiles)
         {
-            let Product { a, b: Weight { values: b, format }, row_scales, addend } =
+            let MatmulExpr { a, b: Weight { values: b, format }, row_scales, addend } =
                 product.part(tile);
             // Scales that hold for all of K can wait until the sums are done.
             let col_scales = match format {

@@ -34,14 +34,14 @@ impl Weight {
 
 /// `(a @ b) * row_scales + addend`.
 #[derive(Clone, Copy)]
-pub struct Product {
+pub struct MatmulExpr {
     pub a: Region,
     pub b: Weight,
     pub row_scales: Option<Region>,
     pub addend: Option<Region>,
 }
 
-impl Product {
+impl MatmulExpr {
     pub fn new(a: Region, b: Weight) -> Self {
         Self { a, b, row_scales: None, addend: None }
     }

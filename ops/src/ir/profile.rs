@@ -51,6 +51,8 @@ pub struct Profile {
     pub one_shot_bytes: usize,
     /// Rows and columns are best cut at multiples of this.
     pub granule: usize,
+    /// Whether a matmul step takes scales, an addend and a depth of 0. If not, vector lanes do.
+    pub cube_adds: bool,
 
     /// How many cube lanes there are.
     pub cube_lanes: usize,
@@ -61,8 +63,6 @@ pub struct Profile {
     /// If a cube lane can synchronise only with the two vector lanes of its block: how many sets
     /// their flags can count. The lanes that send and receive are then one of each such pair.
     pub flag_limit: Option<usize>,
-    /// Whether a matmul step takes scales, an addend and a depth of 0. If not, vector lanes do.
-    pub cube_adds: bool,
     /// A matmul is not cut into tiles smaller than this just to occupy more lanes.
     pub min_tile: [usize; 2],
     /// The largest matmul step, in rows and columns of its result.

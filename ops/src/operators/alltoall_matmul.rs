@@ -5,7 +5,7 @@ use smallvec::smallvec;
 
 use super::shared::dense::{self, A, B, Dense, OUT};
 use super::{all_to_all, matmul};
-use crate::builder::{Builder, Cut, Product};
+use crate::builder::{Builder, Cut, MatmulExpr};
 use crate::call::{Arguments, Call, Context, Halves, Operator, Problem, Refusal, Shape, checks};
 use crate::ir::{Access, Block, Operand};
 use crate::tensor::View;
@@ -66,7 +66,7 @@ fn planner(plan: &mut Builder, _: &Problem) {
     let turn_rows = (turn_elems / a.width().max(1)).max(plan.profile.granule);
     let place = |rank, chunk: Block| joined.part(chunk.right(rank * a.width()));
     all_to_all::exchange(plan, a, turn_rows, place);
-    let product = Product { a: joined, ..dense::biased_product(plan) };
+    let product = MatmulExpr { a: joined, ..dense::biased_product(plan) };
     let chunk_rows = plan.profile.chunk_rows.min(turn_rows);
     for rows in Cut::new(out.height(), chunk_rows, 1, plan.profile.granule).pieces() {
         plan.matmul(product.part(out.rows(rows).block), out.rows(rows));

@@ -12,7 +12,7 @@ use super::liveness::Address;
 use super::rendezvous::{Entry, Rendezvous};
 use crate::bootstrap::fd_socket::FdSocket;
 use crate::fork::PrivateFd;
-use crate::memory::budget::{self, Pool};
+use crate::memory::budget::{self, MemoryPool};
 use crate::memory::heap::{self, Heaps, Layout};
 use crate::team::fabric::Fabric;
 use crate::{Error, Hosts, Result, Team};
@@ -48,7 +48,7 @@ struct PeerInfo {
     process: (u32, Option<PathBuf>),
     address: Address,
     socket: String,
-    pools: Vec<Pool>,
+    pools: Vec<MemoryPool>,
     options: TeamOptions,
 }
 

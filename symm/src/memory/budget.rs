@@ -12,7 +12,7 @@ use crate::Hosts;
 
 /// Memory that several ranks may draw on: the host's, or a cgroup's allowance.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pool {
+pub struct MemoryPool {
     /// The cgroup's inode, which is the same from inside any container, or `None` for the host.
     cgroup: Option<u64>,
     available_bytes: u64,
@@ -43,10 +43,10 @@ const HIERARCHIES: [Hierarchy; 2] = [
 ];
 
 /// The pools that this process draws on, as far as `/proc` and `/sys` under `root` tell.
-pub fn pools(root: &Path) -> Vec<Pool> {
+pub fn pools(root: &Path) -> Vec<MemoryPool> {
     let read = |path: &str| fs::read_to_string(root.join(path)).unwrap_or_default();
     let host = field(&read("proc/meminfo"), "MemAvailable:")
-        .map(|kib| Pool { cgroup: None, available_bytes: kib.saturating_mul(1024) });
+        .map(|kib| MemoryPool { cgroup: None, available_bytes: kib.saturating_mul(1024) });
     let memberships = read("proc/self/cgroup");
     let cgroups = memberships.lines().filter_map(|line| {
         let (controller, path) = line.split_once(':')?.1.split_once(":/")?;
@@ -60,7 +60,7 @@ pub fn pools(root: &Path) -> Vec<Pool> {
 /// Checks that every rank can take `each_bytes`, given each one's pools. The error has the first
 /// rank that draws on a pool that is too small.
 pub fn check<'a>(
-    ranks: impl Iterator<Item = &'a [Pool]>,
+    ranks: impl Iterator<Item = &'a [MemoryPool]>,
     hosts: &Hosts,
     each_bytes: usize,
     what: &str,
@@ -89,13 +89,13 @@ pub fn check<'a>(
 
 impl Hierarchy {
     /// `None` if the cgroup has no limit, or is not visible from here.
-    fn pool(&self, folder: &Path) -> Option<Pool> {
+    fn pool(&self, folder: &Path) -> Option<MemoryPool> {
         let read = |name: &str| fs::read_to_string(folder.join(name)).ok();
         let number = |name| read(name)?.trim().parse::<u64>().ok();
         let (limit_bytes, usage_bytes) = (number(self.limit_file)?, number(self.usage_file)?);
         let stat = read("memory.stat").unwrap_or_default();
         let cache_bytes = self.cache_fields.iter().filter_map(|name| field(&stat, name)).sum();
-        Some(Pool {
+        Some(MemoryPool {
             cgroup: Some(folder.metadata().ok()?.ino()),
             available_bytes: limit_bytes.saturating_sub(usage_bytes.saturating_sub(cache_bytes)),
         })
@@ -152,7 +152,8 @@ mod tests {
     #[test]
     fn a_pool_must_hold_the_heaps_of_the_ranks_that_share_it() {
         let verdict = |cgroups: [u64; 3]| {
-            let pools = cgroups.map(|id| [Pool { cgroup: Some(id), available_bytes: 100 * MIB }]);
+            let pools =
+                cgroups.map(|id| [MemoryPool { cgroup: Some(id), available_bytes: 100 * MIB }]);
             check(pools.iter().map(|pools| &pools[..]), &Hosts::default(), 64 << 20, "heaps")
         };
         assert_eq!(verdict([7, 8, 9]), Ok(()));

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::bootstrap::fd_socket::FdSocket;
 use crate::fork::PrivateFd;
-use crate::memory::budget::{self, Pool};
+use crate::memory::budget::{self, MemoryPool};
 use crate::memory::heap::{self, PAGE_BYTES};
 use crate::memory::mapping::Mapping;
 use crate::team::fabric::Fabric;
@@ -42,7 +42,7 @@ impl Team {
         let stride_bytes = len_bytes.max(1).div_ceil(PAGE_BYTES).saturating_mul(PAGE_BYTES);
         let (pools, socket) = (budget::pools(Path::new("/")), FdSocket::bind());
         let info = socket.as_ref().map(|socket| (socket.name.clone(), pools));
-        let peers: Vec<(String, Vec<Pool>)> = self.share(fingerprint, info)?;
+        let peers: Vec<(String, Vec<MemoryPool>)> = self.share(fingerprint, info)?;
         let socket = socket.expect("every rank published its details");
         let (hosts, pools) = (self.hosts(), peers.iter().map(|info| &info.1[..]));
         budget::check(pools, &hosts, stride_bytes, "symmetric tensors")

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use crate::memory::heap::Heaps;
 use crate::protocol::control::{Inbox, Status};
 use crate::protocol::signal::Change;
-use crate::transport::{Flag, Health, Operation, Order, Reply, Transport};
+use crate::transport::{Health, InboxFlag, Operation, Order, Reply, Transport};
 use crate::{Error, Hosts};
 
 pub struct Fabric {
@@ -46,7 +46,7 @@ impl Fabric {
     pub fn publish(&self, rank: usize, order: Order, change: Change<'_>) {
         match self.route(rank) {
             Some(transport) => {
-                transport.submit(rank, Operation::Flag(order, self.flag(rank, change)))
+                transport.submit(rank, Operation::InboxFlag(order, self.flag(rank, change)))
             }
             None => self.heaps.control(rank).doorbell.ring(),
         }
@@ -63,8 +63,10 @@ impl Fabric {
         let tell = |rank| {
             let flag = self.flag(rank, change(&self.inbox(self.rank, rank).status));
             let reply = Reply::default();
-            transport
-                .submit(rank, Operation::Flag(order, Flag { reply: Some(reply.clone()), ..flag }));
+            transport.submit(
+                rank,
+                Operation::InboxFlag(order, InboxFlag { reply: Some(reply.clone()), ..flag }),
+            );
             (rank, reply)
         };
         self.remote_peers().map(tell).collect()
@@ -75,11 +77,11 @@ impl Fabric {
         self.publish_status(Order::Urgent, |status| status.give_up(&error.to_string()));
     }
 
-    fn flag(&self, rank: usize, Change { text, flag }: Change<'_>) -> Flag {
+    fn flag(&self, rank: usize, Change { text, flag }: Change<'_>) -> InboxFlag {
         let index = self.inbox(self.rank, rank).flags().position(|word| std::ptr::eq(word, flag));
         let text = text.iter().flat_map(|word| word.load(Ordering::Relaxed).to_le_bytes());
         let (value, text) = (flag.load(Ordering::Relaxed), text.collect::<Vec<_>>().into());
-        Flag { index: index.expect("the flag is in that inbox"), value, text, reply: None }
+        InboxFlag { index: index.expect("the flag is in that inbox"), value, text, reply: None }
     }
 
     pub fn status(&self, rank: usize) -> &Status {

@@ -66,7 +66,7 @@ pub enum Message {
     Write { offset_bytes: usize },
     /// Raises a flag of the sender's inbox on `rank`, a rank of the receiver's host, if all of
     /// `after` have been applied there (rule 10). The payload is the flag's text.
-    Flag { rank: usize, index: usize, value: u64, after: Vec<Position> },
+    InboxFlag { rank: usize, index: usize, value: u64, after: Vec<Position> },
     /// Copies the payload into `runs` of a segment, past their first `skip_bytes`.
     Put { segment: u64, runs: Runs, skip_bytes: usize },
     /// Asks for the bytes of `runs`.

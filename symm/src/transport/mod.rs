@@ -29,7 +29,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub use message::{Message, Payload};
-pub use outbox::{Flag, Operation, Order, Reply};
+pub use outbox::{InboxFlag, Operation, Order, Reply};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 

@@ -18,7 +18,7 @@ pub enum Operation {
         offset_bytes: usize,
         data: Payload,
     },
-    Flag(Order, Flag),
+    InboxFlag(Order, InboxFlag),
     Put {
         segment: u64,
         runs: Runs,
@@ -38,7 +38,7 @@ pub enum Operation {
 
 /// A new value for one of the flags of this rank's inbox on the peer.
 #[derive(Clone)]
-pub struct Flag {
+pub struct InboxFlag {
     pub index: usize,
     pub value: u64,
     pub text: Payload,
@@ -74,7 +74,7 @@ struct Peer {
 
 enum Deferred {
     Reply(Reply),
-    Flag(usize, Order, Flag),
+    InboxFlag(usize, Order, InboxFlag),
 }
 
 impl Outbox {
@@ -96,7 +96,7 @@ impl Outbox {
                 }
                 last_writes.insert(lane, bulk.last());
             }
-            Operation::Flag(order, flag) => self.raise(rank, order, flag),
+            Operation::InboxFlag(order, flag) => self.raise(rank, order, flag),
             Operation::Put { segment, runs, data, reply } => {
                 for (skip_bytes, fragment) in data.fragments() {
                     let is_last = skip_bytes + fragment.bytes().len() == data.bytes().len();
@@ -128,7 +128,7 @@ impl Outbox {
             match deferred {
                 _ if !after.is_empty() => self.deferred.push((after, deferred)),
                 Deferred::Reply(reply) => has_replied |= reply.set(Vec::new()).is_ok(),
-                Deferred::Flag(rank, order, flag) => self.raise(rank, order, flag),
+                Deferred::InboxFlag(rank, order, flag) => self.raise(rank, order, flag),
             }
         }
         Ok(has_replied)
@@ -156,13 +156,15 @@ impl Outbox {
 
     /// Sends a copy of the flag behind each message that it must follow. The last copy to arrive
     /// finds them all applied, and raises it.
-    fn raise(&mut self, rank: usize, order: Order, flag: Flag) {
+    fn raise(&mut self, rank: usize, order: Order, flag: InboxFlag) {
         let after = match order {
             Order::Urgent => Vec::new(),
             Order::Lane(lane) => self.unacked_writes(lane, rank),
             Order::Last => match self.deferred_flags_await(rank) {
                 awaited if awaited.is_empty() => self.unacked_ends(rank),
-                awaited => return self.deferred.push((awaited, Deferred::Flag(rank, order, flag))),
+                awaited => {
+                    return self.deferred.push((awaited, Deferred::InboxFlag(rank, order, flag)));
+                }
             },
         };
         let is_relayed = after.iter().any(|position| position.rank != rank);
@@ -171,14 +173,14 @@ impl Outbox {
         let (index, value) = (flag.index, flag.value);
         let wants_ack = is_relayed || flag.reply.is_some();
         let send = |(via, stream)| {
-            let message = Message::Flag { rank, index, value, after: after.clone() };
+            let message = Message::InboxFlag { rank, index, value, after: after.clone() };
             let number = self.queue(via, stream).push(message, flag.text.clone(), wants_ack);
             Position { rank: via, stream, number }
         };
         let copies = routes.into_iter().map(send).collect();
         if is_relayed {
             // A rank may finish and exit before it has relayed a flag, so one also goes directly.
-            self.deferred.push((after, Deferred::Flag(rank, Order::Urgent, flag)));
+            self.deferred.push((after, Deferred::InboxFlag(rank, Order::Urgent, flag)));
         } else if let Some(reply) = flag.reply {
             self.deferred.push((copies, Deferred::Reply(reply)));
         }
@@ -201,7 +203,8 @@ impl Outbox {
     }
 
     fn deferred_flags_await(&self, rank: usize) -> Vec<Position> {
-        let is_for_rank = |deferred: &_| matches!(*deferred, Deferred::Flag(to, ..) if to == rank);
+        let is_for_rank =
+            |deferred: &_| matches!(*deferred, Deferred::InboxFlag(to, ..) if to == rank);
         self.deferred
             .iter()
             .filter(|one| is_for_rank(&one.1))

@@ -103,7 +103,7 @@ impl Session {
                     target.cast::<u8>().copy_from_nonoverlapping(payload.as_ptr(), payload.len())
                 };
             }
-            Message::Flag { rank, index, value, after } => {
+            Message::InboxFlag { rank, index, value, after } => {
                 if !after.iter().map(|one| one.rank).chain([rank]).all(|rank| self.is_local(rank)) {
                     return Err("a signal for another host".into());
                 }

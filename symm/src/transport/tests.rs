@@ -58,8 +58,9 @@ impl Cluster {
         let proxy = self.sessions[0].inbox(0, rank).signals[signal].set(STAMP);
         let (value, reply) = (proxy.flag.load(Ordering::Relaxed), Reply::default());
         let own_reply = matches!(order, Order::Last).then(|| reply.clone());
-        let flag = Flag { index: BANKS + signal, value, text: Payload::EMPTY, reply: own_reply };
-        self.sessions[0].outbox.submit(rank, Operation::Flag(order, flag));
+        let flag =
+            InboxFlag { index: BANKS + signal, value, text: Payload::EMPTY, reply: own_reply };
+        self.sessions[0].outbox.submit(rank, Operation::InboxFlag(order, flag));
         reply
     }
 
@@ -144,8 +145,12 @@ fn a_message_that_is_out_of_bounds_is_refused() {
     let mut cluster = Cluster::new();
     let (segment, heap_bytes) = (SEGMENT, cluster.heaps.layout.heap_bytes);
     let runs = |offset_bytes, dims: &[_]| Runs { offset_bytes, run_bytes: 8, dims: dims.into() };
-    let flag =
-        |rank, index, after: &[_]| Message::Flag { rank, index, value: 1, after: after.into() };
+    let flag = |rank, index, after: &[_]| Message::InboxFlag {
+        rank,
+        index,
+        value: 1,
+        after: after.into(),
+    };
     let put = |runs, skip_bytes| Message::Put { segment, runs, skip_bytes };
     let update = |word| Message::Update { segment, word, update: Update::Add(1) };
     let cases = [

@@ -14,11 +14,11 @@ use shmem_symm::{Error, Result, Store};
 /// How often a caller whose request is unanswered asks whether to go on waiting.
 const WATCH_EVERY: Duration = Duration::from_millis(250);
 
-type Request = Box<dyn FnOnce(&Bound<'_, PyAny>) + Send>;
+type StoreRequest = Box<dyn FnOnce(&Bound<'_, PyAny>) + Send>;
 
 /// A `shmem_ops._runtime.store.GroupStore`.
 pub struct PythonStore<'a> {
-    jobs: Sender<Request>,
+    jobs: Sender<StoreRequest>,
     worker: JoinHandle<()>,
     /// Is given the time that a request has taken, and ends the wait by failing.
     watch: &'a dyn Fn(Duration) -> Result<()>,
@@ -28,7 +28,7 @@ pub struct PythonStore<'a> {
 
 impl<'a> PythonStore<'a> {
     pub fn open(store: Py<PyAny>, watch: &'a dyn Fn(Duration) -> Result<()>) -> Result<Self> {
-        let (jobs, inbox) = mpsc::channel::<Request>();
+        let (jobs, inbox) = mpsc::channel::<StoreRequest>();
         let serve = move || {
             for job in inbox {
                 Python::try_attach(|py| job(store.bind(py)));

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use shmem_ops::call::{Operator, Parameter};
 use shmem_ops::operators::REGISTRY;
 
-pub struct Kernel {
+pub struct Registration {
     pub operator: &'static Operator,
     pub name: String,
     /// The schema after the name.
@@ -20,20 +20,20 @@ pub struct Kernel {
     pub serial_calls: AtomicU64,
 }
 
-pub static KERNELS: LazyLock<Vec<Kernel>> = LazyLock::new(|| {
-    let plain = REGISTRY.iter().map(|&own| Kernel::new(own, own.name.into(), own.schema));
+pub static KERNELS: LazyLock<Vec<Registration>> = LazyLock::new(|| {
+    let plain = REGISTRY.iter().map(|&own| Registration::new(own, own.name.into(), own.schema));
     plain.chain(REGISTRY.iter().filter(|own| own.takes_out).map(|own| with_out(own))).collect()
 });
 
 /// An operator of its own, since an overload would change how torch parses the plain one's calls.
-fn with_out(operator: &'static Operator) -> Kernel {
+fn with_out(operator: &'static Operator) -> Registration {
     let (parameters, results) = operator.schema[1..].split_once(" -> ").expect("it has results");
     let rest = if results == "Tensor" { "()" } else { "Tensor" };
     let schema = format!("(Tensor(a!) out, {parameters} -> {rest}");
-    Kernel::new(operator, format!("_{}_out", operator.name), schema.leak())
+    Registration::new(operator, format!("_{}_out", operator.name), schema.leak())
 }
 
-impl Kernel {
+impl Registration {
     fn new(operator: &'static Operator, name: String, schema: &'static str) -> Self {
         let parameters: Vec<_> = Parameter::list(schema).collect();
         let has_group = parameters.iter().any(|parameter| parameter.name == "group");

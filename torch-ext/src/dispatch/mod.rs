@@ -11,7 +11,7 @@ use std::pin::Pin;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Result, bail};
-use kernels::{KERNELS, Kernel};
+use kernels::{KERNELS, Registration};
 use shmem_ops::executor::Outcome;
 use shmem_ops::tensor::Device;
 use shmem_symm::Error;
@@ -92,7 +92,7 @@ pub fn message(operator: &str, reason: &str) -> String {
 }
 
 fn put_results<'a>(
-    kernel: &Kernel,
+    kernel: &Registration,
     mut stack: Pin<&mut bridge::Stack>,
     tensors: impl Iterator<Item = &'a bridge::Tensor>,
 ) -> Result<()> {
@@ -100,7 +100,7 @@ fn put_results<'a>(
     Ok(results.try_for_each(|(index, tensor)| stack.as_mut().put_result(index, tensor))?)
 }
 
-fn run_on_group(kernel: &Kernel, invocation: &mut Invocation) -> Result<()> {
+fn run_on_group(kernel: &Registration, invocation: &mut Invocation) -> Result<()> {
     TURNS.set(TURNS.get() + 1);
     let group = groups::find(invocation.arguments.str("group"))?;
     let (operator, member) = (kernel.operator, &*group.member);

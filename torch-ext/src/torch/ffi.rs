@@ -1,9 +1,9 @@
 //! The declarations that Rust and `csrc/bridge.cpp` share.
 
 /// What each thread of torch's pool runs.
-pub struct Job<'a>(pub &'a (dyn Fn(usize) + Sync));
+pub struct PoolJob<'a>(pub &'a (dyn Fn(usize) + Sync));
 
-impl Job<'_> {
+impl PoolJob<'_> {
     fn run(&self, worker: usize) {
         self.0(worker);
     }
@@ -33,8 +33,8 @@ pub mod bridge {
     }
 
     extern "Rust" {
-        type Job<'a>;
-        fn run(self: &Job<'_>, worker: usize);
+        type PoolJob<'a>;
+        fn run(self: &PoolJob<'_>, worker: usize);
     }
 
     unsafe extern "C++" {
@@ -73,7 +73,7 @@ pub mod bridge {
         /// Passes a tensor to the Python operator `shmem::_lend`.
         fn lend_to_python(tensor: &Tensor) -> Result<()>;
         fn thread_count() -> Result<usize>;
-        fn parallel_for(workers: usize, job: &Job<'_>) -> Result<()>;
+        fn parallel_for(workers: usize, job: &PoolJob<'_>) -> Result<()>;
 
         /// `c = a @ b + addend` by torch.
         ///

@@ -4,7 +4,7 @@ use shmem_cpu::{Axis, Elem, Engine, Tile};
 use shmem_ops::executor::cpu::CpuFramework;
 use shmem_ops::tensor::DType;
 
-use super::ffi::Job;
+use super::ffi::PoolJob;
 use super::ffi::bridge::{self, Blob};
 use super::invocation::Invocation;
 
@@ -21,7 +21,7 @@ impl CpuFramework for Invocation {
     }
 
     fn parallel_for(&self, workers: usize, job: &(dyn Fn(usize) + Sync)) {
-        if bridge::parallel_for(workers, &Job(job)).is_err() {
+        if bridge::parallel_for(workers, &PoolJob(job)).is_err() {
             // One worker finishes whatever the pool left.
             job(0);
         }

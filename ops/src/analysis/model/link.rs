@@ -1,7 +1,7 @@
 //! A link whose rate is shared evenly by the cores that are putting through it.
 
 #[derive(Clone, Default)]
-pub struct Link {
+pub struct SharedLink {
     /// Its rate, and the most of that which one put can take.
     bytes_per_s: f64,
     put_bytes_per_s: f64,
@@ -12,7 +12,7 @@ pub struct Link {
     pub version: usize,
 }
 
-impl Link {
+impl SharedLink {
     pub fn new(bytes_per_s: f64, put_bytes_per_s: f64) -> Self {
         Self { bytes_per_s, put_bytes_per_s, ..Self::default() }
     }

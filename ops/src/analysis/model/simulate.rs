@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, BinaryHeap};
 
 use shmem_symm::SIGNALS_PER_PEER;
 
-use super::link::Link;
+use super::link::SharedLink;
 use super::machine::{Machine, Prices, Wiring};
 use crate::ir::{Core, Event, Flag, Step};
 use crate::ir::{Plan, Profile};
@@ -48,7 +48,7 @@ pub fn simulate(
         ready: BTreeSet::new(),
         counters: vec![Counter::default(); flags],
     };
-    let mut run = Run {
+    let mut run = Simulation {
         plans,
         profile,
         machine,
@@ -65,12 +65,13 @@ pub fn simulate(
 }
 
 /// A rank's links: one for each rank, then its RoCE card.
-fn links(ranks: usize, machine: &Machine) -> impl Iterator<Item = Link> {
-    let direct = Link::new(machine.link_bytes_per_s, machine.copy_bytes_per_s);
-    std::iter::repeat_n(direct, ranks).chain([Link::new(machine.roce_bytes_per_s, f64::INFINITY)])
+fn links(ranks: usize, machine: &Machine) -> impl Iterator<Item = SharedLink> {
+    let direct = SharedLink::new(machine.link_bytes_per_s, machine.copy_bytes_per_s);
+    std::iter::repeat_n(direct, ranks)
+        .chain([SharedLink::new(machine.roce_bytes_per_s, f64::INFINITY)])
 }
 
-struct Run<'a> {
+struct Simulation<'a> {
     plans: &'a [Plan],
     profile: &'a Profile,
     machine: &'a Machine,
@@ -82,7 +83,7 @@ struct Run<'a> {
     agenda: BinaryHeap<Reverse<(u64, SimEvent)>>,
     ranks: Vec<Rank<'a>>,
     cursors: Vec<Cursor>,
-    links: Vec<Link>,
+    links: Vec<SharedLink>,
     /// When each host's network will have sent all that is queued.
     networks_free_s: Vec<f64>,
 }
@@ -119,7 +120,7 @@ enum SimEvent {
     StepEnds { id: usize },
 }
 
-impl<'a> Run<'a> {
+impl<'a> Simulation<'a> {
     fn play(&mut self) -> f64 {
         (0..self.cursors.len()).for_each(|id| self.wake(id));
         (0..self.ranks.len()).for_each(|rank| self.dispatch(rank));

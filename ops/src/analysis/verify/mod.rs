@@ -90,7 +90,7 @@ pub fn verify_with_banks(
     for (call, plans) in calls.iter().enumerate() {
         let bank_start_bytes = bank_of(call) * (profile.bank_bytes + profile.scratch_bytes());
         let (signals, partners, operands) = Default::default();
-        let mut run = Run {
+        let mut run = Proof {
             plans,
             profile,
             bank_start_bytes,
@@ -137,7 +137,7 @@ impl Cursor {
 /// A flag as both ends see it: the writer's rank, and the flag as the writer names it.
 type Wire = (usize, Flag);
 
-struct Run<'a> {
+struct Proof<'a> {
     plans: &'a [Plan],
     profile: &'a Profile,
     bank_start_bytes: usize,
@@ -149,7 +149,7 @@ struct Run<'a> {
     operands: HashMap<(usize, usize), AccessLog>,
 }
 
-impl Run<'_> {
+impl Proof<'_> {
     fn simulate(
         &mut self,
         call: usize,

@@ -2,7 +2,7 @@
 //! peers' chunks as they arrive, straight from their stages.
 
 use super::stacked;
-use crate::builder::{Builder, Channel, Cut, Grid, Product, Route};
+use crate::builder::{Builder, Channel, Cut, Grid, MatmulExpr, Route};
 use crate::call::Problem;
 use crate::ir::{Access, Block, Elem, Matrix, Operand, Region, Span};
 use crate::operators::all_gather;
@@ -69,7 +69,7 @@ pub fn planner(plan: &mut Builder, _: &Problem) {
 fn many_rows(plan: &mut Builder, messages: &[Block], own: Cut) {
     let (a, out, last) = (plan.operand(A), plan.operand(OUT), messages[messages.len() - 1]);
     let peers = plan.ranks() - 1;
-    let mut sums = Sums::new(plan, peers * last.rows.len, out.width(), last.cols.start > 0);
+    let mut sums = SliceSums::new(plan, peers * last.rows.len, out.width(), last.cols.start > 0);
     let rows = messages.iter().map(|message| message.rows.len).max().unwrap_or(0);
     let largest = Matrix { rows, cols: a.width(), elem: a.elem };
     let channel = plan.deep_channel(Route::Broadcast, largest, messages.len());
@@ -143,7 +143,7 @@ fn few_rows(plan: &mut Builder, batch_ranks: usize) {
     let batches: Vec<_> = plan.batches(batch_ranks).collect();
     let batch = Matrix { rows: batch_ranks * a.height(), ..slice };
     let scratch = plan.channel(Route::Local, batch, depths.count * batches.len());
-    let mut sums = Sums::new(plan, out.height(), out.width(), depths.count > 1);
+    let mut sums = SliceSums::new(plan, out.height(), out.width(), depths.count > 1);
     let channel = plan.deep_channel(Route::Broadcast, slice, depths.count);
 
     for (round, depth) in depths.pieces().enumerate() {
@@ -181,7 +181,7 @@ fn long_rows(plan: &mut Builder, limit_bytes: usize) {
     let tiles = Grid { rows, cols };
     let message = Grid { rows, cols: depths }.largest(a.elem);
     let channel = plan.channel(Route::Broadcast, message, tiles.count() * depths.count);
-    let mut sums = Sums::new(plan, ranks * rows.longest(), cols.longest(), true);
+    let mut sums = SliceSums::new(plan, ranks * rows.longest(), cols.longest(), true);
 
     let rounds = tiles.blocks().flat_map(|tile| depths.pieces().map(move |depth| (tile, depth)));
     for (round, (tile, depth)) in rounds.enumerate() {
@@ -202,7 +202,7 @@ fn long_rows(plan: &mut Builder, limit_bytes: usize) {
 }
 
 /// The fp32 sums of products that are made a slice of K at a time. Two stages take turns.
-struct Sums {
+struct SliceSums {
     /// With the size of a stage. There is none if K is never cut.
     scratch: Option<(Channel, Block)>,
     slices: usize,
@@ -213,7 +213,7 @@ struct Sums {
     later: Option<Region>,
 }
 
-impl Sums {
+impl SliceSums {
     fn new(plan: &mut Builder, rows: usize, cols: usize, is_needed: bool) -> Self {
         let all = Matrix { rows, cols, elem: Elem::F32 };
         let scratch = is_needed
@@ -235,7 +235,7 @@ impl Sums {
         let whole = product(plan, arrived, place);
         let (b, addend) = (whole.b.rows(self.depth), self.earlier.map(own).or(whole.addend));
         let dst = self.later.map_or(plan.operand(OUT).part(place), own);
-        plan.matmul(Product { b, addend, ..whole }, dst);
+        plan.matmul(MatmulExpr { b, addend, ..whole }, dst);
     }
 }
 
@@ -270,9 +270,9 @@ pub fn store_gathered(plan: &mut Builder, arrived: Region, place: Block) {
 }
 
 /// What computes `place` in the result, from its gathered rows.
-fn product(plan: &Builder, arrived: Region, place: Block) -> Product {
+fn product(plan: &Builder, arrived: Region, place: Block) -> MatmulExpr {
     let own = dense::biased_product(plan);
-    Product {
+    MatmulExpr {
         a: arrived,
         b: own.b.cols(place.cols),
         row_scales: plan.optional(GATHERED_SCALES).map(|all| all.rows(place.rows)),

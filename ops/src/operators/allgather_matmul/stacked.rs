@@ -1,7 +1,7 @@
 //! A schedule for NPUs, in which each round's rows from all ranks are multiplied as one matrix.
 
 use super::planner::{GATHERED_SCALES, store_gathered};
-use crate::builder::{Builder, Cut, Product, Route};
+use crate::builder::{Builder, Cut, MatmulExpr, Route};
 use crate::ir::{Block, Elem, Epilogue, Matrix, Reduction, Region, Span};
 use crate::operators::shared::dense::{self, A, OUT};
 
@@ -81,7 +81,7 @@ pub fn rounds(plan: &mut Builder, cut: Cut) {
             }
         }
         let (b, row_scales) = (dense::biased_product(plan).b, all_scales.map(|_| scales));
-        plan.matmul(Product { a: factors, b, row_scales, addend: None }, products);
+        plan.matmul(MatmulExpr { a: factors, b, row_scales, addend: None }, products);
         // A round late, or the lanes that store would hold up the next round's arrivals.
         unstored.replace((rows, products)).inspect(|&earlier| store(plan, earlier));
     }

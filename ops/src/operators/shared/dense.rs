@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::partials::{Partials, Term};
 use super::scales;
-use crate::builder::{Builder, Format, Product, Weight};
+use crate::builder::{Builder, Format, MatmulExpr, Weight};
 use crate::call::checks::{self, require};
 use crate::call::{Arguments, Call, Operator, Problem, Refusal, Sample, Shape, Value};
 use crate::ir::{Access, Operand, Reduction, Role};
@@ -159,11 +159,11 @@ pub fn reduction(reduce_op: &str) -> Result<Reduction, Refusal> {
 }
 
 /// This rank's `a @ b`, scaled, plus its bias.
-pub fn biased_product(plan: &Builder) -> Product {
+pub fn biased_product(plan: &Builder) -> MatmulExpr {
     let format =
         plan.optional(B_SCALE).map_or(Format::Plain, |scales| Format::Quantised { scales });
     let (a, b) = (plan.operand(A), Weight { values: plan.operand(B), format });
-    Product { a, b, row_scales: plan.optional(A_SCALE), addend: plan.optional(BIAS) }
+    MatmulExpr { a, b, row_scales: plan.optional(A_SCALE), addend: plan.optional(BIAS) }
 }
 
 /// All ranks' products combined. The bias is added once, after that.

@@ -6,7 +6,7 @@
 use smallvec::smallvec;
 
 use super::dense::{A, B, OUT};
-use crate::builder::{Builder, Format, Product, Weight};
+use crate::builder::{Builder, Format, MatmulExpr, Weight};
 use crate::call::checks::{self, require};
 use crate::call::{
     Arguments, Call, Extent, Halves, PairCount, PairCounts, Problem, Refusal, Routing, Sample,
@@ -81,7 +81,7 @@ pub fn multiply(plan: &mut Builder, problem: &Problem, src: Region, dst: Region)
     let experts = problem.routing.iter().flat_map(|routing| &routing.experts);
     for (expert, &rows) in experts.enumerate().filter(|(_, rows)| rows.len > 0) {
         let weight = weights.rows(Span { start: expert * depth, len: depth });
-        plan.matmul(Product::new(src.rows(rows), weight), dst.rows(rows));
+        plan.matmul(MatmulExpr::new(src.rows(rows), weight), dst.rows(rows));
     }
 }
 

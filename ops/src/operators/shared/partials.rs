@@ -1,6 +1,6 @@
 //! Sums over the ranks: what each contributes, and how the pieces travel and are combined.
 
-use crate::builder::{Builder, Channel, Grid, Product, Route};
+use crate::builder::{Builder, Channel, Grid, MatmulExpr, Route};
 use crate::ir::{Block, Epilogue, Matrix, Reduction, Region};
 
 /// What a rank contributes.
@@ -8,7 +8,7 @@ use crate::ir::{Block, Epilogue, Matrix, Reduction, Region};
 #[expect(clippy::large_enum_variant, reason = "a plan is made from just one")]
 pub enum Term {
     Input(Region),
-    Product(Product),
+    Product(MatmulExpr),
 }
 
 /// `out = reduction(every rank's term) + bias`, or this rank's share of that.
