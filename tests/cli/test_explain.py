@@ -131,7 +131,7 @@ def test_a_verifier_that_would_not_fit_in_memory_is_skipped():
         ("all_gather --bias", "and not for all_gather"),
         ("all_gather --workspace-mb=0", "--workspace-mb is 0"),
         ("all_gather --link-gbit-s=nan", "'nan' is not a rate"),
-        ("all_reduce --dtype=int8", "x has dtype int8, but must be float16"),
+        ("all_reduce --dtype=int8 --target=a2", "would run serially"),
         ("matmul_allreduce --dtype=f32 --target=a3", "would run serially"),
         ("matmul_allreduce --m=1000000000", "too large"),
         ("matmul_allreduce --k=8 --n=8 --ranks=64 --comm-turn=256", "too large"),
