@@ -34,7 +34,8 @@ def test_losses_bytes_and_checkpoints(backend, tmp_path):
         torch.backends.cuda.enable_flash_sdp(backend is None)
         losses, sent_bytes = {}, {}
         for styles in ("torch", "shmem"):
-            first = trainer(styles, backend)
+            # torch's own styles fail in this model's compiled backward pass, so they run eagerly.
+            first = trainer(styles, backend if styles == "shmem" else None)
             losses[styles] = [first.train_step() for _ in range(2)]
             first.save(tmp_path / styles)
             before_bytes, before = hosts.sent_bytes(), ranks.used()

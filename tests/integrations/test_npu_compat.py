@@ -79,7 +79,9 @@ def test_int8():
 def test_a_communicators_name_finds_its_group():
     def body(rank):
         alone = [dist.new_group([r]) for r in range(2)][rank]
-        stand_in = types.SimpleNamespace(get_hccl_comm_name=lambda rank, init_comm: "hccl-7")
+        stand_in = types.SimpleNamespace(
+            name=lambda: "hccl", get_hccl_comm_name=lambda rank, init_comm: "hccl-7"
+        )
         real = dist.ProcessGroup._get_backend
         dist.ProcessGroup._get_backend = lambda group, device: (
             stand_in if group is alone else real(group, device)
