@@ -22,8 +22,9 @@ impl Config {
     }
 
     fn connect(self, store: &MemoryStore, size: usize) -> Result<Connection> {
-        Rendezvous::new(store, &Liveness::new(self.rank, size), self.policy)
-            .connect_team(self.options)
+        let liveness = Liveness::new(self.rank, size);
+        let connection = Rendezvous::new(store, &liveness, self.policy).connect_team(self.options);
+        connection.inspect_err(|error| liveness.leave(store, error))
     }
 }
 

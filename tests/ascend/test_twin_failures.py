@@ -131,7 +131,7 @@ def test_a_group_uses_as_many_blocks_as_its_smallest_device_has():
 
 def test_workspaces_must_match():
     def body(_rank):
-        with pytest.raises(RuntimeError, match=r"rank 0 has a workspace of 1 MiB.* of 2 MiB"):
+        with pytest.raises(RuntimeError, match=r"rank 0 asked for a workspace of 1 MiB.* of 2 MiB"):
             call("matmul_allreduce")
 
     on_twin.run(2, body, env=lambda rank: {"WORKSPACE_MB": rank + 1})

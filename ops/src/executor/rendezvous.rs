@@ -26,7 +26,7 @@ pub fn agree(
     }
     let proposal = settings.clone().map(|Settings { workspace_bytes, backend, .. }| Proposal {
         terms: format!(
-            "has a workspace of {} MiB for {device} tensors{} (version {}, source {})",
+            "asked for a workspace of {} MiB for {device} tensors{} (version {}, source {})",
             workspace_bytes >> 20,
             if backend == Backend::Twin { " with SHMEM_OPS_BACKEND=twin" } else { "" },
             env!("CARGO_PKG_VERSION"),
