@@ -4,6 +4,7 @@
 a submodule of its own, which is imported on first use.
 """
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable
@@ -22,6 +23,11 @@ from torch.distributed import distributed_c10d as c10d
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store as Store
+
+# torch never frees kernels written in Python, and through them its table of process groups would
+# outlive the interpreter, so that no store tidied up. At exit Python empties the modules that are
+# still alive, so this one is kept so. All.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(c10d))
 
 AUTOCAST_KEYS = ["AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1"]
 _AUTOCAST = functools.reduce(

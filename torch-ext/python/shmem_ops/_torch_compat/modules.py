@@ -10,19 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.modules import module as every_module
 from torch.utils._device import DeviceContext
 
-from shmem_ops._runtime.imports import when_imported
-
 Hook = Callable[..., Any]
 
-_PLAIN: list[type] = [Tensor, nn.Parameter, FakeTensor, FunctionalTensor]
-# Once this module is imported, torch no longer destroys its process groups at exit.
-when_imported(
-    "torch.distributed._functional_collectives",
-    lambda module: _PLAIN.append(module.AsyncCollectiveTensor),
-)
+_PLAIN = (Tensor, nn.Parameter, AsyncCollectiveTensor, FakeTensor, FunctionalTensor)
 
 
 def is_plain_tensor(x: Tensor) -> bool:
