@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # torch never frees kernels written in Python, and through them its table of process groups would
 # outlive the interpreter, so that no store tidied up. At exit Python empties the modules that are
-# still alive, so this one is kept so. All.
+# still alive, so we keep that table's module alive. All.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(c10d))
 
 AUTOCAST_KEYS = ["AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1"]
