@@ -19,7 +19,6 @@ pub fn with_denormals<R>(body: impl FnOnce() -> R) -> R {
 const FLUSH_BITS: u64 = if cfg!(target_arch = "x86_64") { 0x8040 } else { 0x108_0000 };
 
 fn read_mode() -> u64 {
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_assignments))]
     let mut mode = 0_u64;
     // SAFETY: it only reads a register that is open to user code, into `mode`.
     unsafe {
