@@ -38,6 +38,15 @@ def product(
     return Case({"m": m, "k": k, "n": n}, {"a": a, "b": weight(a, k, n)}, stock, sent, halves)
 
 
+def product_then(
+    collective: str, shape: Shape, like: Tensor, stock: Callable[..., Any], passes: int = 1
+) -> Case:
+    """A matmul whose whole result feeds ``collective``."""
+    m, k, n = shape
+    a, terms = random(like, m, k), like.new_ones(m * n)
+    return product(a, n, stock, (a, collective, terms), passes * to_peers(terms.nbytes))
+
+
 def random(like: Tensor, *shape: int) -> Tensor:
     return torch.randn(shape).to(like)
 

@@ -58,9 +58,8 @@ def _stock(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _case(shape: Shape, like: Tensor) -> Case:
-    a, n = _cases.random(like, *shape[:2]), _cases.even(shape[2])
-    blocks = like.new_ones(len(a) * n)
-    return _cases.product(a, n, _stock, (a, "all_to_all", blocks), _cases.to_peers(blocks.nbytes))
+    m, k, n = shape
+    return _cases.product_then("all_to_all", (m, k, _cases.even(n)), like, _stock)
 
 
 Operator(

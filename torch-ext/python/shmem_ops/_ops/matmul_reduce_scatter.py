@@ -63,9 +63,7 @@ def stock(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _case(shape: Shape, like: Tensor) -> Case:
-    (m, k, n), terms = shape, like.new_ones(shape[0] * shape[2])
-    a = _cases.random(like, m, k)
-    return _cases.product(a, n, stock, (a, "reduce_scatter", terms), _cases.to_peers(terms.nbytes))
+    return _cases.product_then("reduce_scatter", shape, like, stock)
 
 
 Operator(
