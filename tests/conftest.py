@@ -10,6 +10,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Ranks are forks of this process, and a fork of a started thread pool hangs.
 torch.set_num_threads(1)
+# The first comparison imports DTensor and SymPy, which would take each rank a second or two.
+torch.testing.assert_close(torch.zeros(1), torch.zeros(1))
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ be safe, tests use torch's threads and autograd only inside a body.
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -122,6 +123,8 @@ def assert_all_fused():
 def _rank_main(body, enter, rank, variables, threads, timeout_s, writer):
     # No rank outlives a test run that is itself killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # A collection would otherwise visit, and so copy, all of the test process's objects.
+    gc.freeze()
     for name in [name for name in os.environ if name.startswith("SHMEM_OPS_")]:
         del os.environ[name]
     os.environ.update({name: str(value) for name, value in variables.items()})
