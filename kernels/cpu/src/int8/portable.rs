@@ -32,11 +32,10 @@ impl<S: Simd> Kernel for Dots<S> {
                     let b =
                         std::array::from_fn(|n| &packed[starts.offset((j + n).min(cols - 1))..]);
                     for i in 0..rows {
-                        let row = match depth {
-                            0 => &[][..],
-                            // SAFETY: the row exists, and is contiguous.
-                            _ => unsafe { std::slice::from_raw_parts(a.at(i, 0).cast(), depth) },
-                        };
+                        // No slice of it, as it may be in a stage that a peer is writing.
+                        let start = a.block(i..i + 1, 0..depth).as_ptr().cast::<i8>();
+                        // SAFETY: the row exists, and is contiguous.
+                        let row = (0..depth).map(|k| unsafe { start.add(k).read() });
                         for (sum, dot) in sums[i * stride_words + j..].iter_mut().zip(dots(row, b))
                         {
                             let earlier = if first { 0 } else { sum.to_bits() };
@@ -50,10 +49,10 @@ impl<S: Simd> Kernel for Dots<S> {
 }
 
 #[inline(always)]
-fn dots(row: &[i8], cols: [&[i8]; COLS]) -> [i32; COLS] {
+fn dots(row: impl Iterator<Item = i8>, cols: [&[i8]; COLS]) -> [i32; COLS] {
     let mut sums = [0_i32; COLS];
     let [b0, b1, b2, b3] = cols;
-    for ((((&x, &y0), &y1), &y2), &y3) in row.iter().zip(b0).zip(b1).zip(b2).zip(b3) {
+    for ((((x, &y0), &y1), &y2), &y3) in row.zip(b0).zip(b1).zip(b2).zip(b3) {
         for (sum, y) in sums.iter_mut().zip([y0, y1, y2, y3]) {
             *sum = sum.wrapping_add(i32::from(x) * i32::from(y));
         }
