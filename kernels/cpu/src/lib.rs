@@ -26,6 +26,7 @@ mod prefetch;
 mod reduce;
 mod scratch;
 mod simd;
+mod stream;
 mod sums;
 #[cfg(test)]
 mod tests;
@@ -37,4 +38,5 @@ pub use engine::{Engine, copy, engines, has_foreign_matrix_unit, reduce};
 pub use fold::fold;
 pub use int8::{MAX_INT8_DEPTH, Scales};
 pub use mat::{Axis, Mat, MatMut};
+pub use stream::copy_uncached;
 pub use tile::Tile;

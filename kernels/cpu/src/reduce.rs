@@ -24,6 +24,11 @@ pub(crate) fn reduce_with<S: Simd>(
     if dst.rows().is_empty() || dst.cols().is_empty() {
         return;
     }
+    if let (&[a, b], None) = (parts, addend)
+        && crate::stream::try_sum(simd, [a, b], divisor, dst)
+    {
+        return;
+    }
     // Sums run along the rows of the first part; the epilogue transposes them if it must.
     let flip = parts[0].is_column_major();
     let turn = |mat| if flip { Mat::transposed(mat) } else { mat };

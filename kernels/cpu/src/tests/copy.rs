@@ -1,8 +1,8 @@
 use super::operand::Layout::{FarCols, FarRows};
 use super::operand::{INPUTS, OUTPUTS, Operand};
 use super::{FLOATS, Random};
-use crate::Elem;
 use crate::engine::isas;
+use crate::{Axis, Elem, Mat, MatMut, copy_uncached};
 
 fn check(src: &Operand, mut dst: Operand) {
     for isa in isas() {
@@ -32,5 +32,16 @@ fn offsets_past_31_bits() {
     let src = Operand::new(random, Elem::F16, (19, 35), FarRows).with_random_bits(random);
     for layout in [FarRows, FarCols] {
         check(&src, Operand::new(random, Elem::F16, (19, 35), layout));
+    }
+}
+
+#[test]
+fn a_long_run_is_copied_whole_and_no_further() {
+    let src: Vec<u8> = (0..9000).map(|index| (index % 251) as u8 + 1).collect();
+    for len in [4097, 4160, 8191] {
+        let (rows, cols, mut dst) = (Axis::strided(1, 0), Axis::strided(len, 1), vec![0_u8; 9000]);
+        copy_uncached(Mat::new(&src[3..], rows, cols), MatMut::new(&mut dst[1..], rows, cols));
+        assert_eq!(dst[1..=len], src[3..3 + len]);
+        assert!(dst[0] == 0 && dst[len + 1..].iter().all(|&byte| byte == 0));
     }
 }
