@@ -10,6 +10,7 @@ from support import network, soak
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
+    parser.add_argument("--collectives", type=int, default=200_000, help="on a shmem group")
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--cycles", type=int, default=200)
     parser.add_argument("--resets", type=int, default=100)
@@ -20,6 +21,11 @@ def main():
     if options.calls:
         growth_bytes = soak.mixed_calls(options.calls, options.seed, options.deadline_s)
         print(f"{options.calls} calls: all exact; memory grew by {growth_bytes >> 10} KiB at most")
+    if options.collectives:
+        growth_bytes = soak.backend_calls(options.collectives, options.seed, options.deadline_s)
+        print(
+            f"{options.collectives} collectives: all exact; memory grew by {growth_bytes >> 10} KiB"
+        )
     if options.kills:
         delay_s = max(soak.kill(options.seed * options.kills + n) for n in range(options.kills))
         print(f"{options.kills} kills: all named, within {delay_s:.2f} s")

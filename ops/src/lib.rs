@@ -14,6 +14,7 @@
 pub mod analysis;
 mod builder;
 pub mod call;
+pub mod collectives;
 pub mod executor;
 pub mod ir;
 pub mod operators;

@@ -36,6 +36,12 @@
 //!     signal and atomic happens exactly once. A link that cannot be repaired counts as a death.
 //! 12. Only a rank's own progress thread writes what other hosts send it, after checking that the
 //!     message stays within the banks, the sender's inbox or a segment. A bad one ends the link.
+//!
+//! Within a host, a message may also skip the heap:
+//!
+//! 13. A rank lends a peer some of its own memory by signalling its address, and ends the call only
+//!     once the peer has acknowledged it. The peer has the kernel copy it, after all headers have
+//!     matched, and then checks that the lender has not given up meanwhile.
 
 mod bootstrap;
 mod error;

@@ -3,12 +3,13 @@
 import contextlib
 import importlib.machinery
 import io
+import os
 import re
 import sys
 import types
 
 from shmem_ops import _native
-from shmem_ops._cli import main
+from shmem_ops._cli import main, numa
 from shmem_ops._runtime import npu
 from support import ranks
 
@@ -39,6 +40,18 @@ def test_it_names_what_it_found():
     assert rows["CPUs, one host"] == "fused"
     assert (rows["CPUs, several hosts"] == "fused") == (rows["UCX"] != "not found")
     assert rows["NPUs"].startswith("serial, because the device library")
+
+
+def test_it_warns_of_a_rank_that_is_not_bound_to_a_numa_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(numa, "NODES", tmp_path)
+    # The last has memory, but no cores.
+    for node, cores in enumerate(["0-3,8\n", "4-7,9\n", "\n"]):
+        (tmp_path / f"node{node}").mkdir()
+        (tmp_path / f"node{node}" / "cpulist").write_text(cores)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {7, 9})
+    assert doctor()[1]["NUMA"] == "bound to node 1 of 2"
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {8, 9})
+    assert doctor()[1]["NUMA"].startswith("WARNING: not bound, so a rank may run on nodes 0, 1")
 
 
 def test_it_says_why_calls_would_be_serial():

@@ -17,6 +17,10 @@ def test_mixed_calls():
     soak.mixed_calls(10_000, seed=1, deadline_s=120)
 
 
+def test_the_back_ends_calls():
+    soak.backend_calls(1500, seed=1, deadline_s=120)
+
+
 @pytest.mark.timely
 @pytest.mark.parametrize("seed", range(8))
 def test_a_kill_at_a_random_moment(seed):

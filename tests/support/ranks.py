@@ -39,6 +39,7 @@ def run(
     init=True,
     killed=(),
     enter=None,
+    backend="gloo",
 ):
     """Calls `body(rank)` on `world` ranks, and returns what each returned.
 
@@ -56,6 +57,7 @@ def run(
             variables = {f"TEST_{name}": value for name, value in settings.items()}
             variables |= {f"SHMEM_OPS_{name}": value for name, value in own.items()}
             reader, writer = context.Pipe(duplex=False)
+            variables["TEST_BACKEND"] = backend
             arguments = (body, enter, rank, variables, threads, timeout_s if init else None, writer)
             process = context.Process(target=_rank_main, args=arguments)
             process.start()
@@ -68,7 +70,7 @@ def run(
 
 def init_group(name="store", timeout_s=60):
     dist.init_process_group(
-        "gloo",
+        os.environ.get("TEST_BACKEND", "gloo"),
         init_method=Path(os.environ["TEST_FOLDER"], name).as_uri(),
         rank=int(os.environ["TEST_RANK"]),
         world_size=int(os.environ["TEST_WORLD"]),

@@ -6,14 +6,16 @@ import os
 import random
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 import shmem_ops
 from shmem_ops import symm
-from support import network, ranks, reference
+from support import c10d, network, ranks, reference
 from support.faults import SharedEvent, descriptors, open_handles, status_bytes
 from support.reference import DENSE, PLAIN
 
@@ -114,11 +116,67 @@ def mixed_calls(count, seed, deadline_s):
     return max(ranks.run(WORLD, body, env=ENV, deadline_s=deadline_s))
 
 
+@dataclass
+class Recorded:
+    """A collective of the back end, with what Gloo made of the same tensors."""
+
+    call: Callable
+    size: int
+    seed: int
+    want: object
+
+    @classmethod
+    def draw(cls, shared, gloo):
+        call, seed = shared.choice(list(c10d.CALLS.values())), shared.getrandbits(32)
+        # A few outgrow a stage, and are lent where they can be.
+        size = 40_000 if shared.random() < 0.05 else shared.choice([0, 1, 2, 17, 300])
+        return cls(call, size, seed, call(c10d.values(gloo.rank(), seed), size, gloo, False)[0])
+
+    def start(self, group, is_async):
+        """Returns what waits for it, and checks it."""
+        got, work = self.call(c10d.values(group.rank(), self.seed), self.size, group, is_async)
+
+        def finish():
+            if work:
+                work.wait()
+            assert all(map(torch.equal, tree_leaves(got), tree_leaves(self.want))), self
+
+        return finish
+
+
+def backend_calls(count, seed, deadline_s):
+    """Mixes blocking and queued collectives with operators, on the back end. Returns as above."""
+
+    def body(rank):
+        shared, own = random.Random(seed), random.Random(f"{seed} {rank}")
+        group, pending = dist.new_group(backend="shmem"), []
+        cases = [Recorded.draw(shared, dist.group.WORLD) for _ in range(100)]
+        operators = [Exact.draw(shared, group) for _ in range(20)]
+        for case in cases:
+            case.start(group, True)()
+        before = Footprint()
+        for step in range(count):
+            jitter(own)
+            if shared.random() < 0.1:
+                shared.choice(operators).check(step)
+            else:
+                # Ranks need not agree on which calls block, nor on when they wait.
+                pending.append(shared.choice(cases).start(group, own.random() < 0.7))
+            while pending and (own.random() < 0.45 or len(pending) > 20 or step == count - 1):
+                pending.pop(own.randrange(len(pending)))()
+        assert (ranks.calls("fused"), ranks.calls("serial")) == (count + len(cases), 0)
+        return before.growth_bytes()
+
+    return max(ranks.run(WORLD, body, env=ENV, deadline_s=deadline_s))
+
+
 def kill(seed):
     """Kills a rank at a random moment. Returns how long the slowest survivor took to say so."""
     plan, death, ready = random.Random(seed), SharedEvent(), [SharedEvent() for _ in range(WORLD)]
     # From before the first call, through connecting, to well into the calls.
     victim, after_s = plan.randrange(WORLD), 10 ** plan.uniform(-4, -0.7)
+
+    backend = ["gloo", "shmem"][seed % 2]
 
     def body(rank):
         shared, own = random.Random(seed), random.Random(f"{seed} {rank}")
@@ -131,13 +189,18 @@ def kill(seed):
         with death.raises(f"rank {victim} died"):
             for step in range(1 << 30):
                 jitter(own)
+                if backend == "shmem":
+                    x = torch.ones(WORLD, 20_000)
+                    dist.all_to_all_single(x.clone(), x, async_op=True)
                 shared.choice(cases).check(step)
         noticed_s = death.age_s()
         dist.destroy_process_group()
         assert open_handles() == []
         return noticed_s
 
-    delays_s = ranks.run(WORLD, body, env=ENV, timeout_s=3600, deadline_s=30, killed={victim})
+    delays_s = ranks.run(
+        WORLD, body, env=ENV, timeout_s=3600, deadline_s=30, killed={victim}, backend=backend
+    )
     return max(filter(None, delays_s))
 
 

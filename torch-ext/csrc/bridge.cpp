@@ -100,6 +100,14 @@ void define(size_t index, rust::Str name, rust::Str arguments, Dispatch handler)
                         kernels(std::make_index_sequence<kMaxOperators>()).at(index));
 }
 
+std::unique_ptr<Tensor> from_implementation(size_t address) {
+  // A handle points to an `at::Tensor`, which is nothing but the address of its implementation.
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch_new_tensor_handle(reinterpret_cast<AtenTensorHandle>(&address), &handle));
+  return std::make_unique<Tensor>(handle);
+}
+
 Description describe(const Tensor& tensor, bool is_written) {
   Description description{};
   int32_t layout = 0;

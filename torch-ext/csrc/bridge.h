@@ -37,6 +37,7 @@ class Stack {
 using Dispatch = rust::Fn<rust::String(size_t, Stack&)>;
 
 void define(size_t index, rust::Str name, rust::Str arguments, Dispatch handler);
+std::unique_ptr<Tensor> from_implementation(size_t address);
 Description describe(const Tensor& tensor, bool is_written);
 std::unique_ptr<Tensor> empty(rust::Slice<const int64_t> shape,
                               rust::Slice<const int64_t> strides_elems, int32_t dtype,

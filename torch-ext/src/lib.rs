@@ -1,9 +1,11 @@
 //! `shmem_ops._native`: registers the operators with torch, and keeps the process's groups.
 //!
-//! Each module uses only those after it: `dispatch`, `groups`, `backends`, `bootstrap`, `torch`.
+//! Each module uses only those after it: `c10d`, `dispatch`, `groups`, `backends`, `bootstrap`,
+//! `torch`.
 
 mod backends;
 mod bootstrap;
+mod c10d;
 mod dispatch;
 mod groups;
 #[cfg(feature = "ascend")]
@@ -20,6 +22,11 @@ mod _native {
     use pyo3::prelude::*;
 
     use crate::bootstrap::Member;
+    #[pymodule_export]
+    use crate::c10d::{
+        Ticket, announce_serial, fused_collectives, queued, run_collective, run_function,
+        set_timeout, start_collective, start_function,
+    };
     use crate::dispatch::kernels::KERNELS;
     #[pymodule_export]
     use crate::dispatch::shapes::result_shapes;

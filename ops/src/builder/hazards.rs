@@ -8,8 +8,9 @@ use crate::ir::{Block, Buffer, Event, Region, Stage};
 
 pub struct Hazards {
     stages: HashMap<Buffer, StageUse>,
-    /// The operand that is overwritten in place, and each lane's latest read of it.
-    in_place: Option<(Buffer, Vec<Event>)>,
+    /// The operands that are overwritten in place, in order, and each lane's latest read of any.
+    in_place: Vec<usize>,
+    in_place_reads: Vec<Event>,
 }
 
 /// One use of a stage: written in disjoint blocks, then read.
@@ -22,9 +23,12 @@ struct StageUse {
 }
 
 impl Hazards {
-    pub fn new(in_place: Option<usize>) -> Self {
-        let in_place = in_place.map(|index| (Buffer::Operand(index), Vec::new()));
-        Self { stages: HashMap::new(), in_place }
+    pub fn new(in_place: Vec<usize>) -> Self {
+        Self { stages: HashMap::new(), in_place, in_place_reads: Vec::new() }
+    }
+
+    fn is_in_place(&self, region: Region) -> bool {
+        matches!(region.buffer, Buffer::Operand(index) if self.in_place.binary_search(&index).is_ok())
     }
 
     /// Starts a new use of `stage`, whose writes must follow this rank's reads so far and `acks`.
@@ -48,9 +52,9 @@ impl Hazards {
         if let Some(stage_use) = self.stages.get_mut(&key(region)) {
             stage_use.reads.push(done);
         }
-        if let Some((_, reads)) = self.in_place.as_mut().filter(|own| own.0 == region.buffer) {
-            reads.retain(|read| read.flag != done.flag);
-            reads.push(done);
+        if self.is_in_place(region) {
+            self.in_place_reads.retain(|read| read.flag != done.flag);
+            self.in_place_reads.push(done);
         }
     }
 
@@ -67,9 +71,9 @@ impl Hazards {
     }
 
     pub fn before_write(&self, region: Region) -> impl Iterator<Item = Event> {
-        let in_place = self.in_place.as_ref().filter(|own| own.0 == region.buffer);
+        let in_place = self.is_in_place(region).then_some(&self.in_place_reads);
         let stage = self.stages.get(&key(region)).map(|stage_use| &stage_use.released);
-        stage.or(in_place.map(|own| &own.1)).into_iter().flatten().copied()
+        stage.or(in_place).into_iter().flatten().copied()
     }
 
     /// What must happen before a peer may write `stage` again.

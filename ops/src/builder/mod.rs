@@ -8,6 +8,7 @@
 mod channel;
 mod hazards;
 mod lanes;
+mod loan;
 mod product;
 mod relay;
 mod tiling;
@@ -17,6 +18,7 @@ use std::cell::Cell;
 pub use channel::{Channel, Route};
 use hazards::Hazards;
 use lanes::{Lanes, Pool};
+pub use loan::PIECE_BYTES;
 pub use product::{Format, MatmulExpr, Weight};
 pub use tiling::{Cut, Grid};
 
@@ -57,7 +59,7 @@ impl<'a> Builder<'a> {
             profile,
             rank,
             lanes: Lanes::new(profile),
-            hazards: Hazards::new((0..operands.0.len()).find(is_in_place)),
+            hazards: Hazards::new((0..operands.0.len()).filter(is_in_place).collect()),
             parts: Vec::new(),
             channels: 0,
             staging_bytes: 0,

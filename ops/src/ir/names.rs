@@ -2,6 +2,7 @@
 
 use super::plan::{Event, Flag, Step};
 use super::profile::Profile;
+use super::region::{Buffer, Region};
 
 impl Profile {
     /// A lane's job, and its place among the lanes with that job.
@@ -25,6 +26,8 @@ impl Step {
             Self::Wait(_) => "wait",
             Self::Signal(_) => "signal",
             Self::Matmul { .. } => "matmul",
+            Self::Copy { dst: Region { buffer: Buffer::Loan { .. }, .. }, .. } => "lend",
+            Self::Copy { src: Region { buffer: Buffer::Loan { .. }, .. }, .. } => "get",
             Self::Copy { .. } if self.peer(rank).is_some() => "put",
             Self::Copy { .. } => "copy",
             Self::Reduce { .. } => "reduce",

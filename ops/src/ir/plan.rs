@@ -76,6 +76,16 @@ pub enum Reduction {
     Max,
     /// The smallest, or NaN if any is.
     Min,
+    /// Their sum over this number, for parts that are sums already. Like those below, it is for CPUs.
+    SumOver(u8),
+    /// Their product, in their own type.
+    Product,
+    /// The bits that all have.
+    And,
+    /// The bits that any has.
+    Or,
+    /// The bits that an odd number have.
+    Xor,
 }
 
 /// One unit of work.

@@ -112,6 +112,14 @@ pub enum Buffer {
     Operand(usize),
     /// Symmetric memory.
     Heap(Stage),
+    /// One row of a rank's input, which a peer on its host reads where it is. Only copies name it:
+    /// one to it lends the row, and moves nothing.
+    Loan {
+        /// The rank whose row it is.
+        lender: usize,
+        /// The peer.
+        reader: usize,
+    },
 }
 
 /// A block of a buffer.

@@ -63,6 +63,15 @@ impl Tensor {
         Self::contiguous(std::ptr::null_mut(), dtype, Device::CPU, shape.into())
     }
 
+    /// Whether it is row-major, without gaps.
+    pub fn is_contiguous(&self) -> bool {
+        let mut levels = self.shape.iter().zip(&self.strides_elems).rev();
+        let step = |next_elems: usize, (&len, &stride_elems): (&usize, &usize)| {
+            (len == 1 || stride_elems == next_elems).then(|| next_elems.saturating_mul(len))
+        };
+        levels.try_fold(1, step).is_some()
+    }
+
     /// How much storage it needs, if it starts `offset_elems` into that storage.
     pub fn reach_bytes(&self, offset_elems: usize) -> usize {
         if self.shape.contains(&0) {

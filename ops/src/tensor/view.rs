@@ -116,6 +116,11 @@ impl View {
         }
     }
 
+    /// One contiguous row.
+    pub fn row(data: *mut u8, elem: Elem, len: usize) -> Self {
+        Self { data, elem, rows: Axis::new([]), cols: Axis::new([Level { len, stride_elems: 1 }]) }
+    }
+
     /// The last dimension is the columns.
     pub fn rows_of(tensor: &Tensor, sharding: Option<Sharding>) -> Self {
         Self::new(tensor, tensor.shape.len() - 1, sharding)

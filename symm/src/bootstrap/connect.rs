@@ -1,6 +1,7 @@
 //! Connects a team. Every rank publishes its details, each host's leader hands out the heaps, and
 //! every rank publishes its outcome. All ranks read all of both, so all reach the same verdict.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use crate::fork::PrivateFd;
 use crate::memory::budget::{self, MemoryPool};
 use crate::memory::heap::{self, Heaps, Layout};
 use crate::team::fabric::Fabric;
+use crate::team::loan::Probe;
 use crate::{Error, Hosts, Result, Team};
 
 /// What a rank brings to a team.
@@ -46,6 +48,7 @@ type HeapFile = io::Result<PrivateFd>;
 #[derive(Serialize, Deserialize)]
 struct PeerInfo {
     process: (u32, Option<PathBuf>),
+    probe: Probe,
     address: Address,
     socket: String,
     pools: Vec<MemoryPool>,
@@ -58,11 +61,13 @@ impl Rendezvous<'_> {
         // Reading files takes a descriptor briefly, so do it before sockets take the last ones.
         let pools = budget::pools(Path::new("/"));
         let sockets = self.liveness.address().and_then(|address| Ok((address, FdSocket::bind()?)));
+        let probed = RandomState::new().hash_one(self.rank).to_le_bytes();
         let info = sockets.as_ref().map_err(|error| format!("cannot open a socket: {error}"));
         let info = info.map(|(address, socket)| {
             let process = (std::process::id(), std::fs::read_link("/proc/self/ns/pid").ok());
             PeerInfo {
                 process,
+                probe: Probe::new(&probed),
                 address: address.clone(),
                 socket: socket.name.clone(),
                 pools,
@@ -89,11 +94,20 @@ impl Rendezvous<'_> {
         let is_in_process = |&rank: &usize| peers[rank].process == peers[self.rank].process;
         heaps.in_process = (0..self.size).filter(is_in_process).collect();
         let (rank, heaps, link_bytes_per_s) = (self.rank, Arc::new(heaps), f64::INFINITY);
-        let mut fabric = Fabric { rank, heaps, hosts, transport: None, link_bytes_per_s };
+        let mut fabric =
+            Fabric { rank, heaps, hosts, transport: None, link_bytes_per_s, lenders: None };
         let is_one_machine = peers.iter().all(|one| one.address.host == peers[0].address.host);
-        let fallback = self.gather("outcome", Ok(())).and_then(|_| match hosts.are_several() {
-            true => self.connect_hosts(&mut fabric, is_one_machine),
-            false => Ok(None),
+        // A process id means nothing in another namespace.
+        let can_read = hosts.beside(rank, self.size).filter(|&peer| peer != rank).all(|peer| {
+            peers[peer].process.1 == peers[rank].process.1 && peers[peer].probe.is_readable()
+        });
+        let fallback = self.gather("outcome", Ok(can_read)).and_then(|can_read| {
+            let pids = peers.iter().map(|info| info.probe.pid);
+            fabric.lenders = (!can_read.contains(&false)).then(|| pids.collect());
+            match hosts.are_several() {
+                true => self.connect_hosts(&mut fabric, is_one_machine),
+                false => Ok(None),
+            }
         });
         // A peer that has all our entries goes on to its call, and would take us for dead.
         Ok(match fallback.inspect_err(|error| fabric.give_up(error))? {
@@ -145,7 +159,7 @@ impl Rendezvous<'_> {
     /// The other ranks' part.
     fn receive_heaps(&self, socket: &FdSocket, leader: usize, info: &PeerInfo) -> Result<HeapFile> {
         self.poll(|| {
-            let failed = matches!(self.read::<()>("outcome", leader)?, Some(Err(_)));
+            let failed = matches!(self.read::<bool>("outcome", leader)?, Some(Err(_)));
             let failure = || Err(io::Error::other(format!("rank {leader} has none to share")));
             Ok(socket.receive(&info.socket).transpose().or(failed.then(failure)).ok_or(leader))
         })

@@ -65,6 +65,8 @@ pub fn create_file(file_bytes: usize) -> io::Result<PrivateFd> {
 }
 
 /// Checks that the file has a part for each of `ranks`, and gives `rank`'s its memory.
+///
+/// Each rank does so for itself, before any peer touches the part, so it is on that rank's NUMA node.
 pub fn allocate_part(
     file: &PrivateFd,
     rank: usize,

@@ -47,6 +47,8 @@ pub struct Control {
 pub struct Inbox {
     headers: [Line<CallHeader>; BANKS],
     pub signals: [Line<Signal>; SIGNALS_PER_PEER],
+    /// The address and the length of what a writer on this host lends in this call (rule 13).
+    pub loan: Line<[AtomicU64; 2]>,
     /// A copy of the writer's status, if it is on another host.
     pub status: Line<Status>,
     /// How many of such a writer's messages the reader has applied, by channel (rule 11).

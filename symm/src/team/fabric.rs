@@ -20,6 +20,8 @@ pub struct Fabric {
     /// The links to other hosts, if there are any, and the rate of the team's slowest.
     pub transport: Option<Transport>,
     pub link_bytes_per_s: f64,
+    /// Each rank's process id, if all that share a host can read each other's memory.
+    pub lenders: Option<Vec<u32>>,
 }
 
 impl Fabric {
@@ -75,6 +77,8 @@ impl Fabric {
     /// Tells the peers that this rank makes no more calls, and why (rule 8).
     pub fn give_up(&self, error: &Error) {
         self.publish_status(Order::Urgent, |status| status.give_up(&error.to_string()));
+        // The caller may now reuse what it has lent (rule 13).
+        std::sync::atomic::fence(Ordering::SeqCst);
     }
 
     fn flag(&self, rank: usize, Change { text, flag }: Change<'_>) -> InboxFlag {

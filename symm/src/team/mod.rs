@@ -4,10 +4,12 @@ mod call;
 pub(crate) mod fabric;
 mod gather;
 mod hosts;
+pub(crate) mod loan;
 mod watch;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use call::ActiveCall;
 pub use hosts::Hosts;
@@ -20,6 +22,8 @@ use crate::{Error, Result, WaitPolicy};
 
 /// One rank's membership of a team. All ranks make the same calls in the same order.
 pub struct Team {
+    /// The longest wait for a peer in a call. It starts as the [`WaitPolicy`]'s.
+    pub timeout: Duration,
     pub(crate) fabric: Arc<Fabric>,
     pub(crate) policy: Arc<WaitPolicy>,
     /// The number of the latest call, from 1.
@@ -32,7 +36,7 @@ pub struct Team {
 impl Team {
     pub(crate) fn new(fabric: Fabric, policy: WaitPolicy) -> Self {
         let (fabric, policy) = (Arc::new(fabric), Arc::new(policy));
-        Self { fabric, policy, epoch: 0, all_started: true, failure: None }
+        Self { timeout: policy.timeout, fabric, policy, epoch: 0, all_started: true, failure: None }
     }
 
     /// This rank.
@@ -54,6 +58,12 @@ impl Team {
     /// rank, and infinite on one host.
     pub fn link_bytes_per_s(&self) -> f64 {
         self.fabric.link_bytes_per_s
+    }
+
+    /// Whether ranks that share a host can [lend](ActiveCall::lend) each other their own memory. It
+    /// is the same on every rank.
+    pub fn makes_loans(&self) -> bool {
+        self.fabric.lenders.is_some()
     }
 
     /// How much of each rank's heap one call may use.

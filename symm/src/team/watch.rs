@@ -59,7 +59,7 @@ impl ActiveCall<'_> {
         if wait::spin(&ready) {
             return Ok(());
         }
-        let (after, own_time) = (self.team.policy.timeout, Cell::new(Duration::ZERO));
+        let (after, own_time) = (self.team.timeout, Cell::new(Duration::ZERO));
         let watch = |waited: Duration| {
             self.check_everything()?;
             match self.blame_late_rank().or_else(&blame) {

@@ -2,7 +2,8 @@
 
 Importing the package registers the operators under ``torch.ops.shmem``. The functions here are
 the same operators, typed and documented. A group connects on its first use, and is released when
-its process group is destroyed.
+its process group is destroyed. The import also registers ``"shmem"`` as a back end of
+``torch.distributed``.
 """
 
 import importlib
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch  # noqa: F401  # Loads libtorch, which the extension links to.
 
-from shmem_ops import _native, _ops
+from shmem_ops import _backend, _native, _ops
 from shmem_ops import symm as symm
 from shmem_ops._layers import symm_mem as _symm_mem  # noqa: F401  # It registers its kernels.
 from shmem_ops._layers import unfused as _unfused
@@ -23,8 +24,14 @@ if not TYPE_CHECKING:
 
 
 def stats() -> dict[str, dict[str, int]]:
-    """How this process's calls ran: ``{operator: {"fused": calls, "serial": calls}}``."""
+    """How this process's calls ran: ``{operator: {"fused": calls, "serial": calls}}``.
+
+    Once there has been a ``"shmem"`` process group, it has the other calls of c10d too.
+    """
     counts = {name: _native.counts(name) for name in _ops.OPERATORS}
+    for name, (fused, serial) in _backend.counts().items():
+        own_fused, own_serial = counts.get(name, (0, 0))
+        counts[name] = own_fused + fused, own_serial + serial
     return {
         name: {"fused": fused, "serial": serial + _unfused.counts[name]}
         for name, (fused, serial) in counts.items()

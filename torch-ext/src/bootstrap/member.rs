@@ -50,11 +50,15 @@ impl Member {
         *self.timeout.lock().expect("no holder panics")
     }
 
+    pub fn set_timeout(&self, timeout: Duration) {
+        *self.timeout.lock().expect("no holder panics") = timeout;
+    }
+
     /// How a connection that is made now waits. That also renews [`Self::timeout`].
     pub fn wait_policy(self: &Arc<Self>, settings: Option<&Settings>) -> Result<WaitPolicy> {
         let timeout = attached(|py| self.handle.call_method0(py, "timeout")?.extract(py))?;
         let (policy, member) = (settings::wait_policy(settings, timeout), Arc::downgrade(self));
-        *self.timeout.lock().expect("no holder panics") = policy.timeout;
+        self.set_timeout(policy.timeout);
         let interrupted = move || member.upgrade().is_none_or(|member| member.is_interrupted());
         Ok(WaitPolicy { interrupted: Box::new(interrupted), ..policy })
     }

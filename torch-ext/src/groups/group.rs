@@ -1,32 +1,28 @@
 //! One group, on which calls take turns.
 //!
-//! A thread may take the interpreter while it holds a group's `slots`, but never waits for `slots`
-//! while it holds the interpreter.
+//! A thread may take the interpreter during its call, but never waits for its turn while it holds
+//! the interpreter.
 
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
-use std::time::Duration;
 
 use anyhow::Result;
 use shmem_ops::settings::{Backend, Settings};
 use shmem_ops::tensor::Device;
 use shmem_symm::Error;
 
+use super::queue::{Head, Queue};
 use crate::backends::{self, AnyExecutor};
 use crate::bootstrap::Member;
-use crate::torch::interrupt;
 use crate::torch::invocation::Invocation;
-
-/// How often a thread that waits for another's call on the same group looks again.
-const QUEUE_PAUSE: Duration = Duration::from_micros(500);
 
 pub struct Group {
     pub member: Arc<Member>,
-    /// Held for a whole call, so calls on one group take turns and other groups are unaffected.
+    pub queue: Arc<Queue>,
+    /// Whether a call has found that the collectives of `torch.distributed` can run as plans.
+    pub runs_collectives: AtomicBool,
     /// CPU tensors and NPU tensors each have an executor, in that order.
     slots: Mutex<[Slot; 2]>,
-    /// The thread that holds `slots` and may be running Python code, or 0.
-    holder: AtomicI32,
     is_twin: OnceLock<bool>,
     /// The NPU of the latest call, which a refusal that has no tensors is taken to share.
     latest_npu: Mutex<Option<Device>>,
@@ -37,8 +33,15 @@ type Slot = Option<Result<Box<AnyExecutor>, Error>>;
 
 impl Group {
     pub fn new(member: Member) -> Arc<Self> {
-        let (slots, holder, is_twin, latest_npu) = Default::default();
-        Arc::new(Self { member: Arc::new(member), slots, holder, is_twin, latest_npu })
+        let (queue, runs_collectives, slots, is_twin, latest_npu) = Default::default();
+        Arc::new(Self {
+            member: Arc::new(member),
+            queue,
+            runs_collectives,
+            slots,
+            is_twin,
+            latest_npu,
+        })
     }
 
     /// Runs `body` as the next call between the group's CPUs, or its NPUs if given this rank's.
@@ -47,11 +50,15 @@ impl Group {
         npu: Option<Device>,
         body: impl FnOnce(&mut AnyExecutor) -> Result<T>,
     ) -> Result<T> {
+        let _head = self.enter()?;
         let mut slots = self.lock()?;
-        self.holder.store(thread_id(), Ordering::Relaxed);
         let executor = self.connected(&mut slots[usize::from(npu.is_some())], npu);
-        let result = executor.map_err(Into::into).and_then(body);
-        self.holder.store(0, Ordering::Relaxed);
+        let result = executor.map_err(Into::into).and_then(|executor| {
+            if let Ok(team) = executor.team() {
+                team.timeout = self.member.timeout();
+            }
+            body(executor)
+        });
         result.map_err(|error| match (error.downcast_ref(), self.member.poisoned()) {
             (Some(Error::Interrupted), Some(poison)) => poison.clone().into(),
             _ => error,
@@ -105,30 +112,29 @@ impl Group {
         }
     }
 
-    /// Waits for other threads' calls. A call that fails here is one that the peers know nothing
-    /// of, so the ranks are out of step from then on.
+    /// Waits for the calls that were made before this one. A call that fails here is one that the
+    /// peers know nothing of, so the ranks are out of step from then on.
+    pub fn enter(&self) -> Result<Option<Head<'_>>, Error> {
+        let reason = "a call was interrupted while it waited for another thread's";
+        self.queue.enter().map_err(|_| self.member.poison(Error::Local(reason.into())))
+    }
+
+    /// For the thread at the head of the queue.
     fn lock(&self) -> Result<MutexGuard<'_, [Slot; 2]>, Error> {
-        let fail = |reason: &str| Err(self.member.poison(Error::Local(reason.into())));
-        loop {
-            match self.slots.try_lock() {
-                Ok(slots) => return Ok(slots),
-                // A panic in a call leaves its team marked as broken, so this hides nothing.
-                Err(TryLockError::Poisoned(poisoned)) => return Ok(poisoned.into_inner()),
-                Err(TryLockError::WouldBlock) => {}
+        match self.slots.try_lock() {
+            Ok(slots) => Ok(slots),
+            // A panic in a call leaves its team marked as broken, so this hides nothing.
+            Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => {
+                let reason = "a signal handler made a call on the group during another";
+                Err(self.member.poison(Error::Local(reason.into())))
             }
-            if self.holder.load(Ordering::Relaxed) == thread_id() {
-                return fail("a signal handler made a call on the group during another");
-            }
-            if interrupt::poll() {
-                return fail("a call was interrupted while it waited for another thread's");
-            }
-            std::thread::sleep(QUEUE_PAUSE);
         }
     }
 }
 
-/// Cached, because it is a system call. A fork's copy is stale, but still that thread's alone.
-fn thread_id() -> i32 {
-    thread_local!(static ID: i32 = rustix::thread::gettid().as_raw_nonzero().get());
-    ID.with(|id| *id)
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.queue.close();
+    }
 }

@@ -62,6 +62,11 @@ pub mod bridge {
             arguments: &str,
             handler: fn(usize, Pin<&mut Stack>) -> String,
         ) -> Result<()>;
+        /// The tensor whose `_cdata` that is, for calls that skip the dispatcher.
+        ///
+        /// # Safety
+        /// The tensor must be alive.
+        unsafe fn from_implementation(address: usize) -> Result<UniquePtr<Tensor>>;
         fn describe<'a>(tensor: &'a Tensor, is_written: bool) -> Result<Description<'a>>;
         /// A new tensor on `neighbour`'s device.
         fn empty(

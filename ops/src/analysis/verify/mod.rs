@@ -89,7 +89,7 @@ pub fn verify_with_banks(
     let mut starts = vec![Clock::new(profile.ranks * lanes * (1 + hosts)); profile.ranks];
     for (call, plans) in calls.iter().enumerate() {
         let bank_start_bytes = bank_of(call) * (profile.bank_bytes + profile.scratch_bytes());
-        let (signals, partners, operands) = Default::default();
+        let (signals, partners, operands, loans) = Default::default();
         let mut run = Proof {
             plans,
             profile,
@@ -98,10 +98,12 @@ pub fn verify_with_banks(
             signals,
             partners,
             operands,
+            loans,
         };
         let cursors = run.simulate(call, &starts, lanes, hosts)?;
         run.partners.check_spent(profile.cube_lanes)?;
         run.check_results()?;
+        run.end_loans(&cursors)?;
 
         // A rank moves on when its own lanes are done and it has every peer's header (rule 6).
         let mut headers = starts[0].clone();
@@ -147,6 +149,8 @@ struct Proof<'a> {
     partners: Partners,
     /// By rank and index, the operands that plans may write.
     operands: HashMap<(usize, usize), AccessLog>,
+    /// By lender and reader.
+    loans: HashMap<(usize, usize), AccessLog>,
 }
 
 impl Proof<'_> {
@@ -259,6 +263,10 @@ impl Proof<'_> {
             Buffer::Heap(stage) => {
                 runs.try_for_each(|bytes| self.heaps[stage.rank].read(bytes, now, clock))
             }
+            Buffer::Loan { lender, reader } => {
+                let log = self.loans.entry((lender, reader)).or_default();
+                runs.try_for_each(|bytes| log.read(bytes, now, clock))
+            }
             Buffer::Operand(index) => {
                 let log = self.operands.entry((rank, index)).or_default();
                 runs.try_for_each(|bytes| match self.plans[rank].operands.0[index].0.access {
@@ -274,6 +282,9 @@ impl Proof<'_> {
         let rank = now.place.rank;
         self.runs(region, rank).try_for_each(|bytes| match region.buffer {
             Buffer::Heap(stage) => self.heaps[stage.rank].write(bytes, now, clock),
+            Buffer::Loan { lender, reader } => {
+                self.loans.entry((lender, reader)).or_default().produce(bytes, now, clock)
+            }
             Buffer::Operand(index) => {
                 self.operands.entry((rank, index)).or_default().produce(bytes, now, clock)
             }
@@ -291,12 +302,24 @@ impl Proof<'_> {
         let (base_bytes, stride_elems) = match region.buffer {
             Buffer::Heap(stage) => (self.bank_start_bytes + stage.offset_bytes, stage.stride_elems),
             Buffer::Operand(index) => (0, self.plans[rank].operands.0[index].1.cols),
+            Buffer::Loan { .. } => (0, 0),
         };
         let (block, elem_bytes) = (region.block, region.elem.size_bytes());
         let rows_per_run = if block.cols.len == stride_elems { block.rows.len.max(1) } else { 1 };
         block.rows.iter().step_by(rows_per_run).map(move |row| Span {
             start: base_bytes + (row * stride_elems + block.cols.start) * elem_bytes,
             len: rows_per_run * block.cols.len * elem_bytes,
+        })
+    }
+
+    /// A lender's caller may overwrite what was lent as soon as the call ends (rule 13).
+    fn end_loans(&mut self, cursors: &[Cursor]) -> Result<(), Violation> {
+        self.loans.iter_mut().try_for_each(|(&(lender, _), log)| {
+            let mut own = cursors.iter().filter(|cursor| cursor.place.rank == lender);
+            let first = own.next().expect("a lane made the loan");
+            let mut clock = first.clock.clone();
+            own.for_each(|cursor| clock.join(&cursor.clock));
+            log.write(Span::to(log.written_bytes()), clock.tick(first.id, first.place), &clock)
         })
     }
 

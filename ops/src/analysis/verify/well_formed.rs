@@ -57,6 +57,12 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
                     "it writes an input",
                 )?;
             }
+            Buffer::Loan { lender, reader } => require(
+                matches!(step, Step::Copy { .. })
+                    && place.rank == if writes { lender } else { reader }
+                    && profile.hosts.together(lender, reader),
+                "a loan is one copy by its lender and others by its reader, within a host",
+            )?,
             Buffer::Heap(stage) if !profile.hosts.together(stage.rank, place.rank) => require(
                 writes && is_heap_to_heap(step, place.rank),
                 "only a put from a like stage of this rank's can reach another host",
@@ -106,6 +112,7 @@ fn is_in_bounds(region: Region, plan: &Plan, profile: &Profile) -> bool {
         Buffer::Operand(index) => plan.operands.0.get(index).is_some_and(|(_, matrix)| {
             rows <= matrix.rows && cols <= matrix.cols && region.elem == matrix.elem
         }),
+        Buffer::Loan { .. } => rows == 1,
         Buffer::Heap(_) => region.in_heap().is_some_and(|(stage, bytes)| {
             stage.rank < profile.ranks
                 && cols <= stage.stride_elems

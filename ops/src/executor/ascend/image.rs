@@ -107,6 +107,7 @@ fn lower(
                     Reduction::Sum | Reduction::Avg => ASCEND_REDUCTION_SUM,
                     Reduction::Max => ASCEND_REDUCTION_MAX,
                     Reduction::Min => ASCEND_REDUCTION_MIN,
+                    _ => return Err(format!("the kernel has no reduction {reduction:?}")),
                 },
                 scales_rows: row_scales.is_some().into(),
                 scales_cols: col_scales.is_some().into(),
@@ -140,6 +141,7 @@ fn corner(region: Region, own_rank: usize) -> sys::AscendRegion {
     let (operand, rank, offset_bytes, stride_elems) = match region.buffer {
         Buffer::Operand(index) => (index as u32, own_rank, 0, 0),
         Buffer::Heap(at) => (sys::ASCEND_IN_HEAP, at.rank, at.offset_bytes, at.stride_elems),
+        Buffer::Loan { .. } => unreachable!("only CPUs make loans"),
     };
     sys::AscendRegion {
         row: region.block.rows.start as u64,

@@ -1,11 +1,15 @@
 //! Hands a step that does work to the kernels.
 
+use std::ops::Mul;
+
 use half::{bf16, f16};
 use shmem_cpu::{Engine, Mat, MatMut, Scalar, Scales, Tile, fold};
 use smallvec::SmallVec;
 
 use super::memory::Memory;
 use crate::ir::{Elem, Epilogue, Reduction, Region, Step};
+
+const UNCACHED_BYTES: usize = 2 << 20;
 
 /// # Safety
 /// The step's buffers must be alive. Meanwhile nobody may write what it reads, or touch what it
@@ -34,28 +38,42 @@ pub unsafe fn compute(step: &Step, parts: &[Region], memory: &Memory<'_>, engine
             };
             reduce(&reads, reduction, elem, addend, dst);
         }
+        // A stage was last in a peer's cache, and a long run fits in none.
+        Step::Copy { src, dst: to }
+            if src.in_heap().or(to.in_heap()).is_some() || src.size_bytes() >= UNCACHED_BYTES =>
+        {
+            shmem_cpu::copy_uncached(reads[0], dst);
+        }
         _ => shmem_cpu::copy(reads[0], dst),
     }
 }
 
 fn reduce(parts: &[Mat], reduction: Reduction, elem: Elem, addend: Option<Mat>, dst: MatMut) {
-    let divisor = if reduction == Reduction::Avg { parts.len() } else { 1 };
-    let is_sum = matches!(reduction, Reduction::Sum | Reduction::Avg);
+    let divisor = match reduction {
+        Reduction::Avg => parts.len(),
+        Reduction::SumOver(terms) => terms.into(),
+        _ => 1,
+    };
+    let is_sum = matches!(reduction, Reduction::Sum | Reduction::Avg | Reduction::SumOver(_));
     macro_rules! integers {
         ($type:ty) => {
-            match is_sum {
-                true => fold(parts, dst, <$type>::wrapping_add, |sum| sum),
-                false => extreme::<$type>(parts, reduction, dst),
+            match reduction {
+                _ if is_sum => fold(parts, dst, <$type>::wrapping_add, |sum| sum),
+                Reduction::Product => fold(parts, dst, <$type>::wrapping_mul, |x| x),
+                Reduction::And => fold(parts, dst, |a: $type, b| a & b, |x| x),
+                Reduction::Or => fold(parts, dst, |a: $type, b| a | b, |x| x),
+                Reduction::Xor => fold(parts, dst, |a: $type, b| a ^ b, |x| x),
+                _ => extreme::<$type>(parts, reduction, dst),
             }
         };
     }
     match elem {
         _ if is_sum && elem.is_float() => shmem_cpu::reduce(parts, divisor as f32, addend, dst),
         Elem::F64 if is_sum => fold(parts, dst, |a: f64, b| a + b, |sum| sum / divisor as f64),
-        Elem::F16 => extreme::<f16>(parts, reduction, dst),
-        Elem::BF16 => extreme::<bf16>(parts, reduction, dst),
-        Elem::F32 => extreme::<f32>(parts, reduction, dst),
-        Elem::F64 => extreme::<f64>(parts, reduction, dst),
+        Elem::F16 => floats::<f16>(parts, reduction, dst),
+        Elem::BF16 => floats::<bf16>(parts, reduction, dst),
+        Elem::F32 => floats::<f32>(parts, reduction, dst),
+        Elem::F64 => floats::<f64>(parts, reduction, dst),
         Elem::I8 => integers!(i8),
         Elem::I16 => integers!(i16),
         Elem::I32 => integers!(i32),
@@ -65,6 +83,17 @@ fn reduce(parts: &[Mat], reduction: Reduction, elem: Elem, addend: Option<Mat>, 
         Elem::U32 => integers!(u32),
         Elem::U64 => integers!(u64),
         Elem::Bytes(_) => panic!("bytes can only be copied"),
+    }
+}
+
+fn floats<T: Scalar + PartialOrd + Mul<Output = T>>(
+    parts: &[Mat],
+    reduction: Reduction,
+    dst: MatMut,
+) {
+    match reduction {
+        Reduction::Product => fold(parts, dst, T::mul, |x| x),
+        _ => extreme::<T>(parts, reduction, dst),
     }
 }
 

@@ -54,6 +54,7 @@ impl Memory<'_> {
                     cols: Offsets::Even { len: block.cols.len, stride_elems: 1 },
                 }
             }
+            Buffer::Loan { .. } => panic!("a loan is in another process"),
             Buffer::Operand(index) => {
                 let view = &self.views[index];
                 assert_eq!(region.elem, view.elem);
@@ -67,6 +68,14 @@ impl Memory<'_> {
 }
 
 impl Located {
+    /// The bytes of one contiguous row.
+    pub fn row(&self) -> *mut [u8] {
+        let (rows, cols) = (self.rows.axis(), self.cols.axis());
+        assert!(rows.len() == 1 && (cols.len() == 1 || cols.offset(1) == 1), "it is not a row");
+        assert!(matches!(self.cols, Offsets::Even { .. }), "it has gaps");
+        std::ptr::slice_from_raw_parts_mut(self.data, cols.len() * self.elem.size_bytes())
+    }
+
     /// # Safety
     /// The buffer must be alive, and nobody may write the region while the result lives.
     pub unsafe fn read(&self) -> Mat<'_> {

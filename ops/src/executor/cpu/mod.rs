@@ -1,5 +1,6 @@
 //! Runs plans on CPUs, within and across hosts.
 
+mod collective;
 mod compute;
 mod framework;
 mod memory;
@@ -14,6 +15,7 @@ use shmem_symm::{Connection, Error, Rendezvous, Result, Team, TeamOptions};
 use super::cache::PlanCache;
 use super::interface::{Executor, Fallback, Outcome};
 use crate::call::{Call, Problem};
+use crate::collectives::Collective;
 use crate::ir::{Elem, Plan, Profile};
 use crate::settings::{Backend, Settings};
 use crate::tensor::Device;
@@ -26,6 +28,8 @@ pub struct CpuExecutor {
     /// The ranks.
     pub team: Team,
     runner: Runner,
+    /// By the collective and the number of threads.
+    collectives: PlanCache<(Collective, usize), Arc<collective::Planned>>,
 }
 
 /// Plans and runs calls. By itself it runs those of a rank that has no peers.
@@ -52,7 +56,8 @@ impl CpuExecutor {
         Ok(match rendezvous.connect_team(TeamOptions { workspace_bytes, host })? {
             Connection::Fallback(reason) => Err(reason.into()),
             Connection::Team(team) => {
-                Ok(Self { runner: Runner::new(settings, team.rank(), team.size()), team })
+                let runner = Runner::new(settings, team.rank(), team.size());
+                Ok(Self { team, runner, collectives: PlanCache::new(PLAN_CACHE_BYTES) })
             }
         })
     }
@@ -60,7 +65,7 @@ impl CpuExecutor {
 
 impl<F: CpuFramework> Executor<F> for CpuExecutor {
     unsafe fn run(&mut self, call: &Call, framework: &mut F) -> Result<Outcome> {
-        let Self { team, runner } = self;
+        let Self { team, runner, .. } = self;
         Trace::begin(&mut runner.trace, &call.fingerprint);
         let result = call.validate(|mine| team.gather(&call.fingerprint, mine)).and_then(|()| {
             if call.device != Device::CPU {

@@ -171,10 +171,19 @@ impl Run<'_> {
                 // SAFETY: the plan's signals order it as the verifier has it (rules 2, 4 and 10).
                 unsafe { self.team().send(lane, source.iter(), stage.rank, target.start) };
             }
+            Step::Copy { src, dst: Region { buffer: Buffer::Loan { reader, .. }, .. } } => {
+                self.team().lend(reader, self.memory.locate(src).row());
+            }
+            Step::Copy { src: src @ Region { buffer: Buffer::Loan { lender, .. }, .. }, dst } => {
+                let offset_bytes = src.block.cols.start * src.elem.size_bytes();
+                let data = self.memory.locate(dst).row();
+                // SAFETY: the plan has waited for the loan, and no other step touches `dst`.
+                self.fail_on(unsafe { self.team().read_loan(lender, offset_bytes, data) });
+            }
             // SAFETY: `run`'s caller keeps the operands alive, and the plan's waits order this step
             // against every other that touches these regions (protocol rules 2, 4 and 6). A peer
-            // that disagrees may still write a stage, but those bytes are only ever summed or copied
-            // into results that are then thrown away (rule 5).
+            // that disagrees may still write a stage. So the kernels make no reference to an operand
+            // or a stage, and only sum or copy its bytes, into results that are thrown away (rule 5).
             _ => unsafe { compute(step, &self.plan.parts, &self.memory, self.engine) },
         }
     }

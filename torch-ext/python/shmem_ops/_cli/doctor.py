@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import shmem_ops
 from shmem_ops import _native
+from shmem_ops._cli import numa
 from shmem_ops._runtime import npu
 
 Row = tuple[str, str]
@@ -52,6 +53,7 @@ def run(_options: argparse.Namespace) -> None:
             ("engine", engines or "unknown, as a setting is invalid"),
             ("can run", ", ".join([*_native.engines(), "torch"])),
             ("threads", f"{torch.get_num_threads()} on {len(os.sched_getaffinity(0))} cores"),
+            ("NUMA", numa.placement()),
         ],
         "Transports": [
             ("shared memory", f"with ranks whose host is {found['host']!r}"),

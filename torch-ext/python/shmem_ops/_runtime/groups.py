@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shmem_ops import _native, _torch_compat
 from shmem_ops._runtime.store import Membership
+from shmem_ops._torch_compat.process_group import restore_default_backend
 
 GroupLike: TypeAlias = str | dist.ProcessGroup | DeviceMesh | None
 
@@ -138,6 +139,8 @@ class GroupHandle(Membership):
     """The membership of a process group, which the fall-back can run on too."""
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
+        # A "shmem" group's own collectives are plans, and so nothing to fall back on.
+        process_group = getattr(process_group, "gloo", process_group)
         super().__init__(
             process_group.group_name,
             process_group.rank(),
@@ -170,6 +173,7 @@ class GroupHandle(Membership):
 def _register(process_group: dist.ProcessGroup) -> None:
     # Making a group must never fail on our account. An operator called on it reports the error.
     with contextlib.suppress(Exception):
+        restore_default_backend(process_group)
         if (handle := GroupHandle(process_group)).size > 1 and not handle.is_simulated:
             _native.register_group(handle)
 
