@@ -106,7 +106,7 @@ def test_sums_are_in_fp32_and_in_rank_order(backend):
     ("sizes", "backend", "turn", "orders"),
     [
         ((2,), "pipelined", 3, "sssmwmwmwm msmsmsmwww msmsmswww"),
-        ((1, 1), "pipelined", 0, "sssmwmwmwm msmsmsmsmwwww msmsmswmswww"),
+        ((1, 1), "pipelined", 0, "sssmwmwmwm msmsmsmsmwwww msmsmsmswwww"),
         ((2,), "pipelined", 0, "swm msw msw"),
         ((1, 1), "serial", 3, "swm msw msw"),
     ],

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pyo3::exceptions::PyWarning;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use shmem_ops::call::Call;
 use shmem_ops::executor::{Executor, Fallback, Outcome};
 use shmem_symm::{Error, Result, Team};
@@ -92,13 +93,16 @@ pub fn run(
     invocation: &Invocation,
     Fallback { reason, is_serial, is_header_due }: Fallback,
 ) -> Result<Option<String>> {
+    static RUN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     comparing_headers(|py| {
         let operator = call.problem.operator;
         let (results, keywords) = invocation.to_python(py, operator)?;
+        // As a planner gets it, within its limit.
+        keywords.set_item("comm_turn", call.problem.turns)?;
         let header = is_header_due.then(|| python_header(py, member, Ok(&call.fingerprint)));
         let (handle, header) = (&member.handle, header.transpose()?);
         let arguments = (handle, operator.name, reason, results, keywords, is_serial, header);
-        match py.import(FALLBACK)?.call_method1("run", arguments) {
+        match RUN.import(py, FALLBACK, "run")?.call1(arguments) {
             Err(error) if error.is_instance_of::<PyWarning>(py) => {
                 Ok(Some(error.value(py).to_string()))
             }
@@ -113,9 +117,10 @@ fn python_header<'py>(
     member: &Member,
     header: std::result::Result<&str, &str>,
 ) -> PyResult<Bound<'py, PyAny>> {
+    static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let text = header.unwrap_or_else(|reason| reason);
-    py.import(HEADER)?
-        .call_method1("Header", (&member.handle, header.is_ok(), text, member.timeout()))
+    let arguments = (&member.handle, header.is_ok(), text, member.timeout());
+    CLASS.import(py, HEADER, "Header")?.call1(arguments)
 }
 
 /// Runs `body` with the interpreter, and turns its `HeadersDiffer` into the error that says how.

@@ -2,6 +2,7 @@
 
 use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use shmem_symm::Error;
 
 use super::ffi::bridge;
@@ -22,6 +23,7 @@ pub fn attached<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, Er
 
 /// The stable ABI cannot make a Python object of a tensor, but the dispatcher can.
 pub fn lend<'py>(py: Python<'py>, tensor: &bridge::Tensor) -> PyResult<Bound<'py, PyAny>> {
+    static TAKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     bridge::lend_to_python(tensor).map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
-    py.import("shmem_ops._runtime.fallback")?.call_method0("take_lent")
+    TAKE.import(py, "shmem_ops._runtime.fallback", "take_lent")?.call0()
 }

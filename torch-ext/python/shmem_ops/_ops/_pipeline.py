@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from shmem_ops._ops._rules import Call
 from shmem_ops._runtime.collectives import Arrivals, Collectives
 
 Steps = Iterator[None]
+_Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 ALL = slice(None)
-_MOST_CHUNKS, _MOST_TURNS = 16, 256
+_MOST_CHUNKS = 16
 # The fewest bytes that repay a collective's latency, and what one more matmul costs in passing over
 # its other factor again, as a number of rows or columns. The first pair is measured on one CPU. The
 # second is an estimate.
@@ -46,7 +47,7 @@ def chunks(
     least_bytes, extra_lines = _CPU_CHUNK if call.a.is_cpu else _DEVICE_CHUNK
     # Each chunk adds its extra lines, and about one chunk is not hidden. This balances the two.
     best = min(_MOST_CHUNKS, sent_bytes // least_bytes, math.isqrt(lines // extra_lines))
-    turns = min(getattr(call, "comm_turn", 0), _MOST_TURNS)
+    turns = getattr(call, "comm_turn", 0)
     count = min(length, turns or best)
     if count <= 1 or not collectives.begin_pipeline(count, call.a.device, turns > 0):
         return [ALL]
@@ -85,7 +86,13 @@ def by_rank(x: Tensor, dim: int, ranks: int) -> Tensor:
 def shards(x: Tensor, dim: int, ranks: int) -> Tensor:
     """A view of ``x`` split among the ranks on ``dim``, as ``[ranks, *shard]``."""
     dim %= x.dim()
-    return torch.unflatten(x, dim, (ranks, x.shape[dim] // ranks)).movedim(dim, 0)
+    split = x.view(*x.shape[:dim], ranks, x.shape[dim] // ranks, *x.shape[dim + 1 :])
+    return split.movedim(dim, 0) if dim else split
+
+
+def matrix(x: Tensor) -> Tensor:
+    """``x`` with one dimension of rows. Here and below, a view takes long enough to be avoided."""
+    return x if x.dim() == 2 else x.flatten(0, -2)
 
 
 def scale(x: Tensor | None, *shape: int) -> Tensor | None:
@@ -93,8 +100,8 @@ def scale(x: Tensor | None, *shape: int) -> Tensor | None:
     return x if x is None else x.flatten().expand(math.prod(shape)).reshape(shape)
 
 
-def part(x: Tensor | None, *index: Any) -> Tensor | None:
-    return x if x is None else x[index]
+def part(x: _Optional, *index: Any) -> _Optional:
+    return x if x is None or index.count(ALL) == len(index) else x[index]
 
 
 def factor(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -106,7 +113,7 @@ def multiply(
     out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, scales: Sequence[Tensor | None] = ()
 ) -> Tensor:
     """Fills ``out`` with ``a @ b``, scaled, plus ``bias``. ``scales`` is empty unless for int8."""
-    a, b, shape = factor(a.flatten(0, -2), out.dtype), factor(b, out.dtype), out.shape
+    a, b, shape = factor(matrix(a), out.dtype), factor(b, out.dtype), out.shape
     if scales:
         # Not every device multiplies integers, but float32 sums of this many products are exact.
         pieces = zip(a.split(1024, -1), b.split(1024), strict=True)
@@ -114,7 +121,7 @@ def multiply(
         total = math.prod((x for x in scales if x is not None), start=total)
         return out.copy_(total if bias is None else total.add_(bias))
     is_direct = a.dtype == out.dtype and out.is_contiguous()
-    rows = out.flatten(0, -2) if is_direct else a.new_empty(len(a), shape[-1])
+    rows = matrix(out) if is_direct else a.new_empty(a.shape[0], shape[-1])
     if bias is None:
         torch.mm(a, b, out=rows)
     else:
@@ -125,41 +132,54 @@ def multiply(
 
 def multiply_and_reduce(call: Call, collectives: Collectives, out: Tensor) -> None:
     """The process-group form of a matmul that feeds a reduce-scatter or an all-reduce."""
-    is_scattered, n = hasattr(call, "scatter_dim"), out.shape[-1]
-    dim, ranks = (call.scatter_dim, collectives.size) if is_scattered else (0, 1)
-    a, b, out = by_rank(call.a, dim, ranks), factor(call.b, out.dtype), by_rank(out, dim, 1)[0]
-    a_scale, b_scale = scale(call.a_scale, *call.a.shape[:-1], 1), scale(call.b_scale, n)
-    a_scale = a_scale if a_scale is None else by_rank(a_scale, dim, ranks)
-    m = math.prod(a.shape[:-1])
+    is_scattered, shape, n = hasattr(call, "scatter_dim"), call.a.shape[:-1], out.shape[-1]
+    dim, ranks = (call.scatter_dim % (len(shape) + 1), collectives.size) if is_scattered else (0, 1)
+    a_scale, b_scale = scale(call.a_scale, *shape, 1), scale(call.b_scale, n)
+    m = math.prod(shape)
     sent_bytes = m * n * out.itemsize
-    if call.comm_turn or m > n:
-        cuts = [(rows, ALL) for rows in chunks(call, collectives, a.shape[2], m, sent_bytes, True)]
-    else:
-        # Each chunk then reads only its own part of the weight, which is the larger factor.
-        cuts = [(ALL, cols) for cols in chunks(call, collectives, n, n, sent_bytes, True)]
+    # If the weight is the larger factor, each chunk should read only its own columns of it.
+    cuts_rows = call.comm_turn or m > n
+    many_rows = max(math.prod(shape[:dim]), math.prod(shape[dim:]) // ranks)
+    length, lines = (many_rows, m) if cuts_rows else (n, n)
+    pieces = chunks(call, collectives, length, lines, sent_bytes, True)
+
+    def steps(product: Tensor, out: Tensor, bias: Tensor | None, dim: int = 0) -> Steps:
+        if is_scattered:
+            terms = collectives.all_to_all(shards(product, dim, ranks))
+            return reduce(terms, out, call.reduce_op, bias)
+        return reduce_everywhere(collectives, product, out, call.reduce_op, bias)
+
+    if pieces == [ALL]:
+        scales = [a_scale, b_scale] if is_int8(call) else []
+        whole = multiply(out.new_empty(*shape, n), call.a, call.b, None, scales)
+        return run([steps(whole, out, call.bias, dim)])
+
+    cuts = [(piece, ALL) if cuts_rows else (ALL, piece) for piece in pieces]
+    a, b, out = by_rank(call.a, dim, ranks), factor(call.b, out.dtype), by_rank(out, dim, 1)
+    a_scale = a_scale if a_scale is None else by_rank(a_scale, dim, ranks)
+    if not cuts_rows:
         a = factor(a.flatten(0, -2), out.dtype).unflatten(0, a.shape[:-1])
 
-    def product(targets: slice | int, rows: slice, cols: slice) -> Tensor:
+    def product(targets: slice, rows: slice, cols: slice) -> Tensor:
         scales = [part(a_scale, targets, ALL, rows), part(b_scale, cols)] if is_int8(call) else []
-        left, right = a[targets, :, rows], b[:, cols]
+        left, right = part(a, targets, ALL, rows), part(b, ALL, cols)
         return multiply(out.new_empty(*left.shape[:-1], right.shape[1]), left, right, None, scales)
 
-    def steps(rows: slice, cols: slice) -> Steps:
-        how = (out[:, rows, cols], call.reduce_op, part(call.bias, cols))
-        if is_scattered:
-            return reduce(collectives.all_to_all(product(ALL, rows, cols)), *how)
-        return reduce_everywhere(collectives, product(0, rows, cols), *how)
-
-    if ranks != 2 or len(cuts) == 1:
-        return run(itertools.starmap(steps, cuts))
-    # Half of the product is for this rank, and is left until all of the peer's is on its way.
+    if collectives.size != 2:
+        return run(
+            steps(product(ALL, rows, cols), out[..., rows, cols], part(call.bias, cols))
+            for rows, cols in cuts
+        )
+    # One exchange will do, so nothing is waited for until all that the peer needs is on its way.
     rank = collectives.rank
-    sent = [collectives.gather(product(1 - rank, *cut)) for cut in cuts]
-    own = product(rank, ALL, ALL)
+    theirs = slice(1 - rank, 2 - rank) if is_scattered else ALL
+    sent = [collectives.gather(product(theirs, *cut)) for cut in cuts]
+    own = product(slice(rank, rank + 1), ALL, ALL) if is_scattered else None
     for (rows, cols), arrivals in zip(cuts, sent, strict=True):
         terms = list(arrivals())
-        terms[rank] = own[:, rows, cols]
-        _combine(terms, out[:, rows, cols], call.reduce_op, part(call.bias, cols))
+        if own is not None:
+            terms[rank] = own[..., rows, cols]
+        _combine(terms, out[..., rows, cols], call.reduce_op, part(call.bias, cols))
 
 
 def is_int8(call: Call) -> bool:

@@ -1,6 +1,7 @@
 """An all-gather that feeds a matmul."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -120,6 +121,19 @@ def _on_process_group(call: Call, collectives: Collectives, out: Tensor, gathere
     ranks, rank, index, dim = collectives.size, collectives.rank, call.gather_index, call.gather_dim
     a, b = call.a, call.b
     scales = [scale(call.a_scale, *a.shape[:-1], 1), scale(call.b_scale, 1, b.shape[1])]
+    shape = a.shape[:-1]
+    if index == 0:
+        dim %= a.dim()
+        length = max(math.prod(shape[:dim]), math.prod(shape[dim:]))
+    else:
+        length = b.shape[1]
+    lines = (ranks - 1) * (length if index else math.prod(shape))
+    cuts = chunks(call, collectives, length, lines, (ranks - 1) * (b if index else a).nbytes)
+    if cuts == [ALL] and index == 0 and not is_int8(call):
+        whole = gathered if call.gather_output else a.new_empty(*out.shape[:-1], a.shape[-1])
+        collectives.gather(a, shards(whole, dim, ranks))()
+        multiply(out, whole, b, call.bias)
+        return
     if index == 0:
         shard, b = by_rank(a, dim, 1)[0], factor(b, out.dtype)
         split = functools.partial(by_rank, dim=dim, ranks=ranks)
@@ -147,8 +161,6 @@ def _on_process_group(call: Call, collectives: Collectives, out: Tensor, gathere
             bias = part(biases, source, cut)
             multiply(products[source, :, cut], a, whole[source, :, cut], bias, used)
 
-    lines = (ranks - 1) * (shard.shape[1] if index else shard.shape[0] * shard.shape[1])
-    cuts = chunks(call, collectives, shard.shape[1], lines, (ranks - 1) * shard.nbytes)
     arrivals = [collectives.gather(shard[:, cut], whole[:, :, cut]) for cut in cuts]
     if scales_arrive:
         scales_arrive()

@@ -8,7 +8,17 @@ from shmem_ops._ops import _cases, local
 from shmem_ops._ops._backward import accumulate, grad_b, keep_arrivals, side_by_side
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator, flops_after_exchange
-from shmem_ops._ops._pipeline import Steps, chunks, in_flight, multiply, run, shards
+from shmem_ops._ops._pipeline import (
+    ALL,
+    Steps,
+    chunks,
+    in_flight,
+    matrix,
+    multiply,
+    part,
+    run,
+    shards,
+)
 from shmem_ops._ops._rules import Call, Named, shmem
 from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of, resolve
@@ -52,17 +62,18 @@ def _gradient(call: Call, grad: Tensor | None, grad_arrivals: Tensor | None) -> 
 
 
 def _on_process_group(call: Call, collectives: Collectives, out: Tensor, joined: Tensor) -> None:
-    out, ranks, k = out.flatten(0, -2), collectives.size, len(call.b)
-    a = call.a.reshape(ranks, len(out), k // ranks)
-    joined = joined.flatten(0, -2) if call.exchange_output else a.new_empty(len(out), k)
+    out, ranks = matrix(out), collectives.size
+    m, k = out.shape[0], call.b.shape[0]
+    a = call.a.reshape(ranks, m, k // ranks)
+    joined = matrix(joined) if call.exchange_output else a.new_empty(m, k)
 
     def steps(rows: slice) -> Steps:
-        arrive = collectives.all_to_all(a[:, rows], shards(joined[rows], 1, ranks))
+        arrive = collectives.all_to_all(part(a, ALL, rows), shards(part(joined, rows), 1, ranks))
         yield from in_flight()
         arrive()
-        multiply(out[rows], joined[rows], call.b, call.bias)
+        multiply(part(out, rows), part(joined, rows), call.b, call.bias)
 
-    run(map(steps, chunks(call, collectives, len(out), len(out), a.nbytes)))
+    run(map(steps, chunks(call, collectives, m, m, a.nbytes)))
 
 
 def _stock(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,17 @@ from shmem_ops._ops import _cases, local
 from shmem_ops._ops._backward import grad_b, keep_arrivals, side_by_side
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator, flops_before_exchange
-from shmem_ops._ops._pipeline import Steps, chunks, in_flight, multiply, run, shards
+from shmem_ops._ops._pipeline import (
+    ALL,
+    Steps,
+    chunks,
+    in_flight,
+    matrix,
+    multiply,
+    part,
+    run,
+    shards,
+)
 from shmem_ops._ops._rules import Call, Named, shmem
 from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of
@@ -41,16 +51,18 @@ def _gradient(call: Call, grad: Tensor) -> Named:
 
 
 def _on_process_group(call: Call, collectives: Collectives, out: Tensor) -> None:
-    a, ranks = call.a.flatten(0, -2), collectives.size
-    out = out.view(ranks, len(a), out.shape[-1])
+    a, ranks = matrix(call.a), collectives.size
+    m = a.shape[0]
+    out = out.view(ranks, m, out.shape[-1])
 
     def steps(rows: slice) -> Steps:
-        product = multiply(a.new_empty(len(a[rows]), call.b.shape[1]), a[rows], call.b, call.bias)
-        arrive = collectives.all_to_all(shards(product, 1, ranks), out[:, rows])
+        left = part(a, rows)
+        product = multiply(a.new_empty(left.shape[0], call.b.shape[1]), left, call.b, call.bias)
+        arrive = collectives.all_to_all(shards(product, 1, ranks), part(out, ALL, rows))
         yield from in_flight()
         arrive()
 
-    run(map(steps, chunks(call, collectives, len(a), len(a), out.nbytes, multiplies_first=True)))
+    run(map(steps, chunks(call, collectives, m, m, out.nbytes, multiplies_first=True)))
 
 
 def _stock(a: Tensor, b: Tensor) -> Tensor:

@@ -102,10 +102,10 @@ class Collectives:
     def _with_header(
         self, header: Header, parts: Sequence[Tensor], into: Tensor | None
     ) -> Arrivals:
-        header.send([_bytes(part) for rank, part in enumerate(parts) if rank != self.rank])
+        header.send([part for rank, part in enumerate(parts) if rank != self.rank])
 
         def wait() -> Sequence[Tensor]:
-            arrivals = header.received(parts[0])
+            arrivals = header.received()
             arrivals.insert(self.rank, parts[self.rank])
             if into is not None:
                 for target, arrival in zip(into.unbind(), arrivals, strict=True):
@@ -122,7 +122,7 @@ class Collectives:
         count, works = max(1, min(self._messages, own.nbytes // _MESSAGE_BYTES)), []
         pieces = (_bytes(x).tensor_split(count) for x in (arrival, parts[peer]))
         for received, sent in zip(*pieces, strict=True):
-            sizes = [len(sent) * (rank == peer) for rank in range(2)]
+            sizes = [sent.nbytes * (rank == peer) for rank in range(2)]
             works.append(self._process_group.alltoall_base(received, sent, sizes, sizes))
         if into is not None:
             into[self.rank].copy_(own)

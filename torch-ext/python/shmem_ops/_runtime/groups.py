@@ -153,6 +153,8 @@ class GroupHandle(Membership):
         self._process_group = weakref.ref(process_group)
         # How many hosts the group spans, once `Collectives` has asked.
         self.hosts: int | None = None
+        # Finds a message's place in the buffers that `Header` keeps, once it has sent one.
+        self.header_layout: Callable[..., Any] | None = None
 
     @functools.cached_property
     def cpu_backend(self) -> str | None:
