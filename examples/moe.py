@@ -15,30 +15,20 @@ EXPERTS_PER_RANK, TOP_K, WIDTH, HIDDEN = 4, 2, 64, 128
 class MoE(nn.Module):
     """Every rank has the whole router, and its own share of the experts."""
 
-    def __init__(self, router: Tensor, up: Tensor, down: Tensor) -> None:
+    def __init__(self, router: Tensor, gate_up: Tensor, down: Tensor) -> None:
         super().__init__()
         self.router = nn.Parameter(router)
-        self.up, self.down = nn.Parameter(up), nn.Parameter(down)
+        self.gate_up, self.down = nn.Parameter(gate_up), nn.Parameter(down)
 
     def forward(self, x: Tensor) -> Tensor:
-        gates, experts = (x @ self.router).softmax(-1).topk(TOP_K)
-        # Experts are numbered rank by rank, so sorting by expert puts the rows in sending order.
-        order = experts.flatten().argsort(stable=True)
-        tokens = order // TOP_K
-        # Unlike `bincount`, this has a length that `torch.compile` knows.
-        counts = nn.functional.one_hot(experts.flatten(), self.router.shape[1]).sum(0)
-        sent, received = counts.tolist(), shmem_ops.all_to_all(counts).tolist()
-
-        hidden, _ = shmem_ops.alltoallv_grouped_matmul(x[tokens], self.up, sent, received)
-        hidden = nn.functional.silu(hidden)
-        y = shmem_ops.grouped_matmul_alltoallv(hidden, self.down, received, sent)
-        return torch.zeros_like(x).index_add(0, tokens, y * gates.flatten()[order, None])
+        weights, experts = (x @ self.router).softmax(-1).topk(TOP_K)
+        return shmem_ops.moe_ffn(x, experts, weights, self.gate_up, self.down)
 
 
-def on_one_rank(x: Tensor, router: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    gates, experts = (x @ router).softmax(-1).topk(TOP_K)
-    hidden = nn.functional.silu(torch.einsum("tw,tkwh->tkh", x, up[experts]))
-    return torch.einsum("tkh,tkhw,tk->tw", hidden, down[experts], gates)
+def on_one_rank(x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    weights, experts = (x @ router).softmax(-1).topk(TOP_K)
+    gate, up = torch.einsum("tw,tkwh->tkh", x, gate_up[experts]).chunk(2, -1)
+    return torch.einsum("tkh,tkhw,tk->tw", nn.functional.silu(gate) * up, down[experts], weights)
 
 
 def main() -> None:
@@ -46,14 +36,14 @@ def main() -> None:
     rank, experts = dist.get_rank(), dist.get_world_size() * EXPERTS_PER_RANK
     torch.manual_seed(0)
     router = torch.randn(WIDTH, experts)
-    up = torch.randn(experts, WIDTH, HIDDEN) / WIDTH**0.5
+    gate_up = torch.randn(experts, WIDTH, 2 * HIDDEN) / WIDTH**0.5
     down = torch.randn(experts, HIDDEN, WIDTH) / HIDDEN**0.5
-    layer = MoE(router, *(weights.split(EXPERTS_PER_RANK)[rank] for weights in (up, down)))
+    layer = MoE(router, *(weights.split(EXPERTS_PER_RANK)[rank] for weights in (gate_up, down)))
 
     # Ranks need not have the same number of tokens.
     torch.manual_seed(rank + 1)
     x = torch.randn(24 + 7 * rank, WIDTH, requires_grad=True)
-    got, expected = layer(x), on_one_rank(x, router, up, down)
+    got, expected = layer(x), on_one_rank(x, router, gate_up, down)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
     slopes = (torch.autograd.grad(y.square().sum(), x) for y in (got, expected))
     torch.testing.assert_close(*slopes, rtol=1e-3, atol=1e-3)

@@ -12,7 +12,7 @@
 //! 4. Within a call, memory is reused only after its readers have acknowledged it.
 //! 5. A rank starts a call by sending each peer a header with its fingerprint. The call succeeds
 //!    only if every peer's header matches. Until then, data from a peer may be garbage, so it
-//!    is never used as an address or a count.
+//!    is used as an index or a count only once it has been copied out of the heap and checked.
 //! 6. A rank starts call `e + 1` only after it has every peer's header for call `e`: all have then
 //!    left call `e - 1`. Calls alternate between the banks, so the header acknowledges the
 //!    whole bank, and calls of any shapes can follow each other without a barrier.

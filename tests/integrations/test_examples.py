@@ -53,7 +53,7 @@ def test_the_training_script():
 def test_the_moe_example_compiles_into_one_graph():
     def body(rank):
         torch.manual_seed(0)
-        layer = moe.MoE(torch.randn(8, 8), torch.randn(4, 8, 6), torch.randn(4, 6, 8))
+        layer = moe.MoE(torch.randn(8, 8), torch.randn(4, 8, 12), torch.randn(4, 6, 8))
         compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
         for seed in range(2):
             torch.manual_seed(2 * seed + rank)

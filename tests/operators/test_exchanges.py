@@ -135,3 +135,13 @@ def test_the_moe_example():
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("match the layer on one rank") == 2
     assert "serially" not in done.stderr
+
+
+@on_both_paths
+def test_countless_rows_without_elements_take_no_time(path):
+    def body(_rank):
+        a, b, counts = torch.empty(2**40, 0), torch.empty(1, 0, 0), [2**39] * 2
+        out, _ = shmem_ops.alltoallv_grouped_matmul(a, b, counts, counts)
+        assert shmem_ops.grouped_matmul_alltoallv(out, b, counts, counts).shape == (2**40, 0)
+
+    on_ranks(2, body, path, deadline_s=30)

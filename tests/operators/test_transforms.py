@@ -33,8 +33,12 @@ def test_flops_are_those_that_torch_counts_for_the_same_work(path):
         for name, operator in OPERATORS.items():
             case = case_of(name)
             ours = flops(operator.function, **case.arguments)
-            assert ours == flops(case.stock, *case.arguments.values()), name
-            assert (ours > 0) == ("matmul" in name), name
+            theirs = flops(case.stock, *case.arguments.values())
+            if name == "moe_ffn":
+                # It counts a token where it starts, and torch where its experts are.
+                ours, theirs = shmem_ops.all_reduce(torch.tensor([ours, theirs])).tolist()
+            assert ours == theirs, name
+            assert (ours > 0) == ("matmul" in name or name == "moe_ffn"), name
         a, b = torch.ones(M, K, requires_grad=True), torch.ones(K, N, requires_grad=True)
         assert flops(shmem_ops.matmul_allreduce, a, b) == flops(local.matmul, a, b) == 32_768
         assert flops(shmem_ops.allgather_matmul, a, b, gather_index=1) == 2 * 32_768

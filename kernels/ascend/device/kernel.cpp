@@ -8,6 +8,7 @@
 #include "sdma.h"
 #include "shmem.h"
 #include "signals.h"
+#include "table_steps.h"
 
 namespace shmem_ops {
 
@@ -26,6 +27,8 @@ __aicore__ inline void RunCubeLane(OnChip& chip, Lane& lane) {
     } else if (step.kind == ASCEND_STEP_SIGNAL_PARTNERS) {
       cube.Flush();
       AscendC::CrossCoreSetFlag<kWithinBlock, PIPE_FIX>(kDoneFlag);
+    } else if (step.kind == ASCEND_STEP_GROUPED_MATMUL) {
+      if (!gave_up) MultiplyGroups(cube, lane, step);
     } else if (!gave_up) {
       cube.Multiply(lane.Locate(step.dst), lane.Locate(step.dst + 1), lane.Locate(step.dst + 2),
                     step.rows, step.cols, step.depth);
@@ -42,7 +45,9 @@ __aicore__ inline void MoveData(const AscendStep& step, const Lane& lane, Signal
     if (!signals.CheckHeader(regions[index].rank)) return;
   }
   const Matrix &dst = regions[0], &src = regions[1];
-  if (step.kind == ASCEND_STEP_ROCE_PUT) {
+  if (step.kind >= ASCEND_STEP_LOAD_IDS) {
+    TableSteps(mover, lane, step, regions).Run(signals);
+  } else if (step.kind == ASCEND_STEP_ROCE_PUT) {
     // Both stages have the same stride, so one transfer takes the rows and their padding.
     const uint32_t elems = (step.rows - 1) * dst.stride_elems + step.cols;
     Transfer(Roce::kPut, dst.address, src.address, elems * dst.elem_bytes, dst.rank);
@@ -94,12 +99,7 @@ __aicore__ inline void RunVectorLane(OnChip& chip, Lane& lane) {
   AscendC::SetSyncBaseAddr(args.flag_base);
   aclshmemx_instance_ctx_set(args.instance);
   OnChip chip;
-  if (args.has_new_plans) {
-    constexpr auto kAllLines = AscendC::CacheLine::ENTIRE_DATA_CACHE;
-    const auto any = Words<uint32_t>(args.program.lane_starts);
-    AscendC::DataCacheCleanAndInvalid<uint32_t, kAllLines, kToGm>(any);
-    CompilerFence();
-  }
+  if (args.has_new_plans) FlushAllLines(args.program.lane_starts);
   if ASCEND_IS_AIC {
     Lane lane(args, AscendC::GetBlockIdx());
     RunCubeLane(chip, lane);

@@ -56,6 +56,7 @@ class DataMover {
   }
 
  private:
+  friend class TableSteps;
   using Event = AscendC::HardEvent;
   using Bytes = AscendC::LocalTensor<uint8_t>;
   using Floats = AscendC::LocalTensor<float>;

@@ -46,6 +46,14 @@ __forceinline__ __aicore__ Word ReadFresh(uint64_t address) {
   return words.GetValue(0);
 }
 
+// Writes back and forgets all that the cache holds. `any` is some address in global memory.
+__forceinline__ __aicore__ void FlushAllLines(uint64_t any) {
+  constexpr auto kAllLines = AscendC::CacheLine::ENTIRE_DATA_CACHE;
+  CompilerFence();
+  AscendC::DataCacheCleanAndInvalid<uint32_t, kAllLines, kToGm>(Words<uint32_t>(any));
+  CompilerFence();
+}
+
 // Writes a line that only this core writes, and lets everybody see it.
 template <class T>
 __aicore__ inline void Publish(uint64_t line, const T& value) {

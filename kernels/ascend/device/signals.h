@@ -85,6 +85,12 @@ class Signals {
 
   __aicore__ void GiveUpOnSdma(uint32_t peer) { GiveUpIf(ASCEND_CAUSE_SDMA_LATE, peer); }
 
+  // Reports what is wrong with the values that `rank` gave, and goes on. Returns false.
+  __aicore__ bool Reject(uint32_t cause, uint32_t rank, uint32_t index, uint32_t count) {
+    Report(cause, rank, index, count);
+    return false;
+  }
+
   __aicore__ void SignalLane(uint32_t count) {
     if (!gave_up_) Publish(lane_.Counter(lane_.index), lane_.Tagged(count));
   }
@@ -156,12 +162,16 @@ class Signals {
 
   __aicore__ void GiveUpIf(uint32_t cause, uint32_t rank, uint32_t index = 0, uint32_t count = 0) {
     if (cause <= cause_) return;
+    Report(cause, rank, index, count);
+    Stop();
+  }
+
+  __aicore__ void Report(uint32_t cause, uint32_t rank, uint32_t index, uint32_t count) {
     cause_ = cause;
     const uint32_t fingerprint = args_.call.fingerprint;
     Publish(args_.heap.reports + lane_.index * kLineBytes,
             AscendReport{cause, lane_.call, fingerprint, lane_.index, lane_.current_step, rank,
                          index, count, cut_short_after_ms_});
-    Stop();
   }
 
   __aicore__ void Stop() {

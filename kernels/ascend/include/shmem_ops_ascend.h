@@ -11,6 +11,7 @@ extern "C" {
 enum {
   ASCEND_MAX_RANKS = 64,
   ASCEND_MAX_OPERANDS = 16,
+  ASCEND_MAX_PHASES = 16,
   ASCEND_SIGNALS_PER_PEER = 8,
   // The most regions that a step reads: a part from each rank, two scales and an addend.
   ASCEND_MAX_SOURCES = ASCEND_MAX_RANKS + 3,
@@ -53,6 +54,26 @@ enum {
   ASCEND_STEP_FETCH_SIGNAL,
 };
 
+// The steps that involve tables. The entry after their regions is an AscendTableSizes.
+enum {
+  ASCEND_STEP_LOAD_IDS = 32,
+  ASCEND_STEP_SORT,
+  ASCEND_STEP_MOVE_ROWS,
+  ASCEND_STEP_GROUPED_MATMUL,
+  ASCEND_STEP_GATE,
+  ASCEND_STEP_WEIGHTED_SUM,
+};
+
+// The options of a gate, and of a move.
+enum { ASCEND_ACTIVATION_SILU, ASCEND_ACTIVATION_GELU, ASCEND_ACTIVATION_RELU };
+enum { ASCEND_HAS_FROM = 1, ASCEND_HAS_TO = 2 };
+
+// Named as in ops/src/ir/top_k.rs and table_step.rs. Each kind of step uses some of them.
+typedef struct {
+  uint32_t experts, tokens, k, pair_slots, phases, list_slots, least_share;
+  uint32_t src_rows, dst_rows, skipped, options, unused;
+} AscendTableSizes;
+
 // How a reduce step combines its parts. A NaN in any part makes the result NaN.
 enum {
   ASCEND_REDUCTION_SUM = 0,
@@ -63,6 +84,12 @@ enum {
 // Why a lane gave up. Of two causes in one call, the later in this list explains more.
 enum {
   ASCEND_CAUSE_NONE,
+  // After these three the call runs to its end. The report's index is the token, and its count the
+  // id.
+  ASCEND_CAUSE_NO_SUCH_EXPERT,
+  ASCEND_CAUSE_EXPERT_TWICE,
+  // The index is how many rows the rank has, and the count how many it needs.
+  ASCEND_CAUSE_TOO_FEW_ROWS,
   ASCEND_CAUSE_PEER_GAVE_UP,
   ASCEND_CAUSE_LANE_LATE,
   ASCEND_CAUSE_SIGNAL_LATE,

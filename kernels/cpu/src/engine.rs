@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use half::{bf16, f16};
 
 use crate::copy::copy_with;
+use crate::experts::{Activation, apply_gate};
 use crate::matmul::{self, Widened};
 use crate::reduce::reduce_with;
 use crate::simd::{self, Simd};
@@ -76,6 +77,7 @@ pub fn reduce(parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: Mat
 
 /// Everything that is compiled once per instruction set.
 pub(crate) trait Isa: Engine {
+    fn gate(&self, activation: Activation, gate: &mut [f32], up: &[f32]);
     fn copy(&self, src: Mat<'_>, dst: MatMut<'_>);
     fn reduce(&self, parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: MatMut<'_>);
 }
@@ -132,6 +134,13 @@ impl<S: Simd> Engine for Generic<S> {
 }
 
 impl<S: Simd> Isa for Generic<S> {
+    fn gate(&self, activation: Activation, gate: &mut [f32], up: &[f32]) {
+        self.0.enter(
+            #[inline(always)]
+            || apply_gate(activation, gate, up),
+        );
+    }
+
     fn copy(&self, src: Mat<'_>, dst: MatMut<'_>) {
         copy_with(self.0, src, dst);
     }

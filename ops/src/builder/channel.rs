@@ -233,14 +233,20 @@ impl Builder<'_> {
         stage
     }
 
-    fn announce(&mut self, channel: Channel, round: usize, to: usize, stage: Region) {
+    pub(super) fn announce(&mut self, channel: Channel, round: usize, to: usize, stage: Region) {
         let lane = self.lanes.fixed(Pool::Send, self.lanes_to(to).start);
         self.lanes.wait(lane, self.hazards.before_read(stage));
         self.lanes.signal(lane, channel.ready(to, round));
     }
 
     /// The destination of a message to `to`, ordered after the readers of its last content.
-    fn claim(&mut self, channel: Channel, round: usize, to: usize, size: Block) -> Region {
+    pub(super) fn claim(
+        &mut self,
+        channel: Channel,
+        round: usize,
+        to: usize,
+        size: Block,
+    ) -> Region {
         let stage = self.destination(channel, round, self.rank, to, size);
         let is_source = channel.route == Route::Broadcast && to == self.rank;
         let reads = |&peer: &usize| {

@@ -2,7 +2,7 @@
 //!
 //! Most operands need no record, as a plan only reads them or only writes them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::ir::{Block, Buffer, Event, Region, Stage};
 
@@ -18,8 +18,36 @@ pub struct Hazards {
 struct StageUse {
     /// The end of the previous use.
     released: Vec<Event>,
-    writes: Vec<(Block, Event)>,
+    writes: Writes,
+    /// Each lane's latest.
     reads: Vec<Event>,
+}
+
+/// Blocks by the logarithm of their height and by their first row, so that finding those that
+/// overlap a block takes no look at the rest.
+#[derive(Default)]
+struct Writes(BTreeMap<(u32, usize), Vec<(Block, Event)>>);
+
+impl Writes {
+    fn push(&mut self, block: Block, done: Event) {
+        let alike = self.0.entry((block.rows.len.max(1).ilog2(), block.rows.start)).or_default();
+        // Steps that follow tables name one block again and again.
+        alike.retain(|write| (write.0, write.1.flag) != (block, done.flag));
+        alike.push((block, done));
+    }
+
+    fn overlapping(&self, block: Block) -> impl Iterator<Item = Event> {
+        let class_from = |least| self.0.range((least, 0)..).next().map(|(key, _)| key.0);
+        let classes = std::iter::successors(class_from(0), move |class| class_from(class + 1));
+        let near = classes.flat_map(move |class| {
+            self.0.range(
+                (class, block.rows.start.saturating_sub(2 << class))..(class, block.rows.end()),
+            )
+        });
+        near.flat_map(|(_, alike)| alike)
+            .filter(move |write| write.0.overlaps(block))
+            .map(|write| write.1)
+    }
 }
 
 impl Hazards {
@@ -35,10 +63,10 @@ impl Hazards {
     pub fn claim(&mut self, stage: Region, acks: impl IntoIterator<Item = Event>) {
         let stage_use = self.stages.entry(key(stage)).or_default();
         // An empty message waited for nothing, so it passes on what it should have waited for.
-        if !stage_use.writes.is_empty() {
+        if !stage_use.writes.0.is_empty() {
             stage_use.released.clear();
         }
-        stage_use.writes.clear();
+        stage_use.writes.0.clear();
         stage_use.released.extend(stage_use.reads.drain(..).chain(acks));
     }
 
@@ -50,6 +78,7 @@ impl Hazards {
 
     pub fn read(&mut self, region: Region, done: Event) {
         if let Some(stage_use) = self.stages.get_mut(&key(region)) {
+            stage_use.reads.retain(|read| read.flag != done.flag);
             stage_use.reads.push(done);
         }
         if self.is_in_place(region) {
@@ -60,14 +89,13 @@ impl Hazards {
 
     pub fn write(&mut self, region: Region, done: Event) {
         if let Some(stage_use) = self.stages.get_mut(&key(region)) {
-            stage_use.writes.push((region.block, done));
+            stage_use.writes.push(region.block, done);
         }
     }
 
     pub fn before_read(&self, region: Region) -> impl Iterator<Item = Event> {
-        let writes =
-            self.stages.get(&key(region)).into_iter().flat_map(|stage_use| &stage_use.writes);
-        writes.filter(move |(block, _)| block.overlaps(region.block)).map(|&(_, done)| done)
+        let stage_use = self.stages.get(&key(region));
+        stage_use.into_iter().flat_map(move |stage_use| stage_use.writes.overlapping(region.block))
     }
 
     pub fn before_write(&self, region: Region) -> impl Iterator<Item = Event> {

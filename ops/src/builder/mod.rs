@@ -11,6 +11,7 @@ mod lanes;
 mod loan;
 mod product;
 mod relay;
+mod table_steps;
 mod tiling;
 
 use std::cell::Cell;
@@ -114,6 +115,9 @@ impl<'a> Builder<'a> {
 
     /// `dst = product`, shared out over the cube lanes.
     pub fn matmul(&mut self, product: MatmulExpr, dst: Region) {
+        if dst.block.elems() == 0 {
+            return;
+        }
         let depth = product.a.width();
         if depth == 0 && !self.profile.cube_adds {
             return self.reduce(&[], Reduction::Sum, Epilogue::adding(product.addend), dst);

@@ -115,6 +115,11 @@ pub struct Indices {
 }
 
 impl Indices {
+    /// Its values, row by row.
+    pub fn into_values(self) -> Vec<i64> {
+        self.values
+    }
+
     /// Row-major `values` of that shape.
     ///
     /// # Panics

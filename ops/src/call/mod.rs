@@ -8,6 +8,7 @@ mod pair_counts;
 mod sample;
 mod schema;
 mod shapes;
+mod survey;
 
 pub use arguments::{Arguments, Indices, Value};
 pub use checks::Refusal;
@@ -18,3 +19,4 @@ pub(crate) use pair_counts::{PairCount, PairCounts, checksum};
 pub use sample::Sample;
 pub use schema::{Kind, Parameter};
 pub use shapes::{Extent, Results, Shape};
+pub(crate) use survey::Survey;

@@ -12,8 +12,11 @@ use super::pair_counts::PairCounts;
 use super::sample::Sample;
 use super::schema::Parameter;
 use super::shapes::Results;
+use super::survey::Survey;
 use crate::builder::Builder;
-use crate::ir::{Access, Elem, Matrix, Operand, Operands, Plan, Profile, Reduction, Span};
+use crate::ir::{
+    Access, Activation, Elem, Matrix, Operand, Operands, Plan, Profile, Reduction, Span, TopK,
+};
 use crate::tensor::{Device, View};
 
 /// All that the rest of the program knows about an operator.
@@ -28,6 +31,8 @@ pub struct Operator {
     pub(crate) in_place: Option<&'static str>,
     /// The tensors whose values decide the plan, and so are passed as [`super::Indices`].
     pub index_arguments: &'static [&'static str],
+    /// What ranks must tell each other before they can size a call.
+    pub(crate) survey: Option<Survey>,
     /// The shapes and types of its results, whether or not the arguments are valid.
     pub results: fn(&Arguments) -> Results,
     /// Checks the arguments, asks for the results, and sees each tensor as a matrix.
@@ -58,6 +63,7 @@ impl Operator {
         takes_out: false,
         in_place: None,
         index_arguments: &[],
+        survey: None,
         results: |_| Results::new(),
         prepare: |_| unreachable!("every operator has its own"),
         planner: |_, _| unreachable!("every operator has its own"),
@@ -146,13 +152,25 @@ pub struct Problem {
     pub turns: usize,
     /// This rank's routing, if the operator has one.
     pub routing: Option<Routing>,
+    /// The bounds of a routing that the plan itself works out.
+    pub top_k: Option<TopK>,
+    /// What its gate passes through, if it has one.
+    pub activation: Option<Activation>,
 }
 
 impl Problem {
     /// A problem with those operands and no options.
     pub fn new(operator: &'static Operator, operands: &[(Operand, Matrix)]) -> Self {
         let operands = Operands(SmallVec::from_slice(operands));
-        Self { operator, operands, reduction: None, turns: 0, routing: None }
+        Self {
+            operator,
+            operands,
+            reduction: None,
+            turns: 0,
+            routing: None,
+            top_k: None,
+            activation: None,
+        }
     }
 
     /// Why the NPU's kernel cannot run it.

@@ -5,6 +5,7 @@ use std::any::Any;
 use shmem_symm::{Error, Result, Team};
 
 use crate::call::Call;
+use crate::tensor::Device;
 
 /// One rank's means of running a group's calls, with the help of the caller's framework `F`.
 pub trait Executor<F>: Any + Send {
@@ -23,6 +24,16 @@ pub trait Executor<F>: Any + Send {
         header: std::result::Result<&str, &str>,
         framework: &mut F,
     ) -> Result<()>;
+
+    /// Makes a call that joins every rank's `mine` on the host. The fingerprint settles its length,
+    /// and `device` is where the caller's tensors are.
+    fn gather(
+        &mut self,
+        fingerprint: &str,
+        mine: &[u8],
+        device: Device,
+        framework: &mut F,
+    ) -> Result<Vec<u8>>;
 
     /// Fails all later calls, on every rank, because of `error`. Returns what to report.
     fn give_up(&mut self, error: Error) -> Error;

@@ -7,6 +7,8 @@ mod operand;
 mod plan;
 mod profile;
 mod region;
+mod table_step;
+mod top_k;
 
 pub use elem::Elem;
 pub use epilogue::Epilogue;
@@ -15,3 +17,5 @@ pub use plan::{Core, Event, Flag, Lane, Plan, Reduction, Step};
 pub use profile::Profile;
 pub use region::{Block, Buffer, Region, Span, Stage};
 pub use shmem_symm::Hosts;
+pub use table_step::{GroupedMatmul, RowMove, Stacked, TableStep};
+pub use top_k::{Activation, Direction, MAX_PHASES, Table, Tables, TopK};

@@ -3,6 +3,7 @@
 use super::plan::{Event, Flag, Step};
 use super::profile::Profile;
 use super::region::{Buffer, Region};
+use super::table_step::TableStep;
 
 impl Profile {
     /// A lane's job, and its place among the lanes with that job.
@@ -25,12 +26,15 @@ impl Step {
         match self {
             Self::Wait(_) => "wait",
             Self::Signal(_) => "signal",
-            Self::Matmul { .. } => "matmul",
             Self::Copy { dst: Region { buffer: Buffer::Loan { .. }, .. }, .. } => "lend",
             Self::Copy { src: Region { buffer: Buffer::Loan { .. }, .. }, .. } => "get",
-            Self::Copy { .. } if self.peer(rank).is_some() => "put",
+            Self::Matmul { .. } | Self::Table(TableStep::Matmul(_)) => "matmul",
+            Self::Copy { .. } | Self::Table(_) if self.peer(rank).is_some() => "put",
             Self::Copy { .. } => "copy",
-            Self::Reduce { .. } => "reduce",
+            Self::Reduce { .. } | Self::Table(TableStep::Gate { .. } | TableStep::Sum { .. }) => {
+                "reduce"
+            }
+            Self::Table(_) => "copy",
         }
     }
 

@@ -15,17 +15,19 @@ pub struct Operand {
     pub role: Role,
 }
 
-/// What a plan may do to an operand. No element is ever written twice.
+/// What a plan may do to an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
     /// Read it.
     Read,
-    /// Write all of it, and read what it has written.
+    /// Write all of it once, and read what it has written.
     Write,
     /// Write all of it, each element after the last read of what it held.
     InPlace,
     /// The same for any part of it.
     Update,
+    /// Write any parts of it, any number of times, and read those. The rest holds anything.
+    Partial,
 }
 
 /// How steps use an operand, which decides the layouts that a device can take it in.

@@ -3,6 +3,7 @@
 use super::epilogue::Epilogue;
 use super::operand::Operands;
 use super::region::{Region, Span};
+use super::table_step::{RowMove, TableStep};
 
 /// Everything that one rank does in one call. Lanes run concurrently, each in its own order.
 #[derive(Clone, Debug)]
@@ -127,27 +128,53 @@ pub enum Step {
         /// The result.
         dst: Region,
     },
+    /// One that fills a table, or takes its rows from one.
+    Table(TableStep),
 }
 
 impl Step {
+    /// Whether it is work for a cube.
+    pub fn multiplies(&self) -> bool {
+        matches!(self, Self::Matmul { .. } | Self::Table(TableStep::Matmul(_)))
+    }
+
+    /// What it reads and writes, if it copies one run of rows as a put can.
+    pub fn plain_copy(&self) -> Option<(Region, Region)> {
+        match *self {
+            Self::Copy { src, dst }
+            | Self::Table(TableStep::Move(RowMove { src, from: None, to: None, dst, .. })) => {
+                Some((src, dst))
+            }
+            _ => None,
+        }
+    }
+
+    /// A step without tables, and how many of it cost what this one usually does.
+    pub fn usual_work(&self) -> (Self, usize) {
+        if let Self::Table(step) = self { step.usual_work() } else { (*self, 1) }
+    }
+
     /// The regions that it reads, given its plan's `parts`. Its epilogue's come last.
     pub fn reads<'a>(&self, parts: &'a [Region]) -> impl Iterator<Item = Region> + use<'a> {
         let none = Epilogue::default();
         let (listed, factors, epilogue) = match *self {
-            Self::Wait(_) | Self::Signal(_) => (0..0, [None; 2], none),
+            Self::Wait(_) | Self::Signal(_) | Self::Table(_) => (0..0, [None; 2], none),
             Self::Matmul { a, b, epilogue, .. } => (0..0, [Some(a), Some(b)], epilogue),
             Self::Copy { src, .. } => (0..0, [Some(src), None], none),
             Self::Reduce { parts, epilogue, .. } => (parts.iter(), [None; 2], epilogue),
         };
         let Epilogue { row_scales, col_scales, addend } = epilogue;
         let own = [factors[0], factors[1], row_scales, col_scales, addend];
+        let own = if let Self::Table(step) = self { step.reads() } else { own };
         parts[listed].iter().copied().chain(own.into_iter().flatten())
     }
 
     /// The rank that it sends to: with a put, an announcement, or a wait for an acknowledgement.
     pub fn recipient(&self) -> Option<usize> {
         match *self {
-            Self::Copy { dst, .. } => dst.in_heap().map(|(stage, _)| stage.rank),
+            Self::Copy { dst, .. } | Self::Table(TableStep::Move(RowMove { dst, .. })) => {
+                dst.in_heap().map(|(stage, _)| stage.rank)
+            }
             Self::Signal(Event { flag: Flag::Peer { rank, signal }, .. }) if signal % 2 == 0 => {
                 Some(rank)
             }
@@ -162,6 +189,7 @@ impl Step {
     pub fn writes(&self) -> Option<Region> {
         match *self {
             Self::Wait(_) | Self::Signal(_) => None,
+            Self::Table(step) => Some(step.dst()),
             Self::Matmul { dst, .. } | Self::Copy { dst, .. } | Self::Reduce { dst, .. } => {
                 Some(dst)
             }

@@ -12,6 +12,9 @@ pub mod matmul;
 pub mod matmul_allreduce;
 pub mod matmul_alltoall;
 pub mod matmul_reduce_scatter;
+pub mod moe_combine;
+pub mod moe_dispatch;
+pub mod moe_ffn;
 pub mod reduce_scatter;
 mod shared;
 
@@ -31,6 +34,9 @@ pub static REGISTRY: &[&Operator] = &[
     &all_to_all::OPERATOR,
     &alltoallv_grouped_matmul::OPERATOR,
     &grouped_matmul_alltoallv::OPERATOR,
+    &moe_dispatch::OPERATOR,
+    &moe_combine::OPERATOR,
+    &moe_ffn::OPERATOR,
     &kv_shuffle::OPERATOR,
 ];
 

@@ -9,13 +9,13 @@ mod tensors;
 
 use std::time::Duration;
 
-pub use operators::{Gather, Product, ReduceOp};
+pub use operators::{GatedExperts, Gather, Product, ReduceOp};
 pub use shmem_symm::Store;
 use shmem_symm::{Liveness, Rendezvous};
 pub use store::FolderStore;
 use tch::Tensor;
 
-use crate::call::{Arguments, Operator, Refusal};
+use crate::call::{Arguments, Indices, Operator, Refusal};
 use crate::executor::cpu::{CpuExecutor, ScopedThreads};
 use crate::executor::{self, Executor};
 use crate::settings::{self, Settings};
@@ -82,8 +82,17 @@ impl Group {
     ) -> Result<[Tensor; N]> {
         let (mut results, rank, size) =
             (tensors::TchAllocator::default(), self.rank(), self.size());
-        let call = arguments()
-            .and_then(|given| operator.check(&operator.complete(given), rank, size, &mut results))
+        let mut arguments = arguments().map(|given| operator.complete(given));
+        if let Ok(given) = &mut arguments
+            && let Some((name, tensor)) = operator.surveyed(given)
+        {
+            // SAFETY: the caller has borrowed it. If it cannot be read, the check refuses it.
+            let values = unsafe { Indices::read(name, tensor) }.map(Indices::into_values);
+            let gather = |fingerprint: &str, mine: &[u8]| self.0.team.gather(fingerprint, mine);
+            operator.survey(given, &values.unwrap_or_default(), size, gather)?;
+        }
+        let call = arguments
+            .and_then(|given| operator.check(&given, rank, size, &mut results))
             // The refusal is what the caller reports. A failure here shows in the next call.
             .inspect_err(|refusal| drop(self.0.team.refuse(&refusal.0)))?;
         let threads = &mut ScopedThreads(tch::get_num_threads().max(1) as usize);

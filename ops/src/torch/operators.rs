@@ -48,6 +48,21 @@ impl<'a> Product<'a> {
     }
 }
 
+/// One rank's experts, each of which computes `(activation(x @ gate) * (x @ up)) @ down`.
+#[derive(Clone, Copy, Debug)]
+pub struct GatedExperts<'a> {
+    /// `[E, H, 2 * I]`, the gate's columns first.
+    pub gate_up: &'a Tensor,
+    /// `[E, I, H]`.
+    pub down: &'a Tensor,
+    /// For a quantised `gate_up`.
+    pub gate_up_scale: Option<&'a Tensor>,
+    /// For a quantised `down`.
+    pub down_scale: Option<&'a Tensor>,
+    /// `"silu"`, `"gelu"` or `"relu"`.
+    pub activation: &'a str,
+}
+
 /// What [`Group::allgather_matmul`] joins.
 #[derive(Clone, Copy, Debug)]
 pub enum Gather {
@@ -201,6 +216,48 @@ impl Group {
         self.run(&kv_shuffle::OPERATOR, arguments).map(|[]| ())
     }
 
+    /// Sends each token of `x` to the experts that it has chosen. Returns the rows that came here, how
+    /// many each expert has, and a handle for [`Self::moe_combine`]. `max_tokens` may be 0.
+    pub fn moe_dispatch(
+        &mut self,
+        x: &Tensor,
+        expert_ids: &Tensor,
+        num_experts: i64,
+        max_tokens: i64,
+    ) -> Result<[Tensor; 3]> {
+        let arguments = || Ok(choices(x, expert_ids, max_tokens)?.with("num_experts", num_experts));
+        self.run(&moe_dispatch::OPERATOR, arguments)
+    }
+
+    /// Returns a row of `y` for each dispatched row, and sums each token's with its `weights`.
+    pub fn moe_combine(&mut self, y: &Tensor, weights: &Tensor, handle: &Tensor) -> Result<Tensor> {
+        self.run_for_one(&moe_combine::OPERATOR, || {
+            Ok(tensor("y", y)?
+                .with("weights", describe("weights", weights)?)
+                .with("handle", describe("handle", handle)?))
+        })
+    }
+
+    /// A whole layer of gated experts. `max_tokens` may be 0.
+    pub fn moe_ffn(
+        &mut self,
+        x: &Tensor,
+        expert_ids: &Tensor,
+        weights: &Tensor,
+        experts: GatedExperts<'_>,
+        max_tokens: i64,
+    ) -> Result<Tensor> {
+        self.run_for_one(&moe_ffn::OPERATOR, || {
+            Ok(choices(x, expert_ids, max_tokens)?
+                .with("weights", describe("weights", weights)?)
+                .with("gate_up", describe("gate_up", experts.gate_up)?)
+                .with("down", describe("down", experts.down)?)
+                .with("gate_up_scale", optional("gate_up_scale", experts.gate_up_scale)?)
+                .with("down_scale", optional("down_scale", experts.down_scale)?)
+                .with("activation", experts.activation))
+        })
+    }
+
     fn run_for_one(
         &mut self,
         operator: &Operator,
@@ -213,6 +270,12 @@ impl Group {
 /// Arguments that so far are just that tensor.
 fn tensor(name: &'static str, tensor: &Tensor) -> Described {
     Ok(Arguments::default().with(name, describe(name, tensor)?))
+}
+
+fn choices(x: &Tensor, expert_ids: &Tensor, max_tokens: i64) -> Described {
+    Ok(tensor("x", x)?
+        .with("expert_ids", describe("expert_ids", expert_ids)?)
+        .with("max_tokens", max_tokens))
 }
 
 fn experts(a: &Tensor, b: &Tensor, send_counts: &[i64], recv_counts: &[i64]) -> Described {

@@ -38,6 +38,11 @@ impl<'a> ActiveCall<'a> {
         }
     }
 
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.team.rank()
+    }
+
     /// Whether `rank` is on this host, and so has an [`Self::address`].
     pub fn is_local(&self, rank: usize) -> bool {
         self.team.fabric.route(rank).is_none()

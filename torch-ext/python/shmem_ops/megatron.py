@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops._layers import frameworks, linear, unfused
+from shmem_ops._layers import frameworks, linear, megatron_experts, unfused
 from shmem_ops._ops import local
 from shmem_ops._ops._linear_backward import Exchange
 
@@ -73,6 +73,7 @@ def patch() -> None:
             wgrad_gemm_accum_fp32=_accumulate, wgrad_gemm_accum_fp16=_accumulate
         )
     layers._grad_accum_fusion_available = layers._shmem_ops = True
+    megatron_experts.patch()
 
 
 @dataclass

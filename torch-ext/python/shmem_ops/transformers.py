@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from shmem_ops._layers import frameworks, linear, sharded, unfused
+from shmem_ops._layers import frameworks, linear, sharded, transformers_experts, unfused
 
 __all__ = ["patch"]
 
@@ -29,6 +29,7 @@ def patch() -> None:
     for style, columnwise in ((styles.ColwiseParallel, True), (styles.RowwiseParallel, False)):
         if not hasattr(style.install_forward, "_shmem_ops"):
             style.install_forward = _fusing(style, columnwise)
+    transformers_experts.patch()
 
 
 @dataclass

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use shmem_ops::call::Call;
 use shmem_ops::executor::{Executor, Fallback, Outcome};
+use shmem_ops::tensor::Device;
 use shmem_symm::{Error, Result, Team};
 
 use crate::bootstrap::Member;
@@ -30,11 +31,7 @@ impl Executor<Invocation> for ProcessGroupExecutor {
         self.guarded(|member| {
             call.validate(|mine| {
                 is_header_due = false;
-                comparing_headers(|py| {
-                    let header = python_header(py, member, Ok(&call.fingerprint))?;
-                    let arguments = (&member.handle, header, mine, call.device.to_string());
-                    py.import(FALLBACK)?.call_method1("gather_counts", arguments)?.extract()
-                })
+                gather(member, &call.fingerprint, mine, call.device)
             })
         })?;
         Ok(Outcome::Fallback(Fallback { is_header_due, ..self.fallback.clone() }))
@@ -50,6 +47,21 @@ impl Executor<Invocation> for ProcessGroupExecutor {
                 python_header(py, member, header)?.call_method0("check").map(drop)
             })
         })
+    }
+
+    fn gather(
+        &mut self,
+        fingerprint: &str,
+        mine: &[u8],
+        device: Device,
+        _: &mut Invocation,
+    ) -> Result<Vec<u8>> {
+        // What a fake group gives.
+        let mut all = mine.repeat(self.member.size);
+        self.guarded(|member| {
+            gather(member, fingerprint, mine, device).map(|joined| all = joined)
+        })?;
+        Ok(all)
     }
 
     fn give_up(&mut self, error: Error) -> Error {
@@ -108,6 +120,14 @@ pub fn run(
             }
             outcome => outcome.map(|_| None),
         }
+    })
+}
+
+fn gather(member: &Member, fingerprint: &str, mine: &[u8], device: Device) -> Result<Vec<u8>> {
+    comparing_headers(|py| {
+        let header = python_header(py, member, Ok(fingerprint))?;
+        let arguments = (&member.handle, header, mine, device.to_string());
+        py.import(FALLBACK)?.call_method1("gather_counts", arguments)?.extract()
     })
 }
 

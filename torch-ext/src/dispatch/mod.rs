@@ -104,6 +104,16 @@ fn run_on_group(kernel: &Registration, invocation: &mut Invocation) -> Result<()
     TURNS.set(TURNS.get() + 1);
     let group = groups::find(invocation.arguments.str("group"))?;
     let (operator, member) = (kernel.operator, &*group.member);
+    if let Some((values, device)) = invocation.read_surveyed(operator) {
+        group.with_executor(group.npu_of(Some(invocation)), |executor| {
+            let mut arguments = invocation.arguments.clone();
+            operator.survey(&mut arguments, &values, member.size, |fingerprint, mine| {
+                executor.gather(fingerprint, mine, device, invocation)
+            })?;
+            invocation.arguments = arguments;
+            Ok(())
+        })?;
+    }
     let call = invocation.check(operator, member.rank, member.size).inspect_err(|refusal| {
         group.refuse(Some(invocation), &message(operator.name, &refusal.0));
     })?;

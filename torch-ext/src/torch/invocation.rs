@@ -7,10 +7,11 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use shmem_ops::call::{Arguments, Call, Indices, Kind, Operator, Parameter, Refusal, Value};
+use shmem_ops::tensor::Device;
 use smallvec::SmallVec;
 
 use super::ffi::bridge;
-use super::python::lend;
+use super::python::{attached, lend};
 use super::tensors::{self, TorchAllocator};
 
 /// The default has no tensors, and is for calls that move nothing.
@@ -71,6 +72,23 @@ impl Invocation {
         let mut results =
             TorchAllocator { neighbour: &self.inputs[0].1, tensors: &mut self.results };
         operator.check(&self.arguments, rank, ranks, &mut results)
+    }
+
+    /// The values that the operator's survey needs, and where they were, if this call has one. Values
+    /// that cannot be read count as none: the call is then refused, or its plan rejects them.
+    pub fn read_surveyed(&self, operator: &Operator) -> Option<(Vec<i64>, Device)> {
+        let (name, tensor) =
+            operator.surveyed(&self.arguments).filter(|_| self.refusal.is_none())?;
+        let held = &self.inputs.iter().find(|input| input.0 == name)?.1;
+        let values = match tensor.device {
+            // SAFETY: we hold the tensor.
+            Device::CPU => unsafe { Indices::read(name, tensor) }.ok().map(Indices::into_values),
+            _ => attached(|py| {
+                lend(py, held)?.call_method0("flatten")?.call_method0("tolist")?.extract()
+            })
+            .ok(),
+        };
+        Some((values.unwrap_or_default(), tensor.device))
     }
 
     /// Every tensor of the call: the arguments, then the results.

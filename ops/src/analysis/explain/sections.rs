@@ -81,7 +81,7 @@ pub fn schedule(plan: &Plan, rank: usize, profile: &Profile, timeline: &[Interva
         // How many steps, and how many bytes they write.
         let mut work = BTreeMap::<_, [usize; 2]>::new();
         for step in &lane.steps {
-            if let Some(dst) = step.writes() {
+            if let Some(dst) = step.usual_work().0.writes() {
                 let [steps, size_bytes] = work.entry(step.kind(rank)).or_default();
                 (*steps, *size_bytes) = (*steps + 1, *size_bytes + dst.size_bytes());
             }
@@ -112,9 +112,11 @@ pub fn schedule(plan: &Plan, rank: usize, profile: &Profile, timeline: &[Interva
             "end_us": interval.end_s * 1e6,
         })
     };
-    let tiles = plan.lanes.iter().flat_map(|lane| &lane.steps).filter_map(|step| match step {
-        Step::Matmul { a, dst, .. } => Some([dst.height(), a.width(), dst.width()]),
-        _ => None,
+    let tiles = plan.lanes.iter().flat_map(|lane| &lane.steps).filter_map(|step| {
+        match step.usual_work().0 {
+            Step::Matmul { a, dst, .. } => Some([dst.height(), a.width(), dst.width()]),
+            _ => None,
+        }
     });
     json!({
         "rank": rank,

@@ -185,6 +185,7 @@ impl<'a> Simulation<'a> {
     fn advance(&mut self, id: usize) {
         let rank = id / self.lanes;
         while let Some(step) = self.next_step(id) {
+            let (step, repeats) = &step.usual_work();
             let receiver = step.writes().and_then(|dst| Some((dst.in_heap()?.0.rank, dst)));
             match (*step, receiver) {
                 (Step::Wait(event), _) if !self.passes(id, event) => break,
@@ -206,7 +207,7 @@ impl<'a> Simulation<'a> {
                     let cursor = &mut self.cursors[id];
                     cursor.has_multiplied |= matches!(step, Step::Matmul { .. });
                     cursor.since_s = self.now_s;
-                    let end_s = self.now_s + self.ranks[rank].prices.step_s(step);
+                    let end_s = self.now_s + self.ranks[rank].prices.step_s(step) * *repeats as f64;
                     return self.schedule(end_s, SimEvent::StepEnds { id });
                 }
             }

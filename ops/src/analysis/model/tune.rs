@@ -56,7 +56,10 @@ fn sample(problem: &Problem, ranks: usize) -> Option<Problem> {
     let data =
         sample.operands.0.iter().filter(|entry| entry.0.role == Role::Rows).map(|entry| entry.1);
     // A routing is new with every call, and differs between ranks.
-    if problem.routing.is_some() || data.clone().map(Matrix::size_bytes).max()? < LEAST_BYTES {
+    if problem.routing.is_some()
+        || problem.top_k.is_some()
+        || data.clone().map(Matrix::size_bytes).max()? < LEAST_BYTES
+    {
         return None;
     }
     let rows = data.clone().map(|x| x.rows).min().filter(|&rows| rows > 0)?;

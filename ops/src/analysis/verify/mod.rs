@@ -3,10 +3,14 @@
 //! Flags only rise and each has one writer, so whether a wait ends does not depend on timing, and
 //! one simulated run decides deadlock. That run carries a vector clock along each lane, which
 //! tells whether two steps are ordered in every run or only in this one.
+//!
+//! No wait or signal depends on a table, and a step that follows one is taken to touch all that it
+//! might. So the proof holds whatever the tables hold, but not that each row read was one written.
 
 mod access_log;
 mod clock;
 mod partners;
+mod table_steps;
 mod well_formed;
 
 use std::collections::HashMap;
@@ -226,9 +230,16 @@ impl Proof<'_> {
                 let reader = if let Flag::Peer { rank, .. } = flag { rank } else { place.rank };
                 history.push((count, cursor.toward(hosts.first(reader))));
             }
-            Step::Copy { src, dst: dst @ Region { buffer: Buffer::Heap(stage), .. } }
-                if self.profile.async_puts && !hosts.together(stage.rank, place.rank) =>
+            _ if let Some((src, dst @ Region { buffer: Buffer::Heap(stage), .. })) =
+                step.plain_copy()
+                && self.profile.async_puts
+                && !hosts.together(stage.rank, place.rank) =>
             {
+                // Its count is read by the lane itself.
+                let now = cursor.clock.tick(cursor.id, place);
+                for count in step.reads(&plan.parts).skip(1) {
+                    self.read(count, now, &cursor.clock)?;
+                }
                 let host = hosts.first(stage.rank);
                 let mut clock = cursor.toward(host);
                 let now = clock.tick(cursor.id + 1 + host, place);
@@ -271,7 +282,7 @@ impl Proof<'_> {
                 let log = self.operands.entry((rank, index)).or_default();
                 runs.try_for_each(|bytes| match self.plans[rank].operands.0[index].0.access {
                     Access::Read => Ok(()),
-                    Access::Write => log.read(bytes, now, clock),
+                    Access::Write | Access::Partial => log.read(bytes, now, clock),
                     Access::InPlace | Access::Update => log.read_input(bytes, now, clock),
                 })
             }
@@ -286,7 +297,11 @@ impl Proof<'_> {
                 self.loans.entry((lender, reader)).or_default().produce(bytes, now, clock)
             }
             Buffer::Operand(index) => {
-                self.operands.entry((rank, index)).or_default().produce(bytes, now, clock)
+                let log = self.operands.entry((rank, index)).or_default();
+                match self.plans[rank].operands.0[index].0.access {
+                    Access::Partial => log.write(bytes, now, clock),
+                    _ => log.produce(bytes, now, clock),
+                }
             }
         })
     }

@@ -3,7 +3,9 @@
 use shmem_symm::SIGNALS_PER_PEER;
 
 use super::StepId;
-use crate::ir::{Access, Buffer, Core, Epilogue, Event, Flag, Plan, Profile, Region, Step};
+use crate::ir::{
+    Access, Buffer, Core, Epilogue, Event, Flag, Plan, Profile, Region, Step, TableStep,
+};
 
 type Verdict = Result<(), &'static str>;
 
@@ -28,6 +30,10 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
         let only_multiplies = epilogue.is_empty() && a.width() > 0;
         require(profile.cube_adds || only_multiplies, "a cube core can only multiply")?;
     }
+    if let Step::Table(TableStep::Matmul(product)) = *step {
+        require(product.dst.width() <= profile.max_tile[1], "the tile is too large")?;
+        require(profile.cube_adds || product.gate.is_none(), "a cube core can only multiply")?;
+    }
     let dst = match *step {
         Step::Signal(Event { flag: Flag::Lane(lane), .. }) => {
             return require(lane == place.lane, "it sets another lane's flag");
@@ -43,8 +49,9 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
             return require(exists, "there is no such flag");
         }
         Step::Matmul { dst, .. } | Step::Copy { dst, .. } | Step::Reduce { dst, .. } => dst,
+        Step::Table(step) => step.dst(),
     };
-    require(on_cube == matches!(step, Step::Matmul { .. }), "it is on the wrong kind of core")?;
+    require(on_cube == step.multiplies(), "it is on the wrong kind of core")?;
     require(shapes_fit(step, plan, dst), "its regions do not fit together")?;
 
     let accesses = step.reads(&plan.parts).map(|src| (src, false)).chain([(dst, true)]);
@@ -70,7 +77,7 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
             Buffer::Heap(stage) => require(
                 stage.rank == place.rank
                     || profile.shared_memory
-                    || matches!(step, Step::Copy { .. }),
+                    || matches!(step, Step::Copy { .. } | Step::Table(TableStep::Move(_))),
                 "only a put or a get can reach another rank",
             )?,
         }
@@ -80,7 +87,7 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
 
 /// Whether it is a put that can travel as one run of bytes, gaps between rows included.
 fn is_heap_to_heap(step: &Step, rank: usize) -> bool {
-    let Step::Copy { src, dst } = *step else { return false };
+    let Some((src, dst)) = step.plain_copy() else { return false };
     let (Buffer::Heap(from), Buffer::Heap(to)) = (src.buffer, dst.buffer) else { return false };
     from.rank == rank && from.stride_elems == to.stride_elems
 }
@@ -102,6 +109,7 @@ fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
             plan.parts[parts.iter()].iter().copied().all(like_dst) && fits(epilogue)
         }
         Step::Copy { src, .. } => like_dst(src) && src.elem == dst.elem,
+        Step::Table(step) => super::table_steps::shapes_fit(&step),
         Step::Wait(_) | Step::Signal(_) => true,
     }
 }

@@ -46,8 +46,13 @@ pub fn of(plan: &Plan, profile: &Profile, rank: usize) -> Result<Image, String> 
 pub fn aligns_weight(image: &Image) -> [bool; 2] {
     let products = image.steps.iter().filter(|step| step.kind == sys::ASCEND_STEP_MATMUL);
     let factors = products.map(|step| image.regions[step.dst as usize + 2]);
+    // A grouped matmul finds each expert by a stride, which a fractal layout does not have.
+    let is_grouped = image.steps.iter().any(|step| step.kind == sys::ASCEND_STEP_GROUPED_MATMUL);
     [0, 1].map(|axis| {
-        factors.clone().all(|b| ([b.row, b.col][axis] * u64::from(b.elem_bytes)).is_multiple_of(32))
+        !is_grouped
+            && factors
+                .clone()
+                .all(|b| ([b.row, b.col][axis] * u64::from(b.elem_bytes)).is_multiple_of(32))
     })
 }
 
@@ -84,6 +89,16 @@ fn lower(
         Step::Matmul { a, epilogue, dst, .. } => {
             assert!(is_tile(dst) && epilogue.is_empty(), "the profile is not an NPU's");
             AscendStep { kind: ASCEND_STEP_MATMUL, depth: size(a.width())?, ..Default::default() }
+        }
+        Step::Table(table_step) => {
+            for region in step.reads(&[]).chain(step.writes()) {
+                size(region.height().max(region.width()))?;
+                below(TRANSFER_LIMIT_BYTES, region.in_heap().map_or(0, |(_, bytes)| bytes.len))?;
+            }
+            let (work, own, sizes) = super::table_steps::lower(&table_step);
+            let dst = size(regions.len())?;
+            regions.extend(own.into_iter().map(|at| corner(at, rank)).chain([sizes]));
+            return Ok(AscendStep { dst, ..work });
         }
         Step::Copy { dst, .. } if uses_roce => {
             below(TRANSFER_LIMIT_BYTES, dst.in_heap().map_or(0, |(_, bytes)| bytes.len))?;

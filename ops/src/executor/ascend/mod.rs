@@ -7,6 +7,7 @@ mod image;
 mod one_sided;
 mod operands;
 mod reports;
+mod table_steps;
 
 use std::time::Duration;
 
@@ -23,6 +24,7 @@ use crate::analysis::model::Tuner;
 use crate::call::{Call, Problem, checksum};
 use crate::ir::{Elem, Matrix, Profile};
 use crate::operators::all_gather;
+use crate::tensor::Device;
 use crate::trace::Trace;
 
 /// For plans without a routing, and for those with one, which seldom comes again.
@@ -73,6 +75,17 @@ impl<F: DeviceFramework> Executor<F> for AscendExecutor {
     ) -> Result<()> {
         self.launch_header(header.map_or(sys::ASCEND_REFUSAL, digest), framework)?;
         header.map_or(Ok(()), |fingerprint| self.confirm(fingerprint))
+    }
+
+    fn gather(
+        &mut self,
+        fingerprint: &str,
+        mine: &[u8],
+        _: Device,
+        framework: &mut F,
+    ) -> Result<Vec<u8>> {
+        self.check_usable()?;
+        Self::gather(self, fingerprint, mine, framework)
     }
 
     fn give_up(&mut self, error: Error) -> Error {

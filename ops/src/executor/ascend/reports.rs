@@ -69,7 +69,14 @@ impl AscendExecutor {
             what: format!("{what} (lane {lane}, step {step}){remedy}"),
         };
         let reason = "its own error says why".to_owned();
+        let refused = |reason| Error::Refused { rank, reason };
+        let choice = format!("token {index} of its expert_ids names expert {}", count as i32);
         match report.cause {
+            sys::ASCEND_CAUSE_NO_SUCH_EXPERT => refused(format!("{choice}, which does not exist")),
+            sys::ASCEND_CAUSE_EXPERT_TWICE => refused(format!("{choice} twice")),
+            sys::ASCEND_CAUSE_TOO_FEW_ROWS => {
+                refused(format!("it has {index} rows, but {count} tokens chose its experts"))
+            }
             sys::ASCEND_CAUSE_PEER_ABSENT => late("to start the call".into()),
             sys::ASCEND_CAUSE_SIGNAL_LATE => late(format!("to raise signal {index} to {count}")),
             sys::ASCEND_CAUSE_LANE_LATE => late(format!("to raise lane {index} to {count}")),

@@ -5,6 +5,8 @@ mod compute;
 mod framework;
 mod memory;
 mod run;
+mod sort;
+mod table_steps;
 
 use std::sync::Arc;
 
@@ -85,7 +87,7 @@ impl<F: CpuFramework> Executor<F> for CpuExecutor {
                 // SAFETY: the caller vouches for the tensors.
                 unsafe { runner.run(call, profile, Peers::Team(active), framework) }
             })
-            .map(|()| Outcome::Fused)
+            .and_then(|rejection| rejection.map_or(Ok(Outcome::Fused), Err))
         });
         Trace::end(&mut runner.trace, result.as_ref().err());
         result
@@ -96,6 +98,10 @@ impl<F: CpuFramework> Executor<F> for CpuExecutor {
             Ok(fingerprint) => self.team.call(fingerprint, |_| Ok(())),
             Err(reason) => self.team.refuse(reason),
         }
+    }
+
+    fn gather(&mut self, fingerprint: &str, mine: &[u8], _: Device, _: &mut F) -> Result<Vec<u8>> {
+        self.team.gather(fingerprint, mine)
     }
 
     fn give_up(&mut self, error: Error) -> Error {
@@ -130,7 +136,7 @@ impl Runner {
         // SAFETY: the caller vouches for the tensors.
         let result = unsafe { self.run(call, profile, Peers::None { interrupted }, framework) };
         Trace::end(&mut self.trace, result.as_ref().err());
-        result
+        result.map(drop)
     }
 
     /// # Safety
@@ -141,7 +147,7 @@ impl Runner {
         profile: impl FnOnce(usize) -> Profile,
         peers: Peers<'_>,
         framework: &dyn CpuFramework,
-    ) -> Result<()> {
+    ) -> Result<Option<Error>> {
         let key = (call.problem.clone(), framework.thread_count());
         let planned = self.plans.get(&key).cloned().unwrap_or_else(|| {
             let profile = profile(key.1);

@@ -15,7 +15,8 @@ use smallvec::SmallVec;
 use super::compute::compute;
 use super::framework::CpuFramework;
 use super::memory::Memory;
-use crate::ir::{Buffer, Core, Event, Flag, Plan, Region, Step};
+use super::table_steps;
+use crate::ir::{Buffer, Core, Event, Flag, Plan, Region, Span, Step, TableStep};
 use crate::tensor::View;
 use crate::trace::Steps;
 
@@ -31,7 +32,8 @@ pub enum Peers<'a> {
     },
 }
 
-/// Runs `plan` as this rank's part of a call, and notes its steps' times in `trace`.
+/// Runs `plan` as this rank's part of a call, and notes its steps' times in `trace`. Returns what
+/// is wrong with the values that it was given, which does not keep a plan from running to its end.
 ///
 /// # Safety
 /// The plan, with its peers', must be one that the verifier accepts. The views must be of live
@@ -43,7 +45,7 @@ pub unsafe fn run(
     engine: &dyn Engine,
     framework: &dyn CpuFramework,
     trace: Option<&Steps>,
-) -> Result<()> {
+) -> Result<Option<Error>> {
     let heaps = if let Peers::Team(call) = peers { Some(call) } else { None };
     let run = Run {
         plan,
@@ -53,6 +55,7 @@ pub unsafe fn run(
         workers: framework.thread_count().min(plan.useful_cores),
         lanes: plan.lanes.iter().map(|_| LaneState::default()).collect(),
         failure: OnceLock::new(),
+        rejection: OnceLock::new(),
         trace,
     };
     match run.workers {
@@ -61,7 +64,7 @@ pub unsafe fn run(
     }
     match run.failure.get() {
         Some(error) => Err(error.clone()),
-        None if run.is_over() => Ok(()),
+        None if run.is_over() => Ok(run.rejection.get().cloned()),
         None => Err(Error::Local("the thread pool did not run the call".into())),
     }
 }
@@ -74,6 +77,7 @@ struct Run<'a> {
     workers: usize,
     lanes: SmallVec<[LaneState; 3]>,
     failure: OnceLock<Error>,
+    rejection: OnceLock<Error>,
     trace: Option<&'a Steps>,
 }
 
@@ -132,7 +136,7 @@ impl Run<'_> {
         }
         let mut multiplied = false;
         while let Some(step) = self.next_step(lane).filter(|step| self.is_ready(step)) {
-            let multiplies = matches!(step, Step::Matmul { .. });
+            let multiplies = step.multiplies();
             if multiplies && multiplied {
                 break;
             }
@@ -179,6 +183,28 @@ impl Run<'_> {
                 let data = self.memory.locate(dst).row();
                 // SAFETY: the plan has waited for the loan, and no other step touches `dst`.
                 self.fail_on(unsafe { self.team().read_loan(lender, offset_bytes, data) });
+            }
+            Step::Table(TableStep::Move(rows))
+                if rows
+                    .dst
+                    .in_heap()
+                    .is_some_and(|(stage, _)| !self.team().is_local(stage.rank)) =>
+            {
+                // SAFETY: the plan's waits order this step after the one that fills its table.
+                let used = Span::to(unsafe { table_steps::moved_rows(rows, &self.memory) });
+                if used.len > 0 {
+                    self.execute(
+                        lane,
+                        &Step::Copy { src: rows.src.rows(used), dst: rows.dst.rows(used) },
+                    );
+                }
+            }
+            Step::Table(ref step) => {
+                let has_failed = || self.fail_on(self.check_peers());
+                // SAFETY: as below. Tables are in operands, where no peer can change them.
+                let verdict =
+                    unsafe { table_steps::compute(step, &self.memory, self.engine, &has_failed) };
+                verdict.unwrap_or_else(|error| drop(self.rejection.set(error)));
             }
             // SAFETY: `run`'s caller keeps the operands alive, and the plan's waits order this step
             // against every other that touches these regions (protocol rules 2, 4 and 6). A peer

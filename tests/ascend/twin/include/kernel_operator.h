@@ -137,8 +137,17 @@ inline void Min(Floats dst, Floats a, Floats b, int32_t count) {
 inline void Div(Floats dst, Floats a, Floats b, int32_t count) {
   twin::Compute("Div", twin::Math::kDivide, dst.Vector(), a.Vector(), b.Vector(), 0, count);
 }
+inline void Mul(Floats dst, Floats a, Floats b, int32_t count) {
+  twin::Compute("Mul", twin::Math::kMultiply, dst.Vector(), a.Vector(), b.Vector(), 0, count);
+}
 inline void Muls(Floats dst, Floats a, float factor, int32_t count) {
   twin::Compute("Muls", twin::Math::kScale, dst.Vector(), a.Vector(), a.Vector(), factor, count);
+}
+inline void Adds(Floats dst, Floats a, float term, int32_t count) {
+  twin::Compute("Adds", twin::Math::kShift, dst.Vector(), a.Vector(), a.Vector(), term, count);
+}
+inline void Exp(Floats dst, Floats a, int32_t count) {
+  twin::Compute("Exp", twin::Math::kExp, dst.Vector(), a.Vector(), a.Vector(), 0, count);
 }
 template <class T>
 void Duplicate(const LocalTensor<T>& dst, std::common_type_t<T> value, int32_t count) {

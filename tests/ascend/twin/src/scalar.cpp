@@ -31,8 +31,8 @@ CacheLine& Cached(Core& core, uint64_t address) {
 void WriteBack(Core& core, Global at, const uint8_t* line) {
   const Backing memory = ResolveGlobal(core, at, kLineBytes);
   if (at.pe == Global::kHere) core.run->line_cycles[at.address] = core.timeline.ready[PIPE_S];
-  if (!core.run->tracks_races) return void(memcpy(memory.data, line, kLineBytes));
-  Require(memory.heaps, "scalar stores are modelled only in the heap");
+  // Races are tracked only in the heap.
+  if (!core.run->tracks_races || !memory.heaps) return void(memcpy(memory.data, line, kLineBytes));
   const int pe = at.pe == Global::kHere ? memory.heaps->rank : at.pe;
   memory.heaps->WriteLine(pe, memory.offset_bytes, line, core.Id(), core.run->number,
                           core.ClockWith(core.known[PIPE_S]));

@@ -76,7 +76,10 @@ void Compute(const char* name, Math math, Vector dst, Vector left, Vector right,
           if (math == Math::kMax || math == Math::kMin)
             value = Extreme(math, value, Widen(right.type, b, index));
           if (math == Math::kDivide) value /= Widen(right.type, b, index);
+          if (math == Math::kMultiply) value *= Widen(right.type, b, index);
           if (math == Math::kScale) value *= float(scalar);
+          if (math == Math::kShift) value += float(scalar);
+          if (math == Math::kExp) value = std::exp(value);
           Narrow(dst.type, result, index, value);
         }
       },

@@ -44,11 +44,11 @@ def _hccl_name(device: torch.device) -> str:
     return str(backend.get_hccl_comm_name(dist.get_rank()))
 
 
-def check(name: str, fused: Tensor, serial: Tensor) -> float:
+def check(name: str, fused: Tensor, serial: Tensor, roundings: int = 1) -> float:
     """Raises unless each element agrees to within rounding. Returns the largest difference."""
     difference = (fused.float() - serial.float()).abs()
     eps = max(torch.finfo(fused.dtype).eps, 1e-5) if fused.is_floating_point() else 0
-    rounding = eps * (2 + dist.get_world_size())
+    rounding = roundings * eps * (2 + dist.get_world_size())
     # Partial sums are rounded at their own size, however small their total.
     scale = serial.float().abs() + serial.float().square().mean().sqrt()
     if not bool((difference <= rounding * scale).all()):

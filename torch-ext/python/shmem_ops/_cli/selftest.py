@@ -92,7 +92,7 @@ def _check(operator: str, arguments: Arguments) -> tuple[str, str]:
         got = getattr(torch.ops.shmem, operator)(**arguments)
         results = [got] if isinstance(got, Tensor) else got or [arguments[name] for name in caches]
         for result, answer in zip(results, expected or caches.values(), strict=True):
-            rivals.check("it", result.cpu(), answer.cpu())
+            rivals.check("it", result.cpu(), answer.cpu(), OPERATORS[operator].roundings)
     except RuntimeError as error:
         flaw = f": on rank {dist.get_rank()}, {error}"
     flaws: list[Any] = [""] * dist.get_world_size()

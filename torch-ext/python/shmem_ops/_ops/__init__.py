@@ -17,6 +17,9 @@ from shmem_ops._ops.alltoallv_grouped_matmul import (
 from shmem_ops._ops.grouped_matmul_alltoallv import (
     grouped_matmul_alltoallv as grouped_matmul_alltoallv,
 )
+from shmem_ops._ops.moe_ffn import moe_ffn as moe_ffn
+from shmem_ops._ops.moe_dispatch import moe_dispatch as moe_dispatch
+from shmem_ops._ops.moe_combine import moe_combine as moe_combine
 from shmem_ops._ops.all_gather import all_gather as all_gather
 from shmem_ops._ops.reduce_scatter import reduce_scatter as reduce_scatter
 from shmem_ops._ops.all_reduce import all_reduce as all_reduce

@@ -14,7 +14,7 @@ from shmem_ops._runtime.collectives import Collectives
 
 _Entry = TypeVar("_Entry")
 
-_EXPERTS, _TOP_K = 8, 2
+EXPERTS, _TOP_K = 8, 2
 # Expert i is chosen in proportion to 1 / (i + 1) to this power.
 _SKEWS = {"even": 0.0, "skewed": 2.0}
 ROUTINGS = [{"routing": name} for name in _SKEWS]
@@ -62,6 +62,12 @@ def grad_b(call: Call, a: Tensor, grad: Tensor, counts: list[int]) -> Tensor:
     return stacked.mT if call.b_is_transposed else stacked
 
 
+def choose(tokens: int, routing: str) -> Tensor:
+    """Each token's random choices among all ranks' experts."""
+    odds = torch.arange(1.0, dist.get_world_size() * EXPERTS + 1) ** -_SKEWS[routing]
+    return odds.expand(tokens, -1).multinomial(_TOP_K)
+
+
 class Routing:
     """Random choices of experts for M tokens, and the stock steps that follow them.
 
@@ -70,16 +76,14 @@ class Routing:
 
     def __init__(self, shape: Shape, like: Tensor, routing: str) -> None:
         (m, k, n), ranks = shape, dist.get_world_size()
-        odds = torch.arange(1.0, ranks * _EXPERTS + 1) ** -_SKEWS[routing]
-        chosen = odds.expand(m // ranks, -1).multinomial(_TOP_K)
-        sent = chosen.flatten().bincount(minlength=len(odds))
+        sent = choose(m // ranks, routing).flatten().bincount(minlength=ranks * EXPERTS)
         self.sent, self.received = sent.tolist(), _cases.all_to_all(sent).tolist()
         self._sizes, self._b = (
             {"routing": routing, "m": m, "k": k, "n": n},
-            _cases.weight(like, _EXPERTS, k, n),
+            _cases.weight(like, EXPERTS, k, n),
         )
-        self._rows = sums(self.received, _EXPERTS)[1]
-        order = by_expert(torch.arange(sum(self.received)), self.received, _EXPERTS)
+        self._rows = sums(self.received, EXPERTS)[1]
+        order = by_expert(torch.arange(sum(self.received)), self.received, EXPERTS)
         self.order, self.order_back = order.to(like.device), order.argsort().to(like.device)
 
     def case(
@@ -97,5 +101,5 @@ class Routing:
     @staticmethod
     def exchange(x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         arrivals = x.new_empty(sum(received), x.shape[1])
-        dist.all_to_all_single(arrivals, x, sums(received, _EXPERTS)[0], sums(sent, _EXPERTS)[0])
+        dist.all_to_all_single(arrivals, x, sums(received, EXPERTS)[0], sums(sent, EXPERTS)[0])
         return arrivals

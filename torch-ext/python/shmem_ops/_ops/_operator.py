@@ -1,6 +1,5 @@
 """What an operator's module defines, for the rest of the package to read."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -25,20 +24,28 @@ class Operator:
     # Without one, it is that of the input or the result, whichever is larger.
     case: Callable[..., Case]
     variants: Sequence[Mapping[str, str]] = ({},)
+    # `(call)` returns empty results, if the Rust definition cannot tell their shapes.
+    results: Rule | None = None
     # See `_rules.gradient`.
     gradient: Rule | None = None
     keep: Rule = lambda *_: {}
     # The FLOPs of this rank's matmul, given the call and its first result, if it has a matmul.
     flops: Callable[[Call, Any], int] | None = None
+    # How many rounded results in a row lead to its own, each with an error that checks must allow.
+    roundings: int = 1
     # Whether it is a tensor-parallel layer's: it takes int8, and `bench --model` has its shapes.
     is_dense: bool = False
     # The flags of `explain` that apply to it, of those that do not apply to all.
     explain_flags: Sequence[str] = ()
 
+    def empty_results(self, call: Call) -> Any:
+        name = self.function.__name__
+        return self.results(call) if self.results else _rules.empty_results(name, call)
+
     def register(self) -> None:
         name = self.function.__name__
         OPERATORS[name] = self
-        _rules.shapes(name)(functools.partial(_rules.empty_results, name))
+        _rules.shapes(name)(self.empty_results)
         if self.gradient:
             _rules.gradient(name, self.keep)(self.gradient)
         if self.flops:

@@ -118,8 +118,8 @@ def autocast(operator: str) -> None:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         arguments = by_name(operator, args, kwargs)
-        if arguments["a"].is_floating_point():
-            for name in arguments.keys() & {"a", "b", "bias"}:
+        if next(iter(arguments.values())).is_floating_point():
+            for name in arguments.keys() & {"x", "gate_up", "down", "a", "b", "bias"}:
                 arguments[name] = autocasted(arguments[name])
         with _torch_compat.without_autocast():
             return getattr(torch.ops.shmem, operator).default(**arguments)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shmem_ops import _torch_compat
 from shmem_ops._ops._operator import OPERATORS
-from shmem_ops._ops._rules import Call, by_name, empty_results, library
+from shmem_ops._ops._rules import Call, by_name, library
 from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupHandle
 from shmem_ops._runtime.header import Header
@@ -66,7 +66,7 @@ def warn_once(reason: str) -> None:
 def answers(group: GroupHandle, operator: str, arguments: dict[str, Any]) -> list[Tensor]:
     """What a valid call should return, to check a fused one by. It may leave defaults out."""
     call = Call(**by_name(operator, (), arguments), ranks=group.size)
-    made = empty_results(operator, call)
+    made = OPERATORS[operator].empty_results(call)
     results = [made] if isinstance(made, Tensor) else list(made or ())
     _fill(results, operator, call, Collectives(group, is_serial=True))
     return results

@@ -71,6 +71,17 @@ impl Executor<Invocation> for NpuExecutor {
         self.inner.take_turn(header, &mut TorchDevice::new(self.device, Vec::new()))
     }
 
+    fn gather(
+        &mut self,
+        fingerprint: &str,
+        mine: &[u8],
+        device: Device,
+        _: &mut Invocation,
+    ) -> Result<Vec<u8>, Error> {
+        let torch = &mut TorchDevice::new(self.device, Vec::new());
+        Executor::gather(&mut self.inner, fingerprint, mine, device, torch)
+    }
+
     fn give_up(&mut self, error: Error) -> Error {
         Executor::<TorchDevice>::give_up(&mut self.inner, error)
     }

@@ -12,6 +12,7 @@ from shmem_ops import _native
 from shmem_ops._cli import rivals, timing
 from shmem_ops._cli.bench.workloads import Contender, Workload
 from shmem_ops._cli.timing import paired_ratio
+from shmem_ops._ops import OPERATORS
 from shmem_ops._runtime import npu
 
 Row = dict[str, Any]
@@ -73,9 +74,9 @@ def _check(operator: str, workload: Workload, libraries: Mapping[str, Contender]
         out = call()
         return torch.as_tensor(out[0] if isinstance(out, tuple) else out)
 
-    expected = result(workload.serial)
-    rivals.check(operator, result(workload.fused), expected)
-    rivals.check(f"the pipelined {operator}", result(workload.pipelined), expected)
+    expected, roundings = result(workload.serial), OPERATORS[operator].roundings
+    rivals.check(operator, result(workload.fused), expected, roundings)
+    rivals.check(f"the pipelined {operator}", result(workload.pipelined), expected, roundings)
     for name, call in libraries.items():
         rivals.check(f"{name}'s {operator}", result(call).view(expected.dtype), expected)
 

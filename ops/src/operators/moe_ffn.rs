@@ -1,0 +1,202 @@
+//! `moe_ffn`: a whole expert-parallel layer of gated MLPs.
+
+use smallvec::smallvec;
+
+use super::shared::by_table::Sorted;
+use super::shared::collective::{OUT, X};
+use super::shared::top_k::{self, ARRIVALS, IDS, RETURNED, WEIGHTS};
+use crate::builder::Builder;
+use crate::call::checks::{self, require};
+use crate::call::{Arguments, Call, Context, Operator, Problem, Refusal, Sample, Shape};
+use crate::ir::{
+    Access, Activation, GroupedMatmul, MAX_PHASES, Operand, Profile, Region, Role, Span, Stacked,
+    Tables, TopK,
+};
+use crate::tensor::{Tensor, View};
+
+const GATE_UP: Operand = Operand::input("gate_up", Role::Weight);
+const DOWN: Operand = Operand::input("down", Role::Weight);
+/// The experts' inputs, and later their results. Each phase has a block of this and of the next two.
+const ROWS: Operand = Operand::rows("rows", Access::Partial);
+/// The first matmul's products, where a cube cannot apply the gate.
+const PRODUCTS: Operand = Operand::rows("products", Access::Partial);
+const HIDDEN: Operand = Operand::rows("hidden", Access::Partial);
+
+/// This many rows repay another pass over an expert's weights.
+const REPAYING_ROWS: usize = 128;
+/// More would only add flags for an NPU's cores to wait on.
+const NPU_PHASES: usize = 4;
+
+/// Its definition.
+pub static OPERATOR: Operator = Operator {
+    name: "moe_ffn",
+    schema: "(Tensor x, Tensor expert_ids, Tensor weights, Tensor gate_up, Tensor down, \
+             str group=\"\", Tensor? gate_up_scale=None, Tensor? down_scale=None, *, \
+             str activation=\"silu\", int max_tokens=0) -> Tensor",
+    survey: Some(top_k::SURVEY),
+    results: |args| smallvec![(Shape::of(args, "x"), args.tensor("x").dtype)],
+    prepare,
+    planner,
+    sample,
+    ..Operator::USUAL
+};
+
+fn prepare(context: &mut Context) -> Result<Call, Refusal> {
+    let (arguments, ranks) = (context.arguments, context.ranks);
+    let [x, ids, weights, gate_up, down] =
+        ["x", "expert_ids", "weights", "gate_up", "down"].map(|name| arguments.tensor(name));
+    require!(
+        matches!(gate_up.shape[..], [(1..), _, cols] if cols % 2 == 0),
+        "gate_up has shape {:?}, but must be [E, H, 2 * I], with one or more experts",
+        gate_up.shape
+    );
+    let (experts, inner) = (gate_up.shape[0], gate_up.shape[2] / 2);
+    let (top_k, _) = top_k::check(context, experts)?;
+    let (width, dtype) = (x.shape[1], x.dtype);
+    top_k::check_weights(weights, "x", x)?;
+    require!(
+        weights.shape == ids.shape,
+        "weights has shape {:?}, but must be {:?} like expert_ids",
+        weights.shape,
+        ids.shape
+    );
+    check_weight(arguments, "gate_up", [experts, width, 2 * inner])?;
+    check_weight(arguments, "down", [experts, inner, width])?;
+    let activation = match arguments.str("activation") {
+        "silu" => Activation::Silu,
+        "gelu" => Activation::Gelu,
+        "relu" => Activation::Relu,
+        other => {
+            let allowed = r#""silu", "gelu" or "relu""#;
+            return Err(Refusal(format!("activation is {other:?}, but must be {allowed}")));
+        }
+    };
+    let [out] = context.results()?;
+
+    let (k, name, max_tokens) = (top_k.k, arguments.str("activation"), arguments.int("max_tokens"));
+    let terms = format_args!(
+        "x={dtype}[_, {width}], k={k}, gate_up={gate_up}, down={down}, activation={name}, \
+         max_tokens={max_tokens}"
+    );
+    let mut call = Call::new(&OPERATOR, x.device, terms);
+    call.problem.activation = Some(activation);
+    for (operand, tensor) in [(X, x), (IDS, ids), (WEIGHTS, weights), (OUT, &out)] {
+        call.bind(operand, View::new(tensor, 1, None));
+    }
+    call.bind(GATE_UP, stacked_view(gate_up));
+    call.bind(DOWN, stacked_view(down));
+    let rows = Tables::most(top_k, MAX_PHASES, |tables| tables.phases * tables.phase_rows());
+    for (operand, shape) in [
+        (ARRIVALS, [ranks * top_k.tokens, width]),
+        (ROWS, [rows, width]),
+        (PRODUCTS, [rows, 2 * inner]),
+        (HIDDEN, [rows, inner]),
+        (RETURNED, [x.shape[0] * k, width]),
+    ] {
+        top_k::bind_new(context, &mut call, operand, shape, dtype)?;
+    }
+    top_k::bind_tables(context, &mut call, top_k, MAX_PHASES)?;
+    Ok(call)
+}
+
+fn check_weight(arguments: &Arguments, name: &str, shape: [usize; 3]) -> Result<(), Refusal> {
+    let (x, weight) = (arguments.tensor("x"), arguments.tensor(name));
+    require!(
+        weight.shape[..] == shape,
+        "{name} has shape {:?}, but must be {shape:?}, to fit x and the columns of gate_up",
+        weight.shape
+    );
+    require!(
+        weight.dtype == x.dtype,
+        "{name} has dtype {}, but must be {} like x",
+        weight.dtype,
+        x.dtype
+    );
+    require!(
+        arguments.optional_tensor(&format!("{name}_scale")).is_none(),
+        "{name}_scale was given, but must be None for a {} weight",
+        weight.dtype
+    );
+    checks::same_device(name, weight, "x", x)
+}
+
+/// The experts one below the other, or side by side if each is transposed. Either way the usual
+/// layouts are one matrix with one stride, which an NPU can read in place.
+fn stacked_view(weight: &Tensor) -> View {
+    if weight.strides_elems[1] != 1 || weight.strides_elems[2] == 1 {
+        return View::new(weight, 2, None);
+    }
+    let mut turned = weight.clone();
+    turned.shape.swap(1, 2);
+    turned.strides_elems.swap(1, 2);
+    View::new(&turned, 2, None).transposed()
+}
+
+/// The experts of a [`stacked_view`], each of which has `cols` columns.
+fn stacked(all: Region, experts: usize, cols: usize) -> Stacked {
+    match all.width() == cols {
+        true => Stacked {
+            first: all.rows(Span::to(all.height() / experts)),
+            step: [all.height() / experts, 0],
+        },
+        false => Stacked { first: all.cols(Span::to(cols)), step: [0, cols] },
+    }
+}
+
+/// Enough to hide the link, but none so short that it is all latency or rereads the weights.
+fn phases(profile: &Profile, top_k: TopK, row_bytes: usize) -> usize {
+    let (least_bytes, most) = match profile.shared_memory {
+        _ if profile.ranks == 1 => return 1,
+        true => (profile.least_message_bytes, MAX_PHASES),
+        false => (profile.chunk_bytes, NPU_PHASES),
+    };
+    let usual = top_k.usual_pair_slots();
+    let repaid = top_k.experts.max(top_k.ranks * usual / REPAYING_ROWS);
+    (usual * row_bytes / least_bytes).min(repaid).clamp(1, most)
+}
+
+/// Tokens travel in the order in which experts need them. A phase's experts start when its rows have
+/// come, and its results leave while later phases run.
+fn planner(plan: &mut Builder, problem: &Problem) {
+    let top_k = problem.top_k.expect("the operator has one");
+    let (x, out) = (plan.operand(X), plan.operand(OUT));
+    let phases = phases(plan.profile, top_k, x.width() * x.elem.size_bytes());
+    let layout = Tables { top_k, phases };
+    let sorted = Sorted::new(plan, layout, i32::MAX as usize);
+    if x.width() == 0 || plan.operand(HIDDEN).width() == 0 {
+        // Every expert gives zeros, as does a sum of no terms.
+        let none = |region: Region| region.cols(Span::to(0));
+        let (ids, weights) = (none(sorted.ids(plan.rank)), none(plan.operand(WEIGHTS)));
+        return plan.weighted_sum(x, ids, weights, out);
+    }
+    let [rows, products, hidden] = [ROWS, PRODUCTS, HIDDEN].map(|own| plan.intermediate(own));
+    let (experts, inner, len) = (top_k.experts, hidden.width(), layout.phase_rows());
+    let of = |all: Region, phase| all.rows(Span { start: phase * len, len });
+    let gates = stacked(plan.operand(GATE_UP), experts, 2 * inner).cols(Span::to(inner));
+    let down = stacked(plan.operand(DOWN), experts, x.width());
+    let gate = problem.activation.map(|activation| (activation, inner));
+    let usual_rows = (top_k.ranks * top_k.usual_pair_slots()).div_ceil(phases).max(1);
+    let active = experts.div_ceil(phases).min(usual_rows);
+    let usual = [active, usual_rows.div_ceil(active)];
+
+    let messages = sorted.open_dispatch(plan, x, 2);
+    for phase in 0..phases {
+        let [rows, products, hidden] = [rows, products, hidden].map(|all| of(all, phase));
+        let groups = sorted.groups(phase);
+        sorted.dispatch(plan, messages, phase, x, rows);
+        let first = GroupedMatmul { a: rows, b: gates, gate, groups, usual, dst: hidden };
+        plan.grouped_matmul(first, products);
+        let second = GroupedMatmul { a: hidden, b: down, gate: None, dst: rows, ..first };
+        plan.grouped_matmul(second, products);
+    }
+    sorted.combine(plan, |phase| of(rows, phase), out);
+}
+
+/// H is K, and I is N.
+fn sample(sample: &Sample) -> Result<Arguments, Refusal> {
+    let Sample { m, k, n, experts, ranks, .. } = *sample;
+    Ok(top_k::sample(sample)?
+        .with("weights", sample.tensor(&[m / ranks, top_k::sample_k(sample)]))
+        .with("gate_up", sample.tensor(&[experts, k, n.saturating_mul(2)]))
+        .with("down", sample.tensor(&[experts, n, k])))
+}
