@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 VENDOR := $(VENV)/vendor
 # Once the twin is there, builds keep the Ascend executor, so that none has to start afresh.
 FEATURES = $(if $(wildcard $(VENV)/lib/libshmem_ops_twin.so),--features ascend)
+STAND_IN := $(VENV)/lib/libstand_in_npu.so
 CXX_SOURCES = $(shell git ls-files '*.cpp' '*.h' '*.hpp')
 
 export PIP_QUIET := 1
@@ -21,8 +22,11 @@ twin lint test-rust test-python test-npu soak: export UCX_HOME_PATH = $(UCX)
 export PATH := $(BIN):$(PATH)
 # Cargo and CMake count their own jobs.
 unexport MAKEFLAGS
+# Python compiles the few modules that are used, once, and pip none.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo bench soak test build twin lint format
+.PHONY: system-packages test-when-idle
 .PHONY: test-rust test-neon test-python test-npu test-install test-releases wheel
 
 demo: build
@@ -35,10 +39,18 @@ bench: build
 soak: twin $(VENV)/.test-tools
 	$(BIN)/python tests/soak.py
 
-# Two jobs, as installing and linking each leave a core idle. Tests with deadlines then run alone.
+# Two jobs, as installing and linking each leave a core idle.
+BOTH = $(MAKE) --jobs 2 --output-sync=line --no-print-directory
 test:
-	$(MAKE) --jobs 2 --output-sync=line --no-print-directory test-rust twin lint test-tch test-neon
-	$(MAKE) --no-print-directory test-python test-npu
+	$(BOTH) test-rust $(STAND_IN) lint system-packages
+	$(BOTH) test-python test-when-idle
+
+# Tests with deadlines mostly sleep. These take the time that they leave, and never delay them.
+test-when-idle:
+	chrt --idle 0 $(MAKE) --no-print-directory test-tch test-neon
+
+system-packages:
+	tests/install-system-packages.sh
 
 build: $(VENV)/.build-tools $(VENV)/lib/libclang.so | $(UCX)
 	$(BIN)/maturin develop --release --quiet $(FEATURES)
@@ -81,7 +93,9 @@ test-neon: $(VENV)/.build-tools
 # torch's own package holds the libtorch that tch builds against and loads.
 LIBTORCH = $(shell $(BIN)/python -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)")
 WITH_LIBTORCH = LIBTORCH=$(LIBTORCH) LD_LIBRARY_PATH=$(LIBTORCH)/lib
-TCH := --quiet --package shmem-ops --features tch
+# These build the two crates once more, for a few small calls.
+TCH := --quiet --package shmem-ops --features tch \
+  $(foreach crate,ops symm,--config profile.test.package.shmem-$(crate).opt-level=0)
 .PHONY: example-rust test-tch
 
 example-rust: $(VENV)/.build-tools
@@ -91,16 +105,15 @@ test-tch: example-rust
 	$(WITH_LIBTORCH) cargo test $(TCH) --test torch
 	$(WITH_LIBTORCH) cargo clippy $(TCH) --features tch/doc-only --all-targets -- -D warnings
 
-test-python: twin $(VENV)/.test-tools
-	tests/install-system-packages.sh
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not timely and not npu"
+test-python: $(STAND_IN) $(VENV)/.test-tools system-packages
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not timely"
 	$(BIN)/pytest -m timely
 
-# The paths through torch_npu, on a stand-in for it whose device is the twin.
-test-npu: $(VENV)/lib/libstand_in_npu.so $(VENV)/.test-tools
+# Of those, the paths through torch_npu, on a stand-in for it whose device is the twin.
+test-npu: $(STAND_IN) $(VENV)/.test-tools
 	$(BIN)/pytest --numprocesses 2 -m npu tests/ascend
 
-$(VENV)/lib/libstand_in_npu.so: tests/ascend/stand_in/device.cpp $(VENV)/.build-tools | twin
+$(STAND_IN): tests/ascend/stand_in/device.cpp $(VENV)/.build-tools | twin
 	$(CXX) -std=c++20 -Wall -Werror -shared -fPIC $< -o $@ -Itests/ascend/twin/include \
 	  -isystem $(LIBTORCH)/include -isystem $(VENDOR)/torch_npu/include -Wl,-rpath,$(VENV)/lib \
 	  -L$(LIBTORCH)/lib -L$(VENV)/lib -lc10 -ltorch_cpu -lshmem_ops_twin
@@ -117,7 +130,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.%-tools: requirements/%.txt | $(BIN)/python
-	$(BIN)/python -m pip install -r $<
+	$(BIN)/python -m pip install --no-compile -r $<
 	touch $@
 
 $(VENDOR)/.headers: requirements/vendor-headers.txt | $(BIN)/python

@@ -85,7 +85,9 @@ def on_ranks(body: Body, options: argparse.Namespace, mpiexec: Path | None = Non
             return _start_with(mpiexec, body, options, Path(folder))
         arguments = (body, options, Path(folder, "store"))
         try:
-            start_processes(_rank_main, arguments, options.ranks)
+            # A fork need not import torch again, but cannot use a device's runtime.
+            method = "spawn" if _on_npus(options) else "fork"
+            start_processes(_rank_main, arguments, options.ranks, start_method=method)
         except ProcessException as failure:
             cause = str(failure).strip().splitlines()[-1]
             raise SystemExit(f"rank {failure.error_index} failed: {cause}") from None
