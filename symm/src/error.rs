@@ -36,6 +36,9 @@ pub enum Error {
         /// The rank that declined.
         rank: usize,
     },
+    /// This rank refused a valid call, whose size is past a limit.
+    #[error("the call is too large: {0}")]
+    TooLarge(String),
     /// A peer's process ended.
     #[error("rank {rank} died")]
     Died {
@@ -107,6 +110,7 @@ impl Error {
                 | Self::ArgumentsDiffer(_)
                 | Self::Refused { .. }
                 | Self::Declined { .. }
+                | Self::TooLarge(_)
         )
     }
 

@@ -106,6 +106,24 @@ def test_a_connected_group_needs_no_more_descriptors():
     ranks.run(2, body)
 
 
+def test_planning_is_bounded_under_a_cap_on_memory():
+    def gather(rows, depth, cols, held=1):
+        a, b = torch.ones(1, held).expand(rows, depth), torch.ones(held, 1).expand(depth, cols)
+        return shmem_ops.allgather_matmul(a, b, gather_output=False)[0]
+
+    def body(_rank):
+        good_call()
+        with limit(resource.RLIMIT_AS, status_bytes("VmSize") + (1536 << 20)):
+            for shape in [(1, 1 << 40, 1), (1 << 20, 1 << 20, 1), (16, 1 << 22, 1 << 20)]:
+                with pytest.raises(RuntimeError, match=r"too large: .* at most 262144: split it"):
+                    gather(*shape)
+            # Over a thousand messages.
+            assert gather(1 << 12, 1 << 14, 1, held=1 << 14).eq(1 << 14).all()
+        ranks.assert_all_fused()
+
+    ranks.run(2, body, env={"WORKSPACE_MB": 1}, deadline_s=60)
+
+
 def test_a_result_past_two_to_the_31_elements():
     def body(rank):
         # Distinct rows of one byte each, so that only the results take memory.

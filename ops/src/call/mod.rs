@@ -5,6 +5,7 @@ pub(crate) mod checks;
 mod context;
 mod operator;
 mod pair_counts;
+mod plan_size;
 mod sample;
 mod schema;
 mod shapes;

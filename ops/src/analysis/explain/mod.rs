@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::analysis::model::{Interval, simulate};
 use crate::call::Problem;
-use crate::ir::{Matrix, Operand, Profile, Role};
+use crate::ir::Profile;
 
 /// The most steps that are planned for all ranks together, by a rough count. Each takes 0.5 KB.
 const MAX_STEPS: f64 = 1e6;
@@ -56,23 +56,9 @@ pub fn answer(question: &str) -> Result<String, String> {
 
 /// About how many steps all ranks' plans have, without making them.
 fn rough_steps(problem: &Problem, profile: &Profile) -> f64 {
-    let ranks = profile.ranks as f64;
-    let message_bytes = (profile.bank_bytes as f64 / (6.0 * ranks)).min(profile.chunk_bytes as f64);
-    let tile_elems = (profile.max_tile[0] * profile.max_tile[1]) as f64;
-    let steps = |&(_, matrix): &(Operand, Matrix)| {
-        let elems = matrix.rows as f64 * matrix.cols as f64;
-        elems / tile_elems + elems * matrix.elem.size_bytes() as f64 / message_bytes
-    };
-    let by_size = problem
-        .operands
-        .0
-        .iter()
-        .filter(|entry| entry.0.role != Role::Weight)
-        .map(steps)
-        .fold(0.0, f64::max);
     // A shuffle's blocks are adjacent here, and so travel together.
     let by_expert = problem.routing.iter().filter(|routing| !routing.experts.is_empty());
     let spans = by_expert.flat_map(|routing| routing.sends.iter().flatten());
     let pieces = problem.turns * profile.ranks + spans.filter(|span| span.len > 0).count();
-    4.0 * ranks * by_size.max(pieces as f64)
+    4.0 * profile.ranks as f64 * problem.rough_pieces(profile).max(pieces as f64)
 }

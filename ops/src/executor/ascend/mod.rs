@@ -114,6 +114,9 @@ impl AscendExecutor {
             self.take_turn(Ok(&call.fingerprint), framework)?;
             return Ok(Outcome::Fallback(obstacle.to_owned().into()));
         }
+        if let Err(error) = call.problem.check_plan_size(|| self.profile.clone()) {
+            return Err(self.back_out(error.to_string(), framework));
+        }
         let problem = Some(call.problem.clone());
         let prepared =
             self.load(&problem).and_then(|aligned| operands::locate(call, aligned, framework));

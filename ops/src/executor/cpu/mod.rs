@@ -83,6 +83,9 @@ impl<F: CpuFramework> Executor<F> for CpuExecutor {
                 Profile::cpu(ranks, bank_bytes, threads, comm_threads)
                     .across(hosts, link_bytes_per_s)
             };
+            if let Err(error) = call.problem.check_plan_size(|| profile(1)) {
+                return team.refuse(&error.to_string()).and(Err(error));
+            }
             team.call(&call.fingerprint, |active| {
                 // SAFETY: the caller vouches for the tensors.
                 unsafe { runner.run(call, profile, Peers::Team(active), framework) }
@@ -131,8 +134,9 @@ impl Runner {
         interrupted: &(dyn Fn() -> bool + Sync),
         framework: &dyn CpuFramework,
     ) -> Result<()> {
-        Trace::begin(&mut self.trace, &call.fingerprint);
         let profile = |threads| Profile::cpu(1, 0, threads, 0);
+        call.problem.check_plan_size(|| profile(1))?;
+        Trace::begin(&mut self.trace, &call.fingerprint);
         // SAFETY: the caller vouches for the tensors.
         let result = unsafe { self.run(call, profile, Peers::None { interrupted }, framework) };
         Trace::end(&mut self.trace, result.as_ref().err());

@@ -1,0 +1,59 @@
+//! Bounds a plan before it is made. An expanded view can be far larger than any memory.
+
+use shmem_symm::Error;
+
+use super::operator::Problem;
+use crate::ir::{Access, Matrix, Profile};
+
+/// The most messages and tiles in one rank's plan, which then takes a second or two to make.
+const MAX_PIECES: f64 = (1 << 18) as f64;
+/// Operands this small stay below that on any profile, so small calls pay for no estimate.
+const SMALL_BYTES: usize = 16 << 20;
+/// How many rows share a message when a whole one does not fit.
+const LONG_ROWS: f64 = 16.0;
+
+impl Problem {
+    /// About how many messages and tiles one rank's plan has.
+    pub(crate) fn rough_pieces(&self, profile: &Profile) -> f64 {
+        let halves = self.operator.halves.map(|halves| halves(self));
+        let (matmul, moved) =
+            halves.as_ref().map_or((self, self), |own| (&own.matmul, &own.communication));
+        let ranks = profile.ranks as f64;
+        let message_bytes = match profile.ranks {
+            1 => f64::INFINITY,
+            _ => (profile.bank_bytes as f64 / (6.0 * ranks)).min(profile.chunk_bytes as f64),
+        };
+        // Only the rows that a routing names are touched.
+        let most_rows = self.routing.as_ref().map_or(f64::INFINITY, |routing| {
+            let spans = routing.sends.iter().chain(&routing.receives).flatten();
+            spans.map(|span| span.len as f64).sum()
+        });
+        let elems = |x: Matrix| most_rows.min(x.rows as f64) * x.cols as f64;
+        let messages = |x: Matrix| {
+            let elem_bytes = x.elem.size_bytes() as f64;
+            // Long rows of a factor travel once for each strip of fp32 sums that fills a message.
+            let is_long = x.cols as f64 * elem_bytes > message_bytes;
+            let weight = self.operands.weight().filter(|weight| is_long && weight.rows == x.cols);
+            let sums_bytes = weight.map_or(0.0, |weight| 4.0 * LONG_ROWS * weight.cols as f64);
+            elems(x) * elem_bytes / message_bytes * (ranks * sums_bytes / message_bytes).max(1.0)
+        };
+        let tile_elems = (profile.max_tile[0] * profile.max_tile[1]) as f64;
+        let results = matmul.operands.0.iter().filter(|entry| entry.0.access != Access::Read);
+        results.map(|entry| elems(entry.1) / tile_elems).fold(0.0, f64::max)
+            + moved.operands.0.iter().map(|entry| messages(entry.1)).fold(0.0, f64::max)
+    }
+
+    /// Refuses a problem whose plan would take too much time and memory to make.
+    pub(crate) fn check_plan_size(&self, profile: impl FnOnce() -> Profile) -> Result<(), Error> {
+        if self.operands.0.iter().all(|entry| entry.1.size_bytes() <= SMALL_BYTES) {
+            return Ok(());
+        }
+        match self.rough_pieces(&profile()) {
+            ..=MAX_PIECES => Ok(()),
+            pieces => Err(Error::TooLarge(format!(
+                "it would take about {pieces:.0} messages and tiles, but may take at most \
+                 {MAX_PIECES}: split it, or raise SHMEM_OPS_WORKSPACE_MB if that is small"
+            ))),
+        }
+    }
+}
