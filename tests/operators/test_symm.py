@@ -228,3 +228,15 @@ def test_memory_stays_while_another_host_can_reach_it():
             time.sleep(0.01)
 
     ranks.run(2, body, enter=Loopback(1, 1).enter)
+
+
+def test_calls_show_in_torchs_profiler():
+    def body(_rank):
+        with torch.profiler.profile() as profile:
+            word = zeros(1)
+            symm.signal(word, 1, 0)
+            symm.wait_until(word, "eq", 1)
+        names = {event.name for event in profile.events()}
+        assert {f"shmem::symm.{name}" for name in ("empty", "signal", "wait_until")} <= names
+
+    ranks.run(1, body)

@@ -6,17 +6,18 @@ that group, names the same elements on that rank. Only `empty` and `barrier` are
 
 import contextlib
 import ctypes
+import functools
 import math
 import numbers
 import operator
 import weakref
-from collections.abc import Collection, Sequence
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from shmem_ops import _native
+from shmem_ops import _native, _torch_compat
 from shmem_ops._runtime import npu, npu_symm, remote
 from shmem_ops._runtime.groups import GroupLike, name_of, resolve
 from shmem_ops._runtime.npu_symm import DeviceAllocation
@@ -34,6 +35,9 @@ __all__ = [
     "signal",
     "wait_until",
 ]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 # Whether a signal that is below, at or above the value ends the wait.
 _COMPARISONS = {
@@ -66,6 +70,18 @@ class _Allocation:
 _allocations = weakref.WeakValueDictionary[int, _Allocation | DeviceAllocation]()
 
 
+def _profiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Shows the function's calls in torch's profiler, as the dispatcher shows an operator's."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with _torch_compat.profiled(f"shmem::symm.{function.__name__}"):
+            return function(*args, **kwargs)
+
+    return call
+
+
+@_profiled
 def empty(
     shape: int | Sequence[int],
     dtype: torch.dtype,
@@ -99,6 +115,7 @@ def empty(
     return _laid_out_like(form, storage)
 
 
+@_profiled
 def put(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
     """Copies the local ``src`` to the symmetric ``dst`` on ``pe``.
 
@@ -107,6 +124,7 @@ def put(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
     _put("put", dst, src, pe, non_blocking)
 
 
+@_profiled
 def get(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
     """Copies the symmetric ``src`` on ``pe`` to the local ``dst``.
 
@@ -124,6 +142,7 @@ def get(dst: Tensor, src: Tensor, pe: int, non_blocking: bool = False) -> None:
         dst.detach().copy_(theirs)
 
 
+@_profiled
 def put_signal(
     dst: Tensor, src: Tensor, signal: Tensor, value: int, pe: int, op: Literal["set", "add"] = "set"
 ) -> None:
@@ -142,12 +161,14 @@ def put_signal(
     allocation.segment.update("put_signal", pe, word, op, [value])
 
 
+@_profiled
 def signal(signal: Tensor, value: int, pe: int, op: Literal["set", "add"] = "set") -> None:
     """Atomically sets, or adds to, one symmetric int32 or int64 on ``pe``."""
     _check_choice("signal", "op", op, ("set", "add"))
     _update("signal", "signal", signal, pe, op, value=value)
 
 
+@_profiled
 def wait_until(
     signal: Tensor, cmp: Literal["eq", "ne", "gt", "ge", "lt", "le"], value: int
 ) -> None:
@@ -160,12 +181,14 @@ def wait_until(
     allocation.segment.wait_until(word, _COMPARISONS[cmp], value, f"{cmp} {value}")
 
 
+@_profiled
 def atomic(target: Tensor, op: Literal["add", "max", "swap"], value: int, pe: int) -> int:
     """Atomically changes one symmetric int32 or int64 on ``pe``, and returns what it held."""
     _check_choice("atomic", "op", op, ("add", "max", "swap"))
     return _update("atomic", "target", target, pe, op, value=value)
 
 
+@_profiled
 def compare_swap(target: Tensor, expected: int, value: int, pe: int) -> int:
     """Atomically stores ``value`` if ``target`` on ``pe`` is ``expected``. Returns what it held."""
     return _update(
@@ -173,16 +196,19 @@ def compare_swap(target: Tensor, expected: int, value: int, pe: int) -> int:
     )
 
 
+@_profiled
 def fence(group: GroupLike = None) -> None:
     """Makes this thread's earlier puts to each rank arrive before its later ones."""
     _quiet("fence", group)
 
 
+@_profiled
 def quiet(group: GroupLike = None) -> None:
     """Returns once this thread's puts and gets are complete."""
     _quiet("quiet", group)
 
 
+@_profiled
 def barrier(group: GroupLike = None) -> None:
     """Returns once every rank has arrived, with all their earlier puts complete."""
     name = _complete_puts("barrier", group)

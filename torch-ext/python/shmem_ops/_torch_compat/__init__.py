@@ -39,6 +39,9 @@ _AUTOCAST = functools.reduce(
 without_autocast = functools.partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST)
 below_version_counting = torch._C._AutoDispatchBelowADInplaceOrView
 
+# A named range for the profiler. The public one costs ten microseconds even when that is off. All.
+profiled = torch._C._profiler._RecordFunctionFast
+
 # 2.13 renamed these two, and warns about the old names.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
