@@ -7,16 +7,11 @@ from torch.autograd import forward_ad
 import shmem_ops
 from shmem_ops._ops import OPERATORS, local
 from support import ranks
+from support.cases import sample_of
 from support.commands import python
 from support.faults import good_call
 
 M, K, N = 8, 32, 64
-
-
-def case_of(name):
-    operator = OPERATORS[name]
-    shape = (M, K, N) if operator.flops else (M, K)
-    return operator.case(shape, torch.empty(0), **operator.variants[0])
 
 
 def flops(call, *arguments, **options):
@@ -31,7 +26,7 @@ def flops(call, *arguments, **options):
 def test_flops_are_those_that_torch_counts_for_the_same_work(path):
     def body(_rank):
         for name, operator in OPERATORS.items():
-            case = case_of(name)
+            case = sample_of(name)
             ours = flops(operator.function, **case.arguments)
             theirs = flops(case.stock, *case.arguments.values())
             if name == "moe_ffn":
@@ -64,7 +59,7 @@ assert torch.ops.shmem.matmul_allreduce in flop_registry
 def test_a_tangent_on_one_rank_is_an_error_on_all():
     def body(rank):
         for name, operator in OPERATORS.items():
-            arguments = case_of(name).arguments
+            arguments = sample_of(name).arguments
             for key in sorted(arguments.keys() & {"a", "b", "x", "v_cache"}):
                 x, error = arguments[key], f"shmem.{name}: .*{key} has a tangent, but forward-mode"
 

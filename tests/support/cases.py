@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
+from shmem_ops._ops import OPERATORS
 from support import reference
 from support.reference import DENSE, PLAIN
 from support.tensors import FLOATS, assert_same, contiguous, mapped, transposed
@@ -90,6 +91,13 @@ class Case:
         assert_same(got.double()[~finite], exact[~finite], self)
         wrong = ~((got.double() - exact).abs() <= bound) & finite
         assert not wrong.any(), f"{self}: {wrong.sum()} wrong, from {wrong.nonzero()[0].tolist()}"
+
+
+def sample_of(name):
+    """A small call of any operator, as `selftest` and `bench` make it."""
+    operator = OPERATORS[name]
+    shape = (8, 32, 64) if operator.flops else (8, 32)
+    return operator.case(shape, torch.empty(0), **operator.variants[0])
 
 
 def every_operator(world, m, k, n, **fields):
