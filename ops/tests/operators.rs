@@ -64,7 +64,12 @@ fn every_operator(
             )
         })
     };
-    REGISTRY.iter().flat_map(|&own| [(own, DType::F32), (own, DType::I8)]).filter_map(call).unzip()
+    let typed = REGISTRY.iter().flat_map(|&own| [(own, DType::F32), (own, DType::I8)]);
+    let (names, calls): (Vec<_>, _) = typed.filter_map(call).unzip();
+    for dense in ["allgather_matmul", "matmul_reduce_scatter", "matmul_allreduce"] {
+        assert_eq!(names.iter().filter(|&&name| name == dense).count(), 2, "{dense} takes int8");
+    }
+    (names, calls)
 }
 
 /// Mostly none or a few, and now and then many.

@@ -111,7 +111,7 @@ def test_new_layers_differ_between_ranks_and_bad_sizes_are_named():
 @pytest.mark.parametrize("between", [Replicate(), Shard(0), Shard(1)])
 def test_styles_match_torchs(between):
     def body(_rank):
-        mesh, reference = init_device_mesh("cpu", (2,)), mlp()
+        mesh, reference, models = init_device_mesh("cpu", (2,)), mlp(), []
         for inner, local in itertools.product([Shard(-1), Replicate()], [True, False]):
             first = {"input_layouts": between, "output_layouts": inner, "use_local_output": local}
             second = {"input_layouts": inner, "output_layouts": between, "use_local_output": False}
@@ -122,8 +122,12 @@ def test_styles_match_torchs(between):
                 assert ours.placements == expected.placements
                 assert_close(ours.to_local(), expected.to_local())
             assert_same_step(copy.deepcopy(model), reference, mesh, (2, 4, 5), between, local=True)
+            models.append(model)
         fused = {"allgather_matmul": 8, "matmul_reduce_scatter": 8}
         assert (fused if between.is_shard() else {"matmul_allreduce": 8}).items() <= used().items()
+        # The gradient of a replicated DTensor stays partial, so it would change those counts.
+        for model in models if between.is_replicate() else ():
+            assert_same_step(model, reference, mesh, (2, 4, 5), between)
         assert not used("serial")
 
     ranks.run(2, body)
