@@ -64,8 +64,8 @@ twin: $(VENV)/.build-tools $(VENV)/lib/libclang.so $(VENDOR)/.headers
 	$(BIN)/cmake --build $(VENV)/twin --parallel 2 --target install -- --quiet
 	$(BIN)/maturin develop --release --quiet --features ascend
 
-wheel: $(VENV)/.build-tools $(VENV)/lib/libclang.so | $(UCX)
-	$(BIN)/maturin build --release --out dist
+wheel: $(VENV)/.wheel-tools $(VENV)/lib/libclang.so | $(UCX)
+	torch-ext/wheel.sh
 
 lint: $(VENV)/.test-tools $(VENV)/lib/libclang.so $(VENDOR)/.headers
 	cargo fmt --all --check
@@ -148,4 +148,4 @@ $(VENV)/lib/libclang.so: $(VENV)/.twin-tools
 
 # One pip at a time.
 $(VENV)/.twin-tools: $(VENV)/.build-tools
-$(VENV)/.test-tools: $(VENV)/.twin-tools
+$(VENV)/.test-tools $(VENV)/.wheel-tools: $(VENV)/.twin-tools

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the wheel in dist/, and the committed source, as a user would: into a new environment
+# Installs what is in dist/, and the committed source, as a user would: into a new environment
 # outside the checkout, on the oldest torch that we support and on the newest. Runs the demo on each.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -11,7 +11,8 @@ unset VIRTUAL_ENV PYO3_PYTHON
 for torch in 'torch==2.10.*' torch; do
   "${PYTHON:-python3}" -m venv --clear env
   env/bin/pip install --quiet "$torch" numpy
-  for source in "file://$(ls "$checkout"/dist/*.whl)" "git+file://localhost$checkout"; do
+  for source in "file://$(ls "$checkout"/dist/*.whl)" "file://$(ls "$checkout"/dist/*.tar.gz)" \
+    "git+file://localhost$checkout"; do
     echo "== $source on torch $(env/bin/python -c 'import torch; print(torch.__version__)')"
     env/bin/pip install --quiet "shmem-ops[ucx] @ $source"
     env/bin/shmem-ops demo | tee demo.txt

@@ -6,12 +6,18 @@
 
 #include <array>
 #include <optional>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "shmem-torch/src/torch/ffi.rs.h"
+
+// torch's headers use members of these that the libstdc++ of a manylinux system does not export.
+template class std::basic_stringbuf<char>;
+template class std::basic_stringstream<char>;
+template class std::basic_ostringstream<char>;
 
 namespace shmem {
 namespace {
