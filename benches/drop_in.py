@@ -13,6 +13,7 @@ import os
 import resource
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -31,6 +32,7 @@ from support import network, ranks
 
 # As on most cluster networks.
 MTU_BYTES = 9000
+UNSHAPED_BYTES_PER_S = 100e9
 SIDES = ["torch", "shmem"]
 Step = Callable[[], torch.Tensor]
 
@@ -74,7 +76,10 @@ def race(options: argparse.Namespace) -> None:
 
 
 def race_on_a_link(hosts: network.Namespaces, options: argparse.Namespace) -> None:
-    """A side's time on the unshaped link is taken as its time without any waiting for the link."""
+    """A side's time on the unshaped link is taken as its time without any waiting for the link.
+
+    Each round has both, as the machine's speed drifts by more than the time that is hidden.
+    """
     steps, sent_bytes = {side: WORKLOADS[options.workload](side, options) for side in SIDES}, {}
     torch.testing.assert_close(*(step() for step in steps.values()), rtol=0.02, atol=0.05)
     for side, step in steps.items():
@@ -82,25 +87,40 @@ def race_on_a_link(hosts: network.Namespaces, options: argparse.Namespace) -> No
         step()
         dist.barrier()
         sent_bytes[side] = hosts.sent_bytes() - before_bytes
-    free_s = {side: statistics.median(s) for side, s in timing.race(steps, 3).items()}
-    bytes_per_s = sent_bytes["torch"] / free_s["torch"]
-    if dist.get_rank() == 0:
-        hosts.shape(bytes_per_s, MTU_BYTES)
-    times = timing.race(steps, options.rounds)
+    bytes_per_s = sent_bytes["torch"] / statistics.median(step_s(steps["torch"]) for _ in range(5))
+    free_s, shaped_s = ({side: [] for side in SIDES} for _ in range(2))
+    for _ in range(options.rounds):
+        for rate, times in [(UNSHAPED_BYTES_PER_S, free_s), (bytes_per_s, shaped_s)]:
+            if dist.get_rank() == 0:
+                hosts.shape(rate, MTU_BYTES)
+            for side, step in steps.items():
+                times[side].append(step_s(step))
     ranks.assert_all_fused()
-    ratios = sorted(t / s for t, s in zip(times["torch"], times["shmem"], strict=True))
+    ratios = sorted(t / s for t, s in zip(shaped_s["torch"], shaped_s["shmem"], strict=True))
     launch.say(
         f"{options.workload} at {bytes_per_s * 8e-6:.0f} Mbit/s: "
         f"speed-up {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
     )
     for side in SIDES:
-        step_s, link_s = statistics.median(times[side]), sent_bytes[side] / bytes_per_s
-        waiting_s = step_s - free_s[side]
+        whole_s, link_s = statistics.median(shaped_s[side]), sent_bytes[side] / bytes_per_s
+        waits_s = sorted(s - f for s, f in zip(shaped_s[side], free_s[side], strict=True))
+        waiting_s = statistics.median(waits_s)
         launch.say(
-            f"  {side}: {step_s * 1e3:.0f} ms ({free_s[side] * 1e3:.0f} unshaped), "
-            f"{sent_bytes[side] / 2**20:.1f} MiB sent, {waiting_s / step_s:.0%} spent waiting, "
-            f"{1 - waiting_s / link_s:.0%} of the link's time hidden"
+            f"  {side}: {whole_s * 1e3:.0f} ms ({statistics.median(free_s[side]) * 1e3:.0f} "
+            f"unshaped), {sent_bytes[side] / 2**20:.1f} MiB sent, {waiting_s / whole_s:.0%} spent "
+            f"waiting, {1 - waiting_s / link_s:.0%} of the link's time hidden "
+            f"({1 - waits_s[-1] / link_s:.0%} to {1 - waits_s[0] / link_s:.0%})"
         )
+
+
+def step_s(step: Step) -> float:
+    """The slowest rank's time."""
+    dist.barrier()
+    start_s = time.perf_counter()
+    step()
+    slowest_s = torch.tensor(time.perf_counter() - start_s)
+    dist.all_reduce(slowest_s, dist.ReduceOp.MAX)
+    return slowest_s.item()
 
 
 def on_a_link(options: argparse.Namespace) -> None:
@@ -114,7 +134,7 @@ def on_a_link(options: argparse.Namespace) -> None:
         hosts.enter(rank)
 
     with network.Namespaces(1, 1) as hosts:
-        hosts.shape(100e9, MTU_BYTES)
+        hosts.shape(UNSHAPED_BYTES_PER_S, MTU_BYTES)
         ranks.run(2, lambda _: race_on_a_link(hosts, options), enter=enter, deadline_s=3600)
 
 

@@ -19,7 +19,8 @@ import shmem_ops
 from shmem_ops.nn import ColumnParallelLinear, RowParallelLinear
 from support import ranks
 from support.ranks import used
-from support.releases import UNEVEN_SEQUENCE, fails_on_old_torch
+
+IS_OLD_TORCH = torch.__version__ < "2.11"
 
 
 def mlp(inner=12):
@@ -133,7 +134,6 @@ def test_styles_match_torchs(between):
     ranks.run(2, body)
 
 
-@UNEVEN_SEQUENCE
 def test_an_embedding_and_a_norm():
     def body(_rank):
         mesh = init_device_mesh("cpu", (2,))
@@ -151,7 +151,9 @@ def test_an_embedding_and_a_norm():
                 "2": stock.ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
             }
             model = stock.parallelize_module(copy.deepcopy(reference), mesh, plan)
-            tokens = torch.arange(4 * length).view(4, length) % 8
+            # torch 2.10 can multiply an uneven sequence only in a batch of one.
+            batch = 1 if length % 2 and IS_OLD_TORCH else 4
+            tokens = torch.arange(batch * length).view(batch, length) % 8
             if length % 2:
                 warnings.filterwarnings("ignore", "shmem-ops.*sequence does not divide")
             for _ in range(2):
@@ -172,10 +174,7 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
-@pytest.mark.parametrize(
-    "obstacle",
-    ["features", pytest.param("sequence", marks=UNEVEN_SEQUENCE), "layouts", "float64", "forward"],
-)
+@pytest.mark.parametrize("obstacle", ["features", "sequence", "layouts", "float64", "forward"])
 def test_what_cannot_be_fused_runs_serially_and_is_right(obstacle):
     def body(_rank):
         mesh, reference = init_device_mesh("cpu", (2,)), mlp(11 if obstacle == "features" else 12)
@@ -187,10 +186,9 @@ def test_what_cannot_be_fused_runs_serially_and_is_right(obstacle):
             reference[0].__class__ = reference[2].__class__ = Doubling
         second = {"output_layouts": wanted, "use_local_output": False}
         model = sharded(reference, mesh, {"input_layouts": given}, second)
+        shape = (1 if IS_OLD_TORCH else 2, 3, 5) if obstacle == "sequence" else (2, 4, 5)
         with pytest.warns(RuntimeWarning, match=f"shmem-ops is running calls serially.*{obstacle}"):
-            assert_same_step(
-                model, reference, mesh, (2, 3 if obstacle == "sequence" else 4, 5), given
-            )
+            assert_same_step(model, reference, mesh, shape, given)
         assert used("serial") == {"allgather_matmul": 1, "matmul_reduce_scatter": 1}
 
     ranks.run(2, body)
@@ -229,7 +227,6 @@ def test_styles_under_data_parallelism(wrapper):
 
 @pytest.mark.usefixtures("compiler_cache")
 @pytest.mark.filterwarnings("ignore:shmem-ops")
-@fails_on_old_torch("its partitioner fails on our backward pass")
 def test_layers_compile_into_one_graph():
     def compiled(model):
         torch.compiler.reset()

@@ -4,28 +4,36 @@ import os
 
 import pytest
 import torch
+from torch.distributed.tensor import Replicate
 
 import train_llama
 import train_transformer
 from support import network, ranks
-from support.releases import IS_OLD_TORCH, fails_on_old_torch
 
 # Inductor takes minutes, so it is left to `make test-releases`.
 BACKEND = os.environ.get("LLAMA_BACKEND", "aot_eager")
-INEXACT_RESUME = fails_on_old_torch("a checkpoint does not resume exactly with the other styles")
 SIZES = "--hidden 128 --layers 1 --batch 4 --length 64 --rate 3e-3"
 
 
 def trainer(styles, backend=None):
+    """torch's own styles fail in the compiled backward pass, so they always run eagerly.
+
+    Against our compiled model, which repeats no collective, they then have no checkpoints.
+    """
     options = train_transformer.parse([*SIZES.split(), "--styles", styles])
-    made = train_llama.Trainer(options, torch.device("cpu"))
-    for block in made.model.layers if backend else []:
+    is_ours = styles == "shmem"
+    made = train_llama.Trainer(options, torch.device("cpu"), recompute=is_ours or not backend)
+    for block in made.model.layers if backend and is_ours else []:
         block.compile(backend=backend, fullgraph=True)
+    # With partial gradients, torch 2.10's own step strays from that of the unsplit model.
+    for name, parameter in made.model.named_parameters():
+        if "norm" in name and not is_ours and torch.__version__ < "2.11":
+            parameter.register_hook(lambda grad: grad.redistribute(placements=[Replicate()]))
     return made
 
 
 @pytest.mark.usefixtures("compiler_cache")
-@pytest.mark.parametrize("backend", [pytest.param(None, marks=INEXACT_RESUME), BACKEND])
+@pytest.mark.parametrize("backend", [None, BACKEND])
 def test_losses_bytes_and_checkpoints(backend, tmp_path):
     hosts = network.namespaces(1, 1)
 
@@ -34,8 +42,7 @@ def test_losses_bytes_and_checkpoints(backend, tmp_path):
         torch.backends.cuda.enable_flash_sdp(backend is None)
         losses, sent_bytes = {}, {}
         for styles in ("torch", "shmem"):
-            # torch's own styles fail in this model's compiled backward pass, so they run eagerly.
-            first = trainer(styles, backend if styles == "shmem" else None)
+            first = trainer(styles, backend)
             losses[styles] = [first.train_step() for _ in range(2)]
             first.save(tmp_path / styles)
             before_bytes, before = hosts.sent_bytes(), ranks.used()
@@ -49,7 +56,7 @@ def test_losses_bytes_and_checkpoints(backend, tmp_path):
         each_step = {
             name: (count - before.get(name, 0)) / 4 for name, count in ranks.used().items()
         }
-        count = (3 if IS_OLD_TORCH else 5) if backend else 7
+        count = 5 if backend else 7
         assert each_step["allgather_matmul"] == each_step["matmul_reduce_scatter"] == count
 
         for saver, loader in [] if backend else [("shmem", "torch"), ("torch", "shmem")]:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import threading
 import warnings
 import weakref
@@ -9,9 +10,11 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._symmetric_memory
 import torch.distributed.tensor.parallel as stock
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.forward_ad import dual_level, make_dual
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -31,7 +34,6 @@ from shmem_ops.nn import ColumnParallelLinear, RowParallelLinear
 from support import ranks
 from support.manipulations import Block, Subject, train, whole
 from support.network import Loopback
-from support.releases import HIGHER_DERIVATIVES
 
 GATHERED = {"input_layouts": Shard(1), "desired_input_layouts": Replicate()}
 
@@ -74,16 +76,7 @@ class Calls(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "styles",
-        pytest.param("DTensors", marks=HIGHER_DERIVATIVES),
-        "layers",
-        "whole layers",
-        "operator",
-    ],
-)
+@pytest.mark.parametrize("kind", ["styles", "DTensors", "layers", "whole layers", "operator"])
 def test_a_gradient_penalty_with_replicated_activations(kind):
     def body(rank):
         reference = nn.Sequential(*mlp(), nn.Tanh())
@@ -218,6 +211,39 @@ def test_a_shared_gather_in_other_modes(mode):
         assert_close(*results, **{"rtol": 0.05, "atol": 0.3} if mode == "autocast" else {})
         assert ranks.used()["matmul_reduce_scatter"] == (1 if mode == "inference" else 2)
         ranks.assert_all_fused()
+
+    ranks.run(2, body)
+
+
+def test_a_tangent_is_an_error_with_every_kind_of_layer():
+    def body(rank):
+        column = mlp()[0]
+        whole_column = ColumnParallelLinear.from_linear(column, gather_output=True)
+        group, sharded = dist.group.WORLD.group_name, {"sequence_parallel": True}
+        symm_mem, weight = torch.ops.symm_mem, torch.ones(8, 8)
+        layers = [
+            ColumnParallelLinear.from_linear(column, **sharded),
+            RowParallelLinear(16, 8),
+            RowParallelLinear(16, 8, **sharded),
+            RowParallelLinear(8, 8, input_is_parallel=False),
+            split(mlp(), {"input_layouts": Shard(0)}),
+            lambda x: symm_mem.fused_all_gather_matmul(x, [weight], 0, group)[1][0],
+            lambda x: symm_mem.fused_matmul_reduce_scatter(x, weight, "sum", 0, group),
+        ]
+        x, ours_error = torch.ones(2, 4, 8), "has a tangent, but forward-mode"
+        for layer, is_training in itertools.product(layers, [False, True]):
+            with torch.set_grad_enabled(is_training), dual_level():
+                given = x.clone().requires_grad_(is_training)
+                with pytest.raises(RuntimeError, match=ours_error):
+                    layer(make_dual(given, x) if rank else given)
+        # Some of these meet DTensor first, which raises as it does with torch's styles.
+        for layer in [*layers, whole_column, split(mlp()), split_block()]:
+            for mode in (torch.no_grad, torch.enable_grad):
+                with mode(), pytest.raises(RuntimeError, match=f"{ours_error}|jvp|functorch"):
+                    torch.func.jvp(layer, (x,), (x,))
+                with mode(), pytest.raises(RuntimeError, match=f"{ours_error}|jvp"), dual_level():
+                    layer(make_dual(x, x))
+        assert_close(whole_column(x), column(x))
 
     ranks.run(2, body)
 

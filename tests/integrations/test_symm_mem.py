@@ -10,6 +10,7 @@ import torch.distributed._functional_collectives as collectives
 from torch.distributed import _symmetric_memory as stock
 from torch.testing import assert_close
 
+import shmem_ops
 from support import on_twin, ranks
 from support.tensors import integers
 
@@ -36,6 +37,19 @@ def test_results_and_strides(run):
         ranks.assert_all_fused()
 
     run(2, body)
+
+
+def test_gradients():
+    def body(rank):
+        torch.manual_seed(rank)
+        group, leaves = dist.group.WORLD.group_name, [integers(4, 6), integers(6, 6)]
+        x, weight = (leaf.requires_grad_() for leaf in leaves)
+        (hidden,) = symm_mem.fused_all_gather_matmul(x, [weight], 0, group)[1]
+        got = symm_mem.fused_matmul_reduce_scatter(hidden, weight, "sum", 0, group)
+        expected = shmem_ops.reduce_scatter(shmem_ops.all_gather(x) @ weight @ weight)
+        assert_close(*(torch.autograd.grad(out.sum(), leaves) for out in (got, expected)))
+
+    ranks.run(2, body)
 
 
 @pytest.mark.usefixtures("compiler_cache")

@@ -1,5 +1,6 @@
 """Hugging Face models after `shmem_ops.transformers.patch()`, against one process."""
 
+import contextlib
 import copy
 import os
 import warnings
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, TorchAoConfig
 from transformers.distributed import DistributedConfig, tensor_parallel
@@ -95,6 +97,27 @@ def test_a_copy_uses_its_own_weights_on_both_paths(tmp_path):
         assert (ranks.calls("fused"), ranks.calls("serial")) == (1, 3)
 
     ranks.run(2, body)
+
+
+def test_what_only_one_rank_does_to_a_layer_takes_all_down_the_stock_path(tmp_path):
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, func, _types, args=(), kwargs=None):
+            self.linears += func is torch.nn.functional.linear
+            return func(*args, **kwargs or {})
+
+    def body(rank):
+        reference, x = save_llama(tmp_path).model.layers[0].mlp, torch.randn(3, 16)
+        model, mode = load_split(tmp_path).model.layers[0].mlp, Counting()
+        mode.linears = 0
+        warnings.filterwarnings("ignore", "shmem-ops")
+        with mode if rank else contextlib.nullcontext():
+            got = model(x.requires_grad_())
+        assert mode.linears == 3 * rank
+        assert_close(got, reference(x))
+        assert_close(*(torch.autograd.grad(out.sum(), x) for out in (got, reference(x))))
+        assert (ranks.calls("fused"), ranks.calls("serial")) == (0, 3)
+
+    ranks.run(2, body, timeout_s=20)
 
 
 def test_a_transformers_that_has_moved_is_named(monkeypatch):

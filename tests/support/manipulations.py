@@ -18,8 +18,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from support.releases import IS_OLD_TORCH
-
 WIDTH, VOCABULARY = 8, 6
 # Ways for a block to treat its input, besides passing it to each of its layers.
 HABITS = ["plain", "reuses", "overwrites", "skips", "repeats", "checkpoints", "detaches", "scales"]
@@ -280,10 +278,8 @@ def penalty(model, tokens, x, order):
 
 
 def penalise_gradients(subject):
-    """torch's own higher derivatives are wrong for replicated activations, and past the second."""
     tokens, x = subject.inputs()
-    order = 1 if subject.form == "replicated" or IS_OLD_TORCH else 2
-    penalty(subject.model, tokens, x, order).backward()
+    penalty(subject.model, tokens, x, 2).backward()
     subject.see_gradients(x)
 
 

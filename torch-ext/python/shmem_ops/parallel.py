@@ -11,18 +11,30 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor import parallel as stock
-from torch.distributed.tensor.parallel import ParallelStyle as ParallelStyle
-from torch.distributed.tensor.parallel import PrepareModuleInputOutput as PrepareModuleInputOutput
-from torch.distributed.tensor.parallel import PrepareModuleOutput as PrepareModuleOutput
-from torch.distributed.tensor.parallel import loss_parallel as loss_parallel
-from torch.distributed.tensor.parallel import parallelize_module as parallelize_module
+from torch.distributed.tensor.parallel import (
+    ParallelStyle,
+    PrepareModuleInputOutput,
+    PrepareModuleOutput,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.utils.hooks import unserializable_hook
 
 from shmem_ops import all_reduce
 from shmem_ops._layers import hooks, linear, sharded
 from shmem_ops._ops import local
 
-__all__ = ["ColwiseParallel", "PrepareModuleInput", "RowwiseParallel", "SequenceParallel"]
+__all__ = [
+    "ColwiseParallel",
+    "ParallelStyle",
+    "PrepareModuleInput",
+    "PrepareModuleInputOutput",
+    "PrepareModuleOutput",
+    "RowwiseParallel",
+    "SequenceParallel",
+    "loss_parallel",
+    "parallelize_module",
+]
 
 
 class _Fused:

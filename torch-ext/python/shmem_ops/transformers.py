@@ -80,15 +80,16 @@ def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     if not args and list(kwargs) == ["input"]:
         args, kwargs = (kwargs["input"],), {}
     layout, reason = installed.layout, installed.obstacle
-    if getattr(module, "_hf_quantized_needs_local_tp", False):
-        reason = "a layer is quantised"
-    elif kwargs or len(args) != 1:
+    if kwargs or len(args) != 1:
         reason = "a layer takes more than one argument"
-    reason = reason or sharded.layout_obstacle(module, layout, args[0])
-    reason = reason or sharded.module_obstacle(module, layout, args[0])
-    if not reason:
-        return sharded.forward(module, layout, args[0])
-    unfused.note(layout.operator(module), reason)
+    if not (reason := reason or sharded.layout_obstacle(module, layout, args[0])):
+        # Unlike the layouts, these may differ between ranks.
+        reason = sharded.module_obstacle(module, layout, args[0])
+        if getattr(module, "_hf_quantized_needs_local_tp", False):
+            reason = "a layer is quantised"
+        if (out := sharded.attempt(module, layout, args[0], reason)) is not None:
+            return out
+    unfused.note(layout.operator(module), reason or unfused.DECLINED)
     if installed.stock_forward is None:
         ours = vars(module).pop("forward")
         installed.install_stock(module)

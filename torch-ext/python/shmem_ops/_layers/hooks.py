@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 
 from shmem_ops._layers import linear, sharded, shared_gather, unfused
-from shmem_ops._torch_compat import modules
+from shmem_ops._torch_compat import dtensor, modules
 
 # Hooks from these modules make nothing of a layer's input, or of whether its output is partial.
 _INDIFFERENT = (
@@ -23,7 +23,6 @@ _INDIFFERENT = (
     "torch.distributed.tensor.parallel.style",
     "torch.utils.module_tracker",
 )
-_DECLINED = "another rank cannot fuse a layer"
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,10 @@ def install_on_layer(module: nn.Module, layout: sharded.Layout, obstacle: str | 
             reason = "a layer takes more than one argument"
         if not reason:
             # Unlike the layouts, hooks and classes may differ between ranks.
-            reason, group = _layer_obstacle(module, x), layout.place.group
-            forward, backward = sharded.communicates(layout, x)
-            if reason and (forward or backward):
-                unfused.decline(x, group)
-            elif not reason:
-                fused = functools.partial(sharded.forward, module, layout, x)
-                out = unfused.unless_declined(x, group if backward and not forward else None, fused)
-                if out is not None:
-                    return (_Computed(out),), kwargs
-        unfused.note(layout.operator(module), reason or _DECLINED)
+            reason = _layer_obstacle(module, x)
+            if (out := sharded.attempt(module, layout, x, reason)) is not None:
+                return (_Computed(out),), kwargs
+        unfused.note(layout.operator(module), reason or unfused.DECLINED)
         x = stock_before(module, (_with_whole_shape(module, layout, x), *args[1:]))
         return x if isinstance(x, tuple) else (x,), kwargs
 
@@ -111,7 +104,7 @@ def install_on_block(module: nn.Module, mesh: DeviceMesh, style: Any, key: int |
                 fused = functools.partial(shared_gather.gather, x, *where, *parameters)
                 if (whole := unfused.unless_declined(x, None, fused)) is not None:
                     return whole
-            unfused.note("allgather_matmul", reason or _DECLINED)
+            unfused.note("allgather_matmul", reason or unfused.DECLINED)
         return style._prepare_input_arg(x, mesh, given, Replicate())
 
     pre_hook_id = module.register_forward_pre_hook(before, with_kwargs=True).id
@@ -119,7 +112,7 @@ def install_on_block(module: nn.Module, mesh: DeviceMesh, style: Any, key: int |
 
 def _readers(block: Any, x: Any, place: linear.Place) -> list[Any]:
     """The block's own column layers that could take ``x``, if that is a shard to be gathered."""
-    if not isinstance(x, DTensor) or type(x.placements[0]) is not Shard:
+    if not isinstance(x, DTensor) or dtensor.shard_dim(x.placements[0]) is None:
         return []
     return [
         layer
@@ -146,7 +139,7 @@ def _observer(module: nn.Module, pre_hook_id: int) -> str | None:
     for hook in modules.hooks_after(module, pre_hook_id):
         if not (getattr(hook, "__module__", None) or "").startswith(_INDIFFERENT):
             return "a hook watches a layer"
-    return "a TorchFunctionMode watches a layer" if modules.has_function_mode() else None
+    return None
 
 
 def _with_whole_shape(module: Any, layout: sharded.Layout, x: Any) -> Any:

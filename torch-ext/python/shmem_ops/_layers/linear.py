@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from shmem_ops._ops import local
 from shmem_ops._ops._linear_backward import (
@@ -23,6 +24,7 @@ from shmem_ops._ops.allgather_matmul import allgather_matmul
 from shmem_ops._ops.matmul_allreduce import matmul_allreduce
 from shmem_ops._ops.matmul_reduce_scatter import matmul_reduce_scatter
 from shmem_ops._runtime.groups import GroupLike, name_of, resolve
+from shmem_ops._torch_compat import is_forward_ad_active
 
 WeightGradient = Callable[[Tensor, Tensor], Tensor | None]
 
@@ -92,7 +94,7 @@ def linear(
     if x.dim() == 1:
         return linear(x[None], weight, bias, exchange, group, weight_gradient, is_deferred)[0]
     x, weight, bias = autocasted(x), autocasted(weight), autocasted(bias)
-    if not (is_differentiated(x) or is_differentiated(weight) or is_differentiated(bias)):
+    if not _needs_backward(x, weight, bias):
         return _forward(x, weight, bias, exchange, group)
     out: Tensor = _Linear.apply(x, weight, bias, exchange, group, weight_gradient, is_deferred)  # type: ignore[no-untyped-call]
     return out
@@ -128,6 +130,14 @@ def gather_features(x: Tensor, place: Place) -> Tensor:
 def split_features(x: Tensor, place: Place) -> Tensor:
     """This rank's features of a replicated tensor."""
     return _move_features(x, False, *place)
+
+
+def _needs_backward(*operands: Tensor | None) -> bool:
+    """Not with a tangent, which is left for the operator to refuse by name, and on every rank."""
+    tensors = [x for x in operands if x is not None]
+    if is_forward_ad_active() and any(unpack_dual(x).tangent is not None for x in tensors):
+        return False
+    return any(is_differentiated(x) for x in tensors)
 
 
 def _forward(
@@ -174,7 +184,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _move_features(x: Tensor, gathers: bool, group: str, rank: int, ranks: int) -> Tensor:
-    if is_differentiated(x):
+    if _needs_backward(x):
         out: Tensor = _MoveFeatures.apply(x, gathers, group, rank, ranks)  # type: ignore[no-untyped-call]
         return out
     if gathers:

@@ -1,5 +1,6 @@
 """The forward pass of a layer whose parameters are DTensors on a 1-D mesh, and when it applies."""
 
+import functools
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor import DTensor, Placement
 
 from shmem_ops import all_reduce, reduce_scatter
 from shmem_ops._layers import linear, shared_gather, unfused
 from shmem_ops._ops._linear_backward import is_differentiated
-from shmem_ops._torch_compat import modules
+from shmem_ops._torch_compat import dtensor, modules
 
 _LINEAR_FORWARD, _EMBEDDING_FORWARD = nn.Linear.forward, nn.Embedding.forward
 
@@ -94,14 +95,26 @@ def module_obstacle(module: Any, layout: Layout, input: Tensor) -> str | None:
     )
 
 
-def communicates(layout: Layout, input: Tensor) -> tuple[bool, bool]:
-    """Whether `forward` makes a call on the group, and whether its backward pass may."""
+def attempt(module: Any, layout: Layout, input: Tensor, obstacle: str | None) -> Tensor | None:
+    """The layer's output, or ``None`` if this rank or another has an obstacle of its own."""
+    group, (in_forward, in_backward) = layout.place.group, _communicates(layout, input)
+    if not obstacle:
+        fused = functools.partial(_forward, module, layout, input)
+        only_later = in_backward and not in_forward
+        return unfused.unless_declined(input, group if only_later else None, fused)
+    if in_forward or in_backward:
+        unfused.decline(input, group)
+    return None
+
+
+def _communicates(layout: Layout, input: Tensor) -> tuple[bool, bool]:
+    """Whether `_forward` makes a call on the group, and whether its backward pass may."""
     if not layout.columnwise or layout.output.is_replicate() or layout.given(input).is_shard():
         return True, True
     return False, is_differentiated(input) and not isinstance(input, DTensor)
 
 
-def forward(module: Any, layout: Layout, input: Tensor) -> Tensor:
+def _forward(module: Any, layout: Layout, input: Tensor) -> Tensor:
     """For a call that has met no obstacle."""
     if isinstance(module, nn.Embedding):
         out = _look_up(module, layout, _to_local(input))
@@ -121,15 +134,14 @@ def forward(module: Any, layout: Layout, input: Tensor) -> Tensor:
 
 
 def sharded_dim(placement: Placement, dims: int) -> int | None:
-    return (
-        placement.dim % dims if type(placement) is Shard and -dims <= placement.dim < dims else None
-    )
+    dim = dtensor.shard_dim(placement)
+    return dim % dims if dim is not None and -dims <= dim < dims else None
 
 
 def _column(module: Any, layout: Layout, input: Tensor) -> Tensor:
     dim = sharded_dim(layout.given(input), input.dim())
     if isinstance(input, DTensor) and dim is None:
-        out = shared_gather.column(input, module.weight, module.bias, layout.place.group)
+        out = shared_gather.column(input, module.weight, module.bias)
     else:
         weight, bias = _to_local(module.weight), _to_local(module.bias)
         # torch's styles keep the gathered input, and we must send no more than they do.

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from shmem_ops import all_gather, all_reduce, reduce_scatter
+from shmem_ops import all_gather, reduce_scatter
 from shmem_ops._layers import linear
 from shmem_ops._ops import local
 from shmem_ops._ops._linear_backward import Exchange, is_differentiated, linear_backward
 from shmem_ops._ops._rules import autocasted
-from shmem_ops._torch_compat import modules
+from shmem_ops._torch_compat import dtensor, modules
 
 
 class _Product(NamedTuple):
@@ -37,7 +37,7 @@ def gather(shard: DTensor, dim: int, group: str, *parameters: DTensor | None) ->
         if torch.is_inference_mode_enabled():
             modes.enter_context(torch.inference_mode(False))
             modes.enter_context(torch.no_grad())
-        own = [None if x is None else autocasted(x.to_local()) for x in parameters]
+        own = [None if x is None else autocasted(dtensor.to_local(x)) for x in parameters]
         x, *outs = _Gather.apply(shard.to_local(), shard.device_mesh, dim, group, *own)  # type: ignore[no-untyped-call]
     layers: Any = zip(parameters[::2], parameters[1::2], outs, strict=True)
     x._shmem_products = [_Product(w, b, _state(x, w, b), out) for w, b, out in layers]
@@ -45,7 +45,7 @@ def gather(shard: DTensor, dim: int, group: str, *parameters: DTensor | None) ->
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def column(x: DTensor, weight: DTensor, bias: DTensor | None, group: str) -> Tensor:
+def column(x: DTensor, weight: DTensor, bias: DTensor | None) -> Tensor:
     """This rank's output features. The gradient of ``x`` stays partial, to be summed once."""
     products: list[_Product] = getattr(x, "_shmem_products", [])
     for index, product in enumerate(products):
@@ -56,7 +56,7 @@ def column(x: DTensor, weight: DTensor, bias: DTensor | None, group: str) -> Ten
                 return product.out
             break
     own_bias = None if bias is None else bias.to_local()
-    own_x = _ToLocal.apply(x, group) if is_differentiated(x) else x.to_local()  # type: ignore[no-untyped-call]
+    own_x = x.to_local(grad_placements=[Partial()])
     return linear.linear(own_x, weight.to_local(), own_bias, Exchange.NONE, "")
 
 
@@ -73,22 +73,6 @@ def _state(*operands: Tensor | None) -> tuple[Any, ...]:
         torch.is_grad_enabled(),
         modules.saved_tensors_hooks(),
     )
-
-
-class _ToLocal(torch.autograd.Function):
-    """For a replicated DTensor, of whose gradient each rank finds a term."""
-
-    @staticmethod
-    def forward(ctx: Any, x: DTensor, group: str) -> Tensor:
-        ctx.mesh, ctx.group = x.device_mesh, group
-        return x.to_local().view(x.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # `DTensor.from_local` would sum a partial gradient where autograd cannot follow.
-        if is_differentiated(grad):
-            return DTensor.from_local(all_reduce(grad, ctx.group), ctx.mesh, [Replicate()]), None
-        return DTensor.from_local(grad, ctx.mesh, [Partial()]), None
 
 
 class _Gather(torch.autograd.Function):
@@ -155,7 +139,8 @@ class _Gather(torch.autograd.Function):
 
 def _own_term(grad: DTensor) -> Tensor:
     """This rank's term of a sum that equals ``grad``."""
-    if grad.placements == (Partial(),):
-        return grad.to_local(grad_placements=[Replicate()])
-    whole = grad.full_tensor(grad_placements=[Partial()])
+    # DTensor has no way to say that the gradient of a term's gradient is a term as well.
+    if grad.placements == (Partial(),) and not is_differentiated(grad):
+        return grad.to_local()
+    whole = dtensor.redistributed(grad, [Replicate()]).to_local(grad_placements=[Partial()])
     return whole.masked_fill(whole.new_full((), grad.device_mesh.get_local_rank() != 0).bool(), 0)

@@ -12,11 +12,13 @@ from shmem_ops._ops._rules import library, shmem
 from shmem_ops._runtime import fallback
 from shmem_ops._torch_compat import modules
 
+DECLINED = "another rank cannot fuse a layer"
+
 counts: collections.Counter[str] = collections.Counter()
 
 
 def operand_obstacle(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    """Why our operators cannot take these local tensors."""
+    """Why our operators cannot stand in for torch's on these local tensors."""
     for role, tensor in (("weight", weight), ("bias", bias), ("input", x)):
         if tensor is not None and not modules.is_plain_tensor(tensor):
             return f"a layer's {role} is a {type(tensor).__name__}"
@@ -24,7 +26,7 @@ def operand_obstacle(x: Tensor, weight: Tensor, bias: Tensor | None) -> str | No
         return f"a layer's weight is {weight.dtype}"
     if x.device != weight.device:
         return "a layer's input is on another device than its weight"
-    return None
+    return "a TorchFunctionMode watches a layer" if modules.has_function_mode() else None
 
 
 def decline(x: Tensor, group: str) -> None:

@@ -69,6 +69,7 @@ def factor_gradients(
         None if call.b is None else call.b.t(),
         lambda grad, a: grad_b(call, a, grad),
         comm_turn=getattr(call, "comm_turn", 0),
+        is_additive=True,
         **options,
     )
     return dict(zip("ab", found, strict=True))

@@ -80,12 +80,16 @@ def schedule_in_order(name: str) -> None:
     lowering.lowerings[operator] = lower
 
 
+def _is_ours(node: Any) -> bool:
+    is_effect = node.target is torch.ops.higher_order.with_effects
+    return is_effect and getattr(node.args[1], "namespace", None) == "shmem"
+
+
 def _saving_our_results(clean_up: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
     @functools.wraps(clean_up)
     def save_and_clean_up(joint: GraphModule, **options: Any) -> GraphModule:
         for node in joint.graph.nodes:
-            is_effect = node.target is torch.ops.higher_order.with_effects
-            if is_effect and node.args[1].namespace == "shmem" and "recompute" in node.meta:
+            if _is_ours(node) and "recompute" in node.meta:
                 del node.meta["recompute"]
                 for result in node.users:
                     result.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -96,3 +100,9 @@ def _saving_our_results(clean_up: Callable[..., GraphModule]) -> Callable[..., G
 
 # Before 2.16, torch fails on an effect in a checkpointed region, by trying to recompute it.
 partitioners.cleanup_recompute_tags = _saving_our_results(partitioners.cleanup_recompute_tags)
+
+# 2.10 keeps an effect in the forward graph unless it is tagged, and the backward pass of a traced
+# `autograd.Function` loses its tags. Later releases go by the effect's token, which suffices.
+if not hasattr(partitioners, "force_save_effectful_ops"):
+    _is_effect = vars(partitioners)["is_with_effects"]
+    vars(partitioners)["is_with_effects"] = lambda node: _is_effect(node) and not _is_ours(node)
