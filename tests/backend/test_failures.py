@@ -109,12 +109,14 @@ def test_timeouts_of_a_group_and_of_a_call():
         groups = [dist.new_group() for _ in range(2)]
         for group in groups:
             dist.barrier(group)
+        unconnected = dist.new_group()
         if rank == 1:
             return done.wait()
         dist.distributed_c10d._set_pg_timeout(brief, groups[0])
         calls = [
             lambda: dist.all_reduce(torch.ones(1), group=groups[0], async_op=True).wait(),
             lambda: groups[1].allreduce(torch.ones(1), timeout=brief).wait(),
+            lambda: unconnected.barrier(timeout=brief).wait(),
         ]
         for call in calls:
             with raises_soon("timed out after 300ms waiting for rank 1"):

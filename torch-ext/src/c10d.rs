@@ -239,7 +239,7 @@ fn describe(name: &str, object: &Bound<'_, PyAny>) -> PyResult<Option<Result<Ten
         let given = object.get_type().name()?;
         return Ok(Some(Err(Refusal(format!("{name} is a {given}, but must be a tensor")))));
     }
-    let address = object.getattr(intern!(py, "_cdata"))?.extract()?;
+    let address = object.getattr(intern!(py, "_cdata"))?.extract::<i64>()? as usize;
     // SAFETY: it is the implementation of a tensor that `object` keeps alive.
     let tensor = unsafe { bridge::from_implementation(address) };
     let described = tensors::describe(name, &*tensor.map_err(|error| raised(name, error))?, true);
@@ -270,12 +270,11 @@ unsafe fn run(
     timeout: Option<Duration>,
 ) -> PyResult<bool> {
     let body = || {
-        group.with_executor(None, |executor| {
+        group.with_executor_within(timeout, None, |executor| {
             let Some(cpus) = (executor as &mut dyn Any).downcast_mut::<CpuExecutor>() else {
                 return Ok(false);
             };
             group.runs_collectives.store(true, Relaxed);
-            cpus.team.timeout = timeout.unwrap_or(cpus.team.timeout);
             // In the background, torch's threads are the program's.
             let (pool, alone) = (Invocation::default(), ScopedThreads(1));
             let threads: &dyn CpuFramework = if IS_BACKGROUND.get() { &alone } else { &pool };
@@ -293,7 +292,15 @@ unsafe fn run(
     if let Call::Refused(reason) = call {
         return Err(raised(name, reason));
     }
-    let has_run = outcome.map_err(|error| raised(name, error))?;
+    let has_run = outcome.map_err(|error| {
+        let whose = if timeout.is_some() { "the call's own" } else { "the group's" };
+        match error.downcast_ref() {
+            Some(Error::Timeout { .. }) => {
+                raised(name, format!("{error} (that timeout is {whose})"))
+            }
+            _ => raised(name, error),
+        }
+    })?;
     counter(name).expect("it is known").fetch_add(has_run.into(), Relaxed);
     Ok(has_run)
 }

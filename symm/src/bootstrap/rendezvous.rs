@@ -23,12 +23,15 @@ pub struct Rendezvous<'a> {
     pub(crate) rank: usize,
     pub(crate) size: usize,
     pub(crate) policy: WaitPolicy,
+    /// The longest wait for a peer while connecting. It starts as the policy's.
+    pub timeout: Duration,
 }
 
 impl<'a> Rendezvous<'a> {
     /// For the rank that owns `liveness`.
     pub fn new(store: &'a dyn Store, liveness: &'a Liveness, policy: WaitPolicy) -> Self {
-        Self { store, liveness, rank: liveness.rank, size: liveness.size, policy }
+        let (rank, size, timeout) = (liveness.rank, liveness.size, policy.timeout);
+        Self { store, liveness, rank, size, policy, timeout }
     }
 
     /// Publishes `mine` and returns everybody's, or the lowest rank's failure. Each `phase` is
@@ -96,7 +99,7 @@ impl<'a> Rendezvous<'a> {
             if (self.policy.interrupted)() {
                 return Err(Error::Interrupted);
             }
-            let after = self.policy.timeout;
+            let after = self.timeout;
             if start.elapsed() > after {
                 let what = "to connect in epoch 1, the first call: it has set no signal yet".into();
                 return Err(Error::Timeout { after, rank, what });

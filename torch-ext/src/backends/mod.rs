@@ -5,6 +5,7 @@ pub mod npu;
 pub mod process_group;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use process_group::ProcessGroupExecutor;
 use shmem_ops::executor::cpu::CpuExecutor;
@@ -24,7 +25,12 @@ pub type AnyExecutor = dyn Executor<Invocation>;
 type Connected = std::result::Result<Box<AnyExecutor>, Fallback>;
 
 /// Connects the group's CPUs, or its NPUs if given this rank's. For the twin that is the CPU.
-pub fn connect(member: &Arc<Member>, npu: Option<Device>) -> Result<Box<AnyExecutor>> {
+/// `timeout` is that of the call that connects, if it has its own.
+pub fn connect(
+    member: &Arc<Member>,
+    npu: Option<Device>,
+    timeout: Option<Duration>,
+) -> Result<Box<AnyExecutor>> {
     if member.is_simulated {
         let why =
             Fallback { is_serial: true, ..String::from("the process group is a fake one").into() };
@@ -34,7 +40,8 @@ pub fn connect(member: &Arc<Member>, npu: Option<Device>) -> Result<Box<AnyExecu
     let policy = member.wait_policy(settings.as_ref().ok())?;
     let kind = npu.map_or("cpu", |device| device.kind);
     let connected = member.with_store(|store| {
-        let rendezvous = Rendezvous::new(store, &member.liveness, policy);
+        let mut rendezvous = Rendezvous::new(store, &member.liveness, policy);
+        rendezvous.timeout = timeout.unwrap_or(rendezvous.timeout);
         let connect = || -> Result<Connected> {
             let settings = match executor::agree(&rendezvous, member.size, settings, kind)? {
                 Ok(settings) => settings,

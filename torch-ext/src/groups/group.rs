@@ -5,6 +5,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::time::Duration;
 
 use anyhow::Result;
 use shmem_ops::settings::{Backend, Settings};
@@ -50,12 +51,22 @@ impl Group {
         npu: Option<Device>,
         body: impl FnOnce(&mut AnyExecutor) -> Result<T>,
     ) -> Result<T> {
+        self.with_executor_within(None, npu, body)
+    }
+
+    /// The same for a call that may have a timeout of its own.
+    pub fn with_executor_within<T>(
+        &self,
+        timeout: Option<Duration>,
+        npu: Option<Device>,
+        body: impl FnOnce(&mut AnyExecutor) -> Result<T>,
+    ) -> Result<T> {
         let _head = self.enter()?;
         let mut slots = self.lock()?;
-        let executor = self.connected(&mut slots[usize::from(npu.is_some())], npu);
+        let executor = self.connected(&mut slots[usize::from(npu.is_some())], npu, timeout);
         let result = executor.map_err(Into::into).and_then(|executor| {
             if let Ok(team) = executor.team() {
-                team.timeout = self.member.timeout();
+                team.timeout = timeout.unwrap_or_else(|| self.member.timeout());
             }
             body(executor)
         });
@@ -89,6 +100,7 @@ impl Group {
         &self,
         slot: &'a mut Slot,
         npu: Option<Device>,
+        timeout: Option<Duration>,
     ) -> Result<&'a mut AnyExecutor, Error> {
         match (&mut *slot, self.member.poisoned()) {
             (Some(Ok(executor)), Some(poison)) => _ = executor.give_up(poison.clone()),
@@ -97,12 +109,14 @@ impl Group {
                 *slot = Some(Err(poison.clone()));
             }
             (None, None) => {
-                *slot = Some(Ok(backends::connect(&self.member, npu).inspect_err(|error| {
-                    if !error.is_recoverable() {
-                        self.member.liveness.close();
-                        *slot = Some(Err(error.clone()));
-                    }
-                })?));
+                *slot = Some(Ok(backends::connect(&self.member, npu, timeout).inspect_err(
+                    |error| {
+                        if !error.is_recoverable() {
+                            self.member.liveness.close();
+                            *slot = Some(Err(error.clone()));
+                        }
+                    },
+                )?));
             }
             _ => {}
         }
