@@ -5,10 +5,12 @@ takes a given multiple of the matmul's time. The transfer's time is that of the 
 TCP, IP and Ethernet headers at the link's rate, less what an idle link lets through at once.
 
 The first contender is the one measured. Its overlap is (matmul + transfer - call) / min(matmul,
-transfer), from times of the same round, and "p10" is the 10th percentile of the rounds'. "x" is its
-speed-up over each other contender. "fused" and "pipelined" are our two paths. "serial" and
-"handwritten" use Gloo with the matmul that shapes the link: torch's when the pipelined path is
-measured, so that "serial" is the stock pair, and otherwise the faster of ours and torch's.
+transfer), from times of the same round. "p10" is the 10th percentile of the rounds', and "good" the
+share of them that reach 0.8. "x" is its speed-up over each other contender.
+
+"fused" and "pipelined" are our two paths. "serial" and "handwritten" use Gloo with the matmul that
+shapes the link: torch's when the pipelined path is measured, so that "serial" is the stock pair,
+and otherwise the faster of ours and torch's.
 """
 
 import argparse
@@ -39,6 +41,7 @@ MATMULS = {"ours": local.matmul, "torch": torch.matmul}
 ETHERNET_BYTES, TCP_IP_BYTES = 14, 52
 # Calls cycle through this much of weights, so that each comes from memory, as in a model.
 WEIGHTS_BYTES = 64 << 20
+GOOD_OVERLAP = 0.8
 
 
 def serial(operator, matmul, a, b):
@@ -158,6 +161,7 @@ def figures(times, transfer_s):
         ]
         row["overlap"] = statistics.median(overlaps)
         row["p10"] = torch.tensor(overlaps).quantile(0.1).item()
+        row["good"] = statistics.mean(overlap >= GOOD_OVERLAP for overlap in overlaps)
     for (name, _), theirs in others:
         speedup = paired_ratio(theirs, own[: len(theirs)])
         row[f"x {name}"] = min(speedup, row.get(f"x {name}", speedup))
@@ -249,6 +253,8 @@ def summarise(rows):
         own = [row for other, row in rows if other == ratio]
         worst = {key: min(row[key] for row in own) for key in own[0]}
         parts = [f"worst {key} {worst[key]:.2f}" for key in ("overlap", "p10") if key in worst]
+        if "good" in worst:
+            parts.append(f"good rounds {statistics.mean(row['good'] for row in own):.0%}")
         for key in (key for key in worst if key.startswith("x ")):
             mean = statistics.geometric_mean(row[key] for row in own)
             parts.append(f"{key} worst {worst[key]:.2f}, geometric mean {mean:.2f}")
