@@ -17,7 +17,7 @@ pub use hosts::Hosts;
 use crate::protocol::control::{Intent, Status};
 use crate::protocol::signal::{RENEWAL_EPOCHS, Stamp};
 use crate::team::fabric::Fabric;
-use crate::transport::{Order, Reply};
+use crate::transport::{Order, Reply, Transport};
 use crate::{Error, Result, WaitPolicy};
 
 /// One rank's membership of a team. All ranks make the same calls in the same order.
@@ -85,7 +85,9 @@ impl Team {
         let call = ActiveCall::new(self, Some(fingerprint));
         let run = || {
             call.check_abandoned()?;
+            let busy = self.fabric.transport.as_ref().map(Transport::busy);
             let value = body(&call)?;
+            drop(busy);
             call.agree()?;
             call.await_delivery(&self.finish()).map(|()| value)
         };

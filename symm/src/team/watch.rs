@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::call::{ActiveCall, CHECK_EVERY_MS};
 use crate::protocol::control::{CallHeader, Intent, State};
 use crate::protocol::wait;
-use crate::transport::Reply;
+use crate::transport::{Reply, Transport};
 use crate::{Error, Result};
 
 /// How long a mismatched call waits for late ranks, so that its error can say what they passed too.
@@ -59,6 +59,7 @@ impl ActiveCall<'_> {
         if wait::spin(&ready) {
             return Ok(());
         }
+        let _waiting = self.team.fabric.transport.as_ref().map(Transport::waiting);
         let (after, own_time) = (self.team.timeout, Cell::new(Duration::ZERO));
         let watch = |waited: Duration| {
             self.check_everything()?;

@@ -12,6 +12,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::link::Link;
 use super::message::{Body, Envelope};
+use super::moderation::Moderator;
 use super::session::Session;
 use super::sockets::{self, Sockets};
 use super::ucx::{Context, Result, Worker};
@@ -33,6 +34,7 @@ pub struct Driver {
     pub contact: Contact,
     retries: Retries,
     has_rdma: bool,
+    moderator: Moderator,
     shared: Arc<Shared>,
 }
 
@@ -52,7 +54,19 @@ impl Driver {
         let contact = Contact { address, token, listeners: sockets.listeners() };
         let has_rdma = network == Network::Rdma;
         let (links, session) = (BTreeMap::new(), Session::new(rank, hosts, heaps));
-        Ok(Self { links, sender, receiver, sockets, session, contact, retries, has_rdma, shared })
+        let moderator = Moderator::new();
+        Ok(Self {
+            links,
+            sender,
+            receiver,
+            sockets,
+            session,
+            contact,
+            retries,
+            has_rdma,
+            moderator,
+            shared,
+        })
     }
 
     pub fn run(mut self, commands: &Receiver<Command>) {
@@ -94,11 +108,12 @@ impl Driver {
 
     fn receive(&mut self) {
         // Until there are links, the peers' first messages wait in their sockets.
-        if self.links.is_empty() {
+        if self.links.is_empty() || self.receiver.is_armed() {
             return;
         }
-        let mut has_new_sockets = false;
+        let (mut has_new_sockets, mut received_bytes) = (false, 0);
         self.receiver.progress(&mut |header, payload| {
+            received_bytes += payload.len();
             // What is meant for a team that had this port before has another token.
             let Ok(envelope) = postcard::from_bytes::<Envelope>(header) else { return };
             let link = self.links.get_mut(&envelope.sender);
@@ -117,6 +132,10 @@ impl Driver {
                 }
             }
         });
+        // Over RDMA no kernel collects what comes.
+        if !self.has_rdma {
+            self.moderator.note_received(received_bytes, Instant::now());
+        }
         if has_new_sockets {
             self.sockets.close_on_exec();
         }
@@ -143,7 +162,13 @@ impl Driver {
 
     /// Waits until a command comes, a worker has something to do, or it is `until`.
     fn sleep(&self, until: Option<Instant>) {
-        let workers = &[&self.sender, &self.receiver][..1 + usize::from(!self.links.is_empty())];
+        let pause = self
+            .moderator
+            .pause(&self.shared.activity, Instant::now())
+            .filter(|_| self.receiver.is_armed());
+        let receives = !self.links.is_empty() && pause.is_none();
+        let until = until.into_iter().chain(pause).min();
+        let workers = &[&self.sender, &self.receiver][..1 + usize::from(receives)];
         let mut fds = vec![PollFd::new(&self.shared.wakeup, PollFlags::IN)];
         fds.extend(workers.iter().map(|one| PollFd::from_borrowed_fd(one.fd(), PollFlags::IN)));
         let timeout = match workers.iter().all(|worker| worker.is_armed()) {

@@ -62,8 +62,9 @@ pub enum Body {
 pub enum Message {
     /// Its acknowledgement shows that the stream works.
     Ping,
-    /// Copies the payload into the receiver's banks.
-    Write { offset_bytes: usize },
+    /// Copies the payload into the receiver's banks. Then it may raise a flag of the sender's inbox
+    /// there, given by its index and value.
+    Write { offset_bytes: usize, signal: Option<(usize, u64)> },
     /// Raises a flag of the sender's inbox on `rank`, a rank of the receiver's host, if all of
     /// `after` have been applied there (rule 10). The payload is the flag's text.
     InboxFlag { rank: usize, index: usize, value: u64, after: Vec<Position> },

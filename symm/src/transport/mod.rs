@@ -10,6 +10,7 @@ mod driver;
 #[cfg(ucx)]
 mod link;
 mod message;
+mod moderation;
 mod outbox;
 mod queue;
 mod session;
@@ -29,6 +30,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub use message::{Message, Payload};
+use moderation::Activity;
 pub use outbox::{InboxFlag, Operation, Order, Reply};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
@@ -114,6 +116,7 @@ struct Shared {
     /// An eventfd that wakes the thread, and whether it has been written since it last did.
     wakeup: PrivateFd,
     is_woken: AtomicBool,
+    activity: Activity,
     thread: Mutex<Option<JoinHandle<()>>>,
     health: Vec<Mutex<Health>>,
 }
@@ -143,6 +146,7 @@ impl Transport {
             commands,
             wakeup: wakeup.map_err(|error| error.to_string())?,
             is_woken: AtomicBool::new(false),
+            activity: Activity::default(),
             thread: Mutex::default(),
             health: (0..ranks).map(|_| Mutex::new(Health::Connecting)).collect(),
         });
@@ -164,8 +168,23 @@ impl Transport {
         self.0.command(Command::Connect(contacts));
     }
 
+    /// A lane's write may stay here until the next operation. Nobody reads it before its signal,
+    /// and the two can then share a message.
     pub fn submit(&self, rank: usize, operation: Operation) {
-        self.0.command(Command::Submit(rank, operation));
+        match operation {
+            Operation::Write { .. } => _ = self.0.enqueue(Command::Submit(rank, operation)),
+            _ => self.0.command(Command::Submit(rank, operation)),
+        }
+    }
+
+    /// Says that the rank is in a call, and for now needs nothing from the network.
+    pub fn busy(&self) -> impl Drop + use<> {
+        BusyChange::new(&self.0, 1)
+    }
+
+    /// Says that one of the call's threads does.
+    pub fn waiting(&self) -> impl Drop + use<> {
+        BusyChange::new(&self.0, -1)
     }
 
     /// Opens this rank's part of a segment to its peers, until they and it have released it.
@@ -189,11 +208,42 @@ impl Drop for Transport {
     }
 }
 
+/// A change to the rank's [`Activity`], which is undone when this is dropped.
+struct BusyChange(Arc<Shared>, isize);
+
+impl BusyChange {
+    fn new(shared: &Arc<Shared>, change: isize) -> Self {
+        shared.add_busy(change);
+        Self(Arc::clone(shared), change)
+    }
+}
+
+impl Drop for BusyChange {
+    fn drop(&mut self) {
+        self.0.add_busy(-self.1);
+    }
+}
+
 impl Shared {
     fn command(&self, command: Command) {
+        if self.enqueue(command) {
+            self.wake();
+        }
+    }
+
+    fn enqueue(&self, command: Command) -> bool {
         // A forked child has no thread. If the parent's has stopped, every link shows as lost.
-        let is_queued = self.wakeup.owner.is_current() && self.commands.send(command).is_ok();
-        if is_queued && !self.is_woken.swap(true, SeqCst) {
+        self.wakeup.owner.is_current() && self.commands.send(command).is_ok()
+    }
+
+    fn add_busy(&self, change: isize) {
+        if self.activity.add_busy(change) && self.wakeup.owner.is_current() {
+            self.wake();
+        }
+    }
+
+    fn wake(&self) {
+        if !self.is_woken.swap(true, SeqCst) {
             let _ = rustix::io::write(&self.wakeup, &1_u64.to_ne_bytes());
         }
     }

@@ -92,7 +92,7 @@ impl Outbox {
             Operation::Write { lane, offset_bytes, data } => {
                 for (skip_bytes, fragment) in data.fragments() {
                     let offset_bytes = offset_bytes + skip_bytes;
-                    bulk.push(Message::Write { offset_bytes }, fragment, false);
+                    bulk.push(Message::Write { offset_bytes, signal: None }, fragment, false);
                 }
                 last_writes.insert(lane, bulk.last());
             }
@@ -168,6 +168,14 @@ impl Outbox {
             },
         };
         let is_relayed = after.iter().any(|position| position.rank != rank);
+        // A lane's signal has neither a text nor a reply, so it can ride on the write itself.
+        if let (Order::Lane(_), &[Position { number, .. }], false) = (order, &*after, is_relayed)
+            && let Some(Message::Write { signal: signal @ None, .. }) =
+                self.queue(rank, Stream::Bulk).never_sent(number)
+        {
+            *signal = Some((flag.index, flag.value));
+            return;
+        }
         let mut routes: Vec<_> = after.iter().map(|one| (one.rank, one.stream)).collect();
         routes.extend(after.is_empty().then_some((rank, Stream::Control)));
         let (index, value) = (flag.index, flag.value);

@@ -11,6 +11,8 @@ pub struct Queue {
     pub acked: u64,
     /// The last number that the present connection has taken, or `acked` if that is higher.
     sent: u64,
+    /// The last that any connection has taken.
+    ever_sent: u64,
 }
 
 impl Queue {
@@ -29,7 +31,14 @@ impl Queue {
         let (message, payload, wants_ack) =
             self.unacked.get((self.sent - self.acked) as usize)?.clone();
         self.sent += 1;
+        self.ever_sent = self.ever_sent.max(self.sent);
         Some((Body::Numbered { stream, number: self.sent, wants_ack, message }, payload))
+    }
+
+    /// The message with that number, if the peer cannot have seen it.
+    pub fn never_sent(&mut self, number: u64) -> Option<&mut Message> {
+        let index = number.checked_sub(self.acked + 1).filter(|_| number > self.ever_sent)?;
+        self.unacked.get_mut(index as usize).map(|entry| &mut entry.0)
     }
 
     /// Starts again from the first message that is not acknowledged.

@@ -57,7 +57,7 @@ impl Session {
         Envelope { token, sender: self.rank, acks, body }
     }
 
-    /// The error describes a message that no sound peer would send. None of it has been applied.
+    /// The error describes a message that no sound peer would send. What is wrong is not applied.
     pub fn receive(&mut self, envelope: Envelope, payload: &[u8]) -> Result<(), String> {
         let Envelope { sender, acks, body, .. } = envelope;
         if self.outbox.acknowledge(sender, acks)? {
@@ -94,7 +94,7 @@ impl Session {
     ) -> Result<(), String> {
         match message {
             Message::Ping => {}
-            Message::Write { offset_bytes } => {
+            Message::Write { offset_bytes, signal } => {
                 let range = self.heaps.layout.in_banks(offset_bytes, payload.len());
                 let target = self.heaps.bytes(self.rank, range.ok_or("a write outside the banks")?);
                 // SAFETY: the range is within the banks, and the sender's signals order it against
@@ -102,6 +102,10 @@ impl Session {
                 unsafe {
                     target.cast::<u8>().copy_from_nonoverlapping(payload.as_ptr(), payload.len())
                 };
+                if let Some((index, value)) = signal {
+                    self.inbox(sender, self.rank).raise(index, value, &[])?;
+                    self.wake(self.rank);
+                }
             }
             Message::InboxFlag { rank, index, value, after } => {
                 if !after.iter().map(|one| one.rank).chain([rank]).all(|rank| self.is_local(rank)) {

@@ -82,12 +82,23 @@ fn a_signal_follows_its_data_with_no_round_trip_and_passes_other_lanes() {
     cluster.signal(Order::Lane(1), 1, 1);
     while cluster.carry_one(0, 1, Stream::Control) {}
     assert!(cluster.has_signal(1, 1));
-    for _two_fragments_and_the_signal in 0..3 {
+    for _fragment in 0..2 {
         assert!(!cluster.has_signal(1, 0));
         assert!(cluster.carry_one(0, 1, Stream::Bulk));
     }
     assert!(cluster.has_signal(1, 0));
     assert_eq!(cluster.bank(1, data.len()), data);
+}
+
+#[test]
+fn a_signal_does_not_ride_on_a_write_that_may_have_arrived_before_a_fault() {
+    let mut cluster = Cluster::new();
+    cluster.write(0, 1, vec![1]);
+    cluster.carry(0, 1);
+    cluster.sessions[0].outbox.queue(1, Stream::Bulk).rewind();
+    cluster.signal(Order::Lane(0), 1, 0);
+    cluster.carry(0, 1);
+    assert!(cluster.has_signal(1, 0));
 }
 
 #[test]
@@ -151,12 +162,14 @@ fn a_message_that_is_out_of_bounds_is_refused() {
         value: 1,
         after: after.into(),
     };
+    let write = |offset_bytes, signal| Message::Write { offset_bytes, signal };
     let put = |runs, skip_bytes| Message::Put { segment, runs, skip_bytes };
     let update = |word| Message::Update { segment, word, update: Update::Add(1) };
     let cases = [
-        (Message::Write { offset_bytes: 0 }, "outside the banks"),
-        (Message::Write { offset_bytes: heap_bytes - 7 }, "outside the banks"),
-        (Message::Write { offset_bytes: usize::MAX }, "outside the banks"),
+        (write(0, None), "outside the banks"),
+        (write(heap_bytes - 7, None), "outside the banks"),
+        (write(usize::MAX, None), "outside the banks"),
+        (write(heap_bytes - 8, Some((99, 1))), "does not exist"),
         (flag(0, 0, &[]), "another host"),
         (flag(64, 0, &[]), "another host"),
         (flag(1, 0, &[Position { rank: 3, stream: Stream::Bulk, number: 0 }]), "another host"),
@@ -195,4 +208,18 @@ fn a_progress_thread_that_is_stuck_is_left_behind() {
     let transport = Transport::spawn(1, move |_, _| _ = released.recv_timeout(10 * STOP_WITHIN));
     drop(transport.unwrap());
     release.send(()).expect("the thread is still waiting");
+}
+
+#[test]
+fn only_a_busy_rank_on_a_slow_link_pauses_and_a_waiter_ends_that() {
+    let (mut moderator, activity) = (moderation::Moderator::new(), Activity::default());
+    let now = Instant::now();
+    let mut pauses_after = |len_bytes| {
+        (0..8).for_each(|_| moderator.note_received(len_bytes, now));
+        moderator.pause(&activity, now).is_some()
+    };
+    assert!(!pauses_after(1500) && !activity.add_busy(1));
+    assert!(!pauses_after(4 * FRAGMENT_BYTES));
+    assert!(pauses_after(1500) && activity.add_busy(-1));
+    assert!(!pauses_after(1500));
 }
