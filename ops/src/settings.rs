@@ -62,6 +62,8 @@ pub struct Settings {
     pub backend: Backend,
     /// Whether an NPU's large puts within a server use the SDMA engine.
     pub npu_sdma: bool,
+    /// Whether a row's bits must not depend on the rest of its call.
+    pub batch_invariant: bool,
     /// The folder for timelines, if any are wanted.
     pub trace: Option<PathBuf>,
 }
@@ -114,6 +116,9 @@ impl Settings {
         let npu_sdma = reader.read("NPU_ENGINE", "mte or sdma", |text| {
             ["mte", "sdma"].iter().position(|name| text.eq_ignore_ascii_case(name))
         })?;
+        let batch_invariant = reader.read("BATCH_INVARIANT", "0 or 1", |text| {
+            ["0", "1"].iter().position(|&digit| text == digit)
+        })?;
         let trace = reader.read("TRACE", "a folder", |text| Some(trace_folder(text)))?.flatten();
         if let Some((folder, Err(error))) = trace.as_ref().map(|at| (at, crate::trace::prepare(at)))
         {
@@ -132,6 +137,7 @@ impl Settings {
             },
             backend: backend.unwrap_or(Backend::Auto),
             npu_sdma: npu_sdma == Some(1),
+            batch_invariant: batch_invariant == Some(1),
             trace,
         })
     }

@@ -81,6 +81,20 @@ def test_bench_covers_every_operator_and_int8():
     assert [row["operator"] for row in results if "over_bf16" in row] == DENSE
 
 
+def test_bench_races_one_row_against_torch_s_quantised_kernels():
+    arguments = ["--op=matmul_allreduce", "--shape=1,256,64", "--dtype", "w8", "w4", "f32"]
+    done = shmem_ops("bench", "--json", "--rounds=1", *arguments, "--rivals")
+    assert done.returncode == 0, done.stderr
+    *quantised, plain = json.loads(done.stdout)["results"]
+    assert [row["dtype"] for row in quantised] == ["int8-weights", "int4-weights"]
+    for row in quantised:
+        assert (row["m"], row["fused"]) == (1, True)
+        assert row["over_torch_quantised"] == pytest.approx(
+            row["fused_us"] / row["torch_quantised_us"]
+        )
+    assert plain["over_onednn"] == pytest.approx(plain["fused_us"] / plain["onednn_us"])
+
+
 def test_bench_prints_a_table_and_marks_what_ran_serially():
     arguments = ["--op=matmul_allreduce", "--shape=2x8x8", "--rounds=1", "--ranks=1"]
     arguments += ["--model=gpt2-xl", "--tokens=1"]

@@ -5,6 +5,7 @@ import re
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import shmem_ops
-from shmem_ops import npu_compat
+from shmem_ops import matmul_allreduce, npu_compat
 from shmem_ops.npu_compat import (
     npu_all_gather_base_mm,
     npu_mm_all_reduce_base,
@@ -49,6 +50,13 @@ def test_the_formulas_and_their_gradients():
         packing = {"antiquant_scale": scale[rank], "antiquant_offset": offset[rank]}
         out = npu_mm_all_reduce_base(a, x2[rank].char(), hcom, **packing, antiquant_group_size=4)
         assert_close(out, (x1 @ weights).sum(0))
+        for own in (scale[:, 0], scale[:, :1, :1], scale[:, 0].clone().requires_grad_()):
+            with mock.patch.object(npu_compat, "matmul_allreduce", wraps=matmul_allreduce) as spy:
+                out = npu_mm_all_reduce_base(a, x2[rank].char(), hcom, antiquant_scale=own[rank])
+            assert_close(out, (x1 @ (x2 * own.view(2, 1, -1))).sum(0))
+            assert spy.call_args.args[1].is_floating_point() == own.requires_grad
+        with pytest.raises(RuntimeError, match=r"antiquant_scale has shape \[2, 5\].*\[3, 5\]"):
+            npu_mm_all_reduce_base(a, x2[rank].char(), hcom, **packing, antiquant_group_size=2)
 
         compiled = torch.compile(npu_mm_reduce_scatter_base, backend="aot_eager", fullgraph=True)
         assert_close(compiled(a, b, hcom, 2, bias=own_bias), scattered)

@@ -6,10 +6,10 @@ use half::{bf16, f16};
 
 use crate::copy::copy_with;
 use crate::experts::{Activation, apply_gate};
-use crate::matmul::{self, Widened};
+use crate::matmul::{self, Factors, Order, Widened};
 use crate::reduce::reduce_with;
 use crate::simd::{self, Simd};
-use crate::{Elem, Mat, MatMut, Scales, Tile, int8};
+use crate::{Elem, GroupScales, Mat, MatMut, Scales, Tile, int8};
 
 /// A way to multiply tiles.
 pub trait Engine: Send + Sync {
@@ -21,6 +21,21 @@ pub trait Engine: Send + Sync {
     /// # Panics
     /// If the shapes or types do not fit together.
     fn matmul(&self, tile: Tile<'_>);
+
+    /// The same for a quantised `b`, of which no more than a block is ever held as floats.
+    ///
+    /// # Panics
+    /// If the shapes or types do not fit together.
+    fn matmul_quantised(&self, tile: Tile<'_>, scales: GroupScales<'_>) {
+        isas()[0].matmul_quantised(tile, scales);
+    }
+
+    /// The form of this engine that adds each result's products to its addend in the order of K. No
+    /// bit then depends on the tile's shape or strides, or on a cut along K at a multiple of two
+    /// whose sums are handed on in f32.
+    fn batch_invariant(&self) -> &dyn Engine {
+        engines()[0].batch_invariant()
+    }
 
     /// Computes `c = (a @ b) * scales + addend` for int8 factors, with exact int32 sums. Every
     /// engine gives the same bits.
@@ -43,7 +58,7 @@ pub fn engines() -> &'static [&'static dyn Engine] {
     static ENGINES: LazyLock<Vec<&dyn Engine>> = LazyLock::new(|| {
         let specialised: [Option<&dyn Engine>; _] = [
             #[cfg(target_arch = "x86_64")]
-            matmul::Bf16Pairs::detect().map(|engine| leak(engine) as _),
+            matmul::Bf16Pairs::detect().map(|pairs| both_orders(pairs) as _),
         ];
         specialised.into_iter().flatten().chain(isas().iter().map(|&isa| isa as _)).collect()
     });
@@ -85,7 +100,7 @@ pub(crate) trait Isa: Engine {
 /// The instruction sets that this CPU runs, best first. Never empty.
 pub(crate) fn isas() -> &'static [&'static dyn Isa] {
     fn isa(simd: impl Simd) -> &'static dyn Isa {
-        leak(Generic(simd))
+        both_orders(Generic(simd))
     }
     static ISAS: LazyLock<Vec<&dyn Isa>> = LazyLock::new(|| {
         let found = [
@@ -102,71 +117,123 @@ pub(crate) fn isas() -> &'static [&'static dyn Isa] {
     &ISAS
 }
 
-/// Engines are zero-sized, so this allocates nothing.
-fn leak<T>(engine: T) -> &'static T {
-    Box::leak(Box::new(engine))
+/// The multiply instructions that an engine uses.
+trait Multiplier: Copy + Send + Sync + 'static {
+    type Simd: Simd;
+    const NAME: &'static str;
+    fn simd(self) -> Self::Simd;
+    fn multiply(self, factors: Factors<'_>);
+    fn peak_gflops(self, elem: Elem) -> f64;
 }
 
-/// The engine that widens every input to f32.
-struct Generic<S>(S);
+/// An engine that adds in any order, or the sequential one that belongs to it.
+struct Ordered<M: 'static> {
+    multiplier: M,
+    /// `None` if it is that one itself.
+    sequential: Option<&'static Self>,
+}
 
-impl<S: Simd> Engine for Generic<S> {
+fn both_orders<M: Multiplier>(multiplier: M) -> &'static Ordered<M> {
+    let sequential = Some(&*Box::leak(Box::new(Ordered { multiplier, sequential: None })));
+    Box::leak(Box::new(Ordered { multiplier, sequential }))
+}
+
+impl<M: Multiplier> Ordered<M> {
+    fn multiply(&self, tile: Tile<'_>, scales: Option<GroupScales<'_>>) {
+        let order = if self.sequential.is_some() { Order::Any } else { Order::Sequential };
+        self.multiplier.multiply(Factors { tile, scales, order });
+    }
+}
+
+impl<M: Multiplier> Engine for Ordered<M> {
     fn name(&self) -> &'static str {
-        S::NAME
+        M::NAME
     }
 
     fn matmul(&self, tile: Tile<'_>) {
-        match tile.a.elem() {
-            Elem::F16 => matmul::multiply(Widened::<S, f16>::new(self.0), tile),
-            Elem::BF16 => matmul::multiply(Widened::<S, bf16>::new(self.0), tile),
-            Elem::F32 => matmul::multiply(Widened::<S, f32>::new(self.0), tile),
+        self.multiply(tile, None);
+    }
+
+    fn matmul_quantised(&self, tile: Tile<'_>, scales: GroupScales<'_>) {
+        self.multiply(tile, Some(scales));
+    }
+
+    fn batch_invariant(&self) -> &dyn Engine {
+        self.sequential.unwrap_or(self)
+    }
+
+    fn matmul_int8(&self, tile: Tile<'_>, scales: Scales<'_>) {
+        int8::multiply(self.multiplier.simd(), tile, scales);
+    }
+
+    fn peak_gflops(&self, elem: Elem) -> Option<f64> {
+        elem.is_float().then(|| self.multiplier.peak_gflops(elem))
+    }
+}
+
+/// Widens every input to f32.
+#[derive(Copy, Clone)]
+struct Generic<S>(S);
+
+impl<S: Simd> Multiplier for Generic<S> {
+    type Simd = S;
+    const NAME: &'static str = S::NAME;
+
+    fn simd(self) -> S {
+        self.0
+    }
+
+    fn multiply(self, factors: Factors<'_>) {
+        match factors.tile.a.elem() {
+            Elem::F16 => matmul::multiply(Widened::<S, f16>::new(self.0), factors),
+            Elem::BF16 => matmul::multiply(Widened::<S, bf16>::new(self.0), factors),
+            Elem::F32 => matmul::multiply(Widened::<S, f32>::new(self.0), factors),
             _ => panic!("matmul needs float inputs"),
         }
     }
 
-    fn matmul_int8(&self, tile: Tile<'_>, scales: Scales<'_>) {
-        int8::multiply(self.0, tile, scales);
-    }
-
-    fn peak_gflops(&self, elem: Elem) -> Option<f64> {
-        elem.is_float().then(|| matmul::peak_gflops(Widened::<S, f32>::new(self.0)))
+    fn peak_gflops(self, _: Elem) -> f64 {
+        matmul::peak_gflops(Widened::<S, f32>::new(self.0))
     }
 }
 
-impl<S: Simd> Isa for Generic<S> {
+impl<S: Simd> Isa for Ordered<Generic<S>> {
     fn gate(&self, activation: Activation, gate: &mut [f32], up: &[f32]) {
-        self.0.enter(
+        self.multiplier.0.enter(
             #[inline(always)]
             || apply_gate(activation, gate, up),
         );
     }
 
     fn copy(&self, src: Mat<'_>, dst: MatMut<'_>) {
-        copy_with(self.0, src, dst);
+        copy_with(self.multiplier.0, src, dst);
     }
 
     fn reduce(&self, parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: MatMut<'_>) {
-        reduce_with(self.0, parts, divisor, addend, dst);
+        reduce_with(self.multiplier.0, parts, divisor, addend, dst);
     }
 }
 
 #[cfg(target_arch = "x86_64")]
-impl Engine for matmul::Bf16Pairs {
-    fn name(&self) -> &'static str {
-        "avx512-bf16"
+impl Multiplier for matmul::Bf16Pairs {
+    type Simd = simd::Avx512;
+    const NAME: &'static str = "avx512-bf16";
+
+    fn simd(self) -> simd::Avx512 {
+        matmul::Product::simd(self)
     }
 
-    fn matmul(&self, tile: Tile<'_>) {
-        match tile.a.elem() {
-            Elem::BF16 => matmul::multiply(*self, tile),
-            _ => Generic(matmul::Product::simd(*self)).matmul(tile),
+    fn multiply(self, factors: Factors<'_>) {
+        match factors.tile.b.elem() {
+            Elem::BF16 => matmul::multiply(self, factors),
+            _ => Generic(self.simd()).multiply(factors),
         }
     }
 
-    fn peak_gflops(&self, elem: Elem) -> Option<f64> {
+    fn peak_gflops(self, elem: Elem) -> f64 {
         match elem {
-            Elem::BF16 => Some(matmul::peak_gflops(*self)),
-            _ => Generic(matmul::Product::simd(*self)).peak_gflops(elem),
+            Elem::BF16 => matmul::peak_gflops(self),
+            _ => Generic(self.simd()).peak_gflops(elem),
         }
     }
 }

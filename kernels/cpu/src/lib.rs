@@ -40,5 +40,6 @@ pub use experts::{Activation, gated, weighted_sum};
 pub use fold::fold;
 pub use int8::{MAX_INT8_DEPTH, Scales};
 pub use mat::{Axis, Mat, MatMut};
+pub use matmul::GroupScales;
 pub use stream::copy_uncached;
 pub use tile::Tile;

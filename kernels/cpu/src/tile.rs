@@ -11,7 +11,7 @@ use crate::{Mat, MatMut};
 pub struct Tile<'a> {
     /// M by K, of a float type or int8.
     pub a: Mat<'a>,
-    /// K by N, of the same type as `a`.
+    /// K by N, of the same type as `a` unless it is [quantised](crate::GroupScales).
     pub b: Mat<'a>,
     /// M by N, of any float type. A bias has stride 0 along one axis.
     pub addend: Option<Mat<'a>>,
@@ -37,10 +37,9 @@ impl Tile<'_> {
 
     /// The part that computes a block of `c`.
     pub(crate) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
-        let depth = 0..self.a.cols().len();
         Self {
-            a: self.a.block(rows.clone(), depth.clone()),
-            b: self.b.block(depth, cols.clone()),
+            a: self.a.block(rows.clone(), 0..self.a.cols().len()),
+            b: self.b.block(0..self.b.rows().len(), cols.clone()),
             addend: self.addend.map(|addend| addend.block(rows.clone(), cols.clone())),
             c: self.c.block(rows, cols),
         }

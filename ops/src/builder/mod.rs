@@ -131,19 +131,20 @@ impl<'a> Builder<'a> {
             let MatmulExpr { a, b: Weight { values: b, format }, row_scales, addend } =
                 product.part(tile);
             // Scales that hold for all of K can wait until the sums are done.
-            let col_scales = match format {
-                Format::Plain => None,
-                Format::Quantised { scales } => Some(scales),
+            let (scales, col_scales) = match format {
+                Format::Plain => (None, None),
+                Format::Quantised { scales } => (None, Some(scales)),
+                Format::Grouped(scales) => (Some(scales.rows(Span::to(depth))), None),
             };
             let (epilogue, dst) = (Epilogue { row_scales, col_scales, addend }, dst.part(tile));
             let is_int8 = a.elem == Elem::I8;
             if self.profile.cube_adds || epilogue.is_empty() && !is_int8 {
-                self.push(Pool::Cube, Step::Matmul { a, b, epilogue, dst });
+                self.push(Pool::Cube, Step::Matmul { a, b, scales, epilogue, dst });
             } else {
                 let sums = self.scratch(tile, if is_int8 { Elem::I32 } else { Elem::F32 });
                 self.push(
                     Pool::Cube,
-                    Step::Matmul { a, b, epilogue: Epilogue::default(), dst: sums },
+                    Step::Matmul { a, b, scales, epilogue: Epilogue::default(), dst: sums },
                 );
                 self.reduce(&[sums], Reduction::Sum, epilogue, dst);
             }

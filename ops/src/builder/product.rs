@@ -1,6 +1,6 @@
 //! A matmul as a value, which a planner cuts up and hands to the builder.
 
-use crate::ir::{Block, Region, Span};
+use crate::ir::{Block, GroupScales, Region, Span};
 
 /// A matmul's right factor.
 #[derive(Clone, Copy)]
@@ -16,17 +16,39 @@ pub enum Format {
     Plain,
     /// Themselves times a scale for each column. All of K is one group, so `scales` has one row.
     Quantised { scales: Region },
+    /// Integers that become floats before they are multiplied.
+    Grouped(GroupScales),
 }
 
 impl Weight {
+    /// A whole weight, which is quantised if it has an operand of [`crate::ir::Role::GroupScales`].
+    pub fn new(values: Region, group_scales: Option<Region>) -> Self {
+        let depth = values.height() * values.elem.weight_rows();
+        let format = group_scales.map_or(Format::Plain, |scales| {
+            Format::Grouped(GroupScales {
+                values: scales,
+                has_zeros: scales.width() > values.width(),
+                group_rows: (depth / scales.height().max(1)).max(1),
+                first_row: 0,
+            })
+        });
+        Self { values, format }
+    }
+
+    /// The part that meets these columns of `a`.
     pub fn rows(self, rows: Span) -> Self {
-        Self { values: self.values.rows(rows), ..self }
+        let Format::Grouped(scales) = self.format else {
+            return Self { values: self.values.rows(rows), ..self };
+        };
+        let values = self.values.rows(scales.covering(rows, self.values.elem.weight_rows()));
+        Self { values, format: Format::Grouped(scales.rows(rows)) }
     }
 
     pub fn cols(self, cols: Span) -> Self {
         let format = match self.format {
             Format::Plain => Format::Plain,
             Format::Quantised { scales } => Format::Quantised { scales: scales.cols(cols) },
+            Format::Grouped(scales) => Format::Grouped(scales.cols(cols)),
         };
         Self { values: self.values.cols(cols), format }
     }

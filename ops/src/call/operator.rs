@@ -175,6 +175,9 @@ impl Problem {
 
     /// Why the NPU's kernel cannot run it.
     pub(crate) fn npu_obstacle(&self) -> Option<&'static str> {
+        if self.operands.has_group_scales() {
+            return Some("the NPU kernel does not multiply floats by quantised weights");
+        }
         let (weight, first) = (self.operands.weight(), self.operands.0[0].1);
         if weight.is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16 | Elem::I8)) {
             return Some("the NPU kernel multiplies only float16, bfloat16 and int8");

@@ -24,16 +24,19 @@ pub fn agree(
     if ranks > MAX_RANKS {
         return Ok(Err(format!("it has {ranks} ranks, more than {MAX_RANKS}").into()));
     }
-    let proposal = settings.clone().map(|Settings { workspace_bytes, backend, .. }| Proposal {
-        terms: format!(
-            "asked for a workspace of {} MiB for {device} tensors{} (version {}, source {})",
-            workspace_bytes >> 20,
-            if backend == Backend::Twin { " with SHMEM_OPS_BACKEND=twin" } else { "" },
-            env!("CARGO_PKG_VERSION"),
-            env!("SOURCE_HASH"),
-        ),
-        backend,
-    });
+    let proposal = settings.clone().map(
+        |Settings { workspace_bytes, backend, batch_invariant, .. }| Proposal {
+            terms: format!(
+                "asked for a workspace of {} MiB for {device} tensors{}{} (version {}, source {})",
+                workspace_bytes >> 20,
+                if backend == Backend::Twin { " with SHMEM_OPS_BACKEND=twin" } else { "" },
+                if batch_invariant { " with SHMEM_OPS_BATCH_INVARIANT=1" } else { "" },
+                env!("CARGO_PKG_VERSION"),
+                env!("SOURCE_HASH"),
+            ),
+            backend,
+        },
+    );
     let all = rendezvous.gather("settings", proposal)?;
     if all.iter().any(|proposal| proposal.terms != all[0].terms) {
         return Err(Error::disagreement(

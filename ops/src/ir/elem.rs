@@ -32,6 +32,11 @@ impl Elem {
         }
     }
 
+    /// How many rows of a weight one element holds: an unsigned byte is two 4-bit integers.
+    pub const fn weight_rows(self) -> usize {
+        if matches!(self, Self::U8) { 2 } else { 1 }
+    }
+
     /// Whether it is one of the floating-point types that are multiplied and summed in fp32.
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::BF16 | Self::F32)

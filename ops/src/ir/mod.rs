@@ -2,6 +2,7 @@
 
 mod elem;
 mod epilogue;
+mod group_scales;
 mod names;
 mod operand;
 mod plan;
@@ -12,6 +13,7 @@ mod top_k;
 
 pub use elem::Elem;
 pub use epilogue::Epilogue;
+pub use group_scales::GroupScales;
 pub use operand::{Access, Matrix, Operand, Operands, Role};
 pub use plan::{Core, Event, Flag, Lane, Plan, Reduction, Step};
 pub use profile::Profile;

@@ -43,6 +43,8 @@ pub enum Role {
     RowScales,
     /// A row with a scale for each column of a weight.
     ColScales,
+    /// The whole of a quantised weight's [`super::GroupScales`].
+    GroupScales,
 }
 
 impl Operand {
@@ -84,6 +86,11 @@ impl Operands {
     pub fn find(&self, operand: Operand) -> Option<(usize, Matrix)> {
         let index = self.0.iter().position(|entry| entry.0 == operand)?;
         Some((index, self.0[index].1))
+    }
+
+    /// Whether a weight is quantised, and meets floating-point rows.
+    pub fn has_group_scales(&self) -> bool {
+        self.0.iter().any(|entry| entry.0.role == Role::GroupScales)
     }
 
     /// The weight, if the call multiplies.

@@ -1,6 +1,7 @@
 //! A rank's share of a call, as data.
 
 use super::epilogue::Epilogue;
+use super::group_scales::GroupScales;
 use super::operand::Operands;
 use super::region::{Region, Span};
 use super::table_step::{RowMove, TableStep};
@@ -102,6 +103,8 @@ pub enum Step {
         a: Region,
         /// The right factor.
         b: Region,
+        /// What `b` stands for, if it holds integers and `a` does not.
+        scales: Option<GroupScales>,
         /// What is done to the sums.
         epilogue: Epilogue,
         /// The result.
@@ -166,7 +169,10 @@ impl Step {
         let Epilogue { row_scales, col_scales, addend } = epilogue;
         let own = [factors[0], factors[1], row_scales, col_scales, addend];
         let own = if let Self::Table(step) = self { step.reads() } else { own };
-        parts[listed].iter().copied().chain(own.into_iter().flatten())
+        let scales = if let Self::Matmul { scales, .. } = self { *scales } else { None };
+        let [a, b, rest @ ..] = own;
+        let own = [a, b, scales.map(|scales| scales.values)].into_iter().chain(rest);
+        parts[listed].iter().copied().chain(own.flatten())
     }
 
     /// The rank that it sends to: with a put, an announcement, or a wait for an acknowledgement.

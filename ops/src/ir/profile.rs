@@ -53,6 +53,8 @@ pub struct Profile {
     pub granule: usize,
     /// Whether a matmul step takes scales, an addend and a depth of 0. If not, vector lanes do.
     pub cube_adds: bool,
+    /// Whether a sum over ranks must be rounded in the same way whatever its size.
+    pub batch_invariant: bool,
 
     /// How many cube lanes there are.
     pub cube_lanes: usize,
@@ -112,6 +114,7 @@ impl Profile {
             receive_lanes: vector_lanes,
             flag_limit: None,
             cube_adds: true,
+            batch_invariant: false,
             min_tile: [1, 1],
             // Failures and interrupts are noticed between tiles.
             max_tile: [1024, 4096],
@@ -173,6 +176,7 @@ impl Profile {
             receive_lanes: blocks - send_lanes,
             flag_limit: Some(15),
             cube_adds: false,
+            batch_invariant: false,
             min_tile: [128, 128],
             max_tile: [128, 256],
             swizzle_tiles: 4,

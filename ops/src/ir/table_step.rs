@@ -185,7 +185,7 @@ impl TableStep {
             Self::Matmul(GroupedMatmul { a, b, gate, usual: [groups, rows], dst, .. }) => {
                 let (a, dst, epilogue) = (top(a, rows), top(dst, rows), Epilogue::default());
                 let products = if gate.is_some() { 2 } else { 1 };
-                (Step::Matmul { a, b: b.first, epilogue, dst }, groups * products)
+                (Step::Matmul { a, b: b.first, scales: None, epilogue, dst }, groups * products)
             }
         }
     }

@@ -56,7 +56,9 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
 pub(super) fn schedule(plan: &mut Builder, partials: &Partials) {
     // Between two ranks one exchange moves no more data than two.
     let read_bytes = plan.ranks() * partials.out.size_bytes();
-    if plan.ranks() <= 2 || read_bytes <= plan.profile.one_shot_bytes {
+    // Two exchanges round the sum before its bias is added, and one does not.
+    let may_choose = !plan.profile.batch_invariant || partials.bias.is_none();
+    if plan.ranks() <= 2 || may_choose && read_bytes <= plan.profile.one_shot_bytes {
         one_shot(plan, partials);
     } else {
         two_shot(plan, partials);

@@ -11,7 +11,8 @@ use crate::tensor::View;
 /// Its definition.
 pub static OPERATOR: Operator = Operator {
     name: "_matmul",
-    schema: "(Tensor a, Tensor b, Tensor? bias=None, *, ScalarType? out_dtype=None) -> Tensor",
+    schema: "(Tensor a, Tensor b, Tensor? bias=None, Tensor? b_scale=None, *, \
+             ScalarType? out_dtype=None) -> Tensor",
     results: |args| smallvec![(dense::product_shape(args), Dense::new(args).out_dtype())],
     prepare,
     planner: |plan, _| schedule(plan),

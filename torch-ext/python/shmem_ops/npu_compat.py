@@ -5,6 +5,7 @@
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -24,7 +25,7 @@ from shmem_ops import (
     matmul_alltoall,
     matmul_reduce_scatter,
 )
-from shmem_ops._ops._linear_backward import with_summed_gradient
+from shmem_ops._ops._linear_backward import is_differentiated, with_summed_gradient
 from shmem_ops._runtime import npu
 from shmem_ops._runtime.groups import GroupLike, name_of, resolve
 
@@ -167,10 +168,8 @@ def npu_mm_all_reduce_base(
     a_scale = call.scale("pertoken_scale", pertoken_scale, x1)
     b_scale = call.scale("dequant_scale", dequant_scale, x1)
     if antiquant_scale is not None:
-        x2 = x2.to(x1.dtype)
-        if antiquant_offset is not None:
-            x2 = x2 + _for_each_row(antiquant_offset, antiquant_group_size, x2)
-        x2 = x2 * _for_each_row(antiquant_scale, antiquant_group_size, x2)
+        call.refuse_given("antiquant_scale was given too", dequant_scale=dequant_scale)
+        x2, b_scale = call.weight(x1, x2, antiquant_scale, antiquant_offset, antiquant_group_size)
     elif antiquant_offset is not None:
         raise call.refusal("antiquant_offset was given, but needs antiquant_scale too")
     out_dtype = None
@@ -316,6 +315,32 @@ class _Call:
         except RuntimeError as error:
             raise self.refusal(f"mm_x and mm_weight cannot be multiplied: {error}") from None
 
+    def weight(
+        self, x1: Tensor, x2: Tensor, scale: Tensor, offset: Tensor | None, group_rows: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """The ``b`` and ``b_scale`` that stand for ``(x2 + offset) * scale``."""
+        if x2.dim() != 2 or group_rows < 0:
+            given = f"x2 has shape {list(x2.shape)} and antiquant_group_size is {group_rows}"
+            raise self.refusal(f"{given}, but they must be [K, N] and 0 or more")
+        (k, n), parts = x2.shape, [scale] if offset is None else [scale, offset]
+        groups = -(-k // group_rows) if group_rows else 1
+        for name, x in zip(["antiquant_scale", "antiquant_offset"], parts, strict=False):
+            rows, *cols = torch.atleast_2d(x).shape
+            fits = rows >= groups if group_rows else rows in (1, k)
+            if not fits or cols not in ([1], [n]):
+                wanted = f"[{groups}, {n}]" if group_rows else f"[{n}], or have one entry"
+                raise self.refusal(f"{name} has shape {list(x.shape)}, but must be {wanted}")
+        if x2.dtype != torch.int8 or any(map(is_differentiated, parts)):
+            # Only a weight of floats can pass a gradient on to its scale.
+            scale, *offsets = (_regrouped(x, group_rows, 1, k) for x in parts)
+            return sum(offsets, x2.to(x1.dtype)) * scale, None
+        # Our groups are even, so a shorter last one makes them all smaller.
+        parts = [_regrouped(x, group_rows, math.gcd(group_rows, k), k) for x in parts]
+        if offset is not None:
+            scale, offset = torch.broadcast_tensors(*(x.float() for x in parts))
+            return x2, torch.stack([scale, offset * scale], -1).expand(-1, n, 2)
+        return x2, (parts[0] if scale.dtype == x1.dtype else parts[0].float()).expand(-1, n)
+
     def refuse_quantised_bias(self, x: Tensor, bias: Tensor | None) -> None:
         if x.dtype == torch.int8 and bias is not None:
             raise self.refusal("bias was given, but must be None for int8 operands")
@@ -346,5 +371,9 @@ def _hccl_name(group: dist.ProcessGroup) -> str | None:
     return str(backend.get_hccl_comm_name(dist.get_rank(), init_comm=False)) if backend else None
 
 
-def _for_each_row(values: Tensor, group_rows: int, weight: Tensor) -> Tensor:
-    return values.repeat_interleave(group_rows, 0)[: len(weight)] if group_rows else values
+def _regrouped(values: Tensor, group_rows: int, new_rows: int, k: int) -> Tensor:
+    """A row of ``values`` for each ``new_rows`` of a weight's ``k``, if they are by group."""
+    values = torch.atleast_2d(values)
+    if group_rows > new_rows:
+        values = values.repeat_interleave(group_rows // new_rows, 0)
+    return values[: k // new_rows] if group_rows else values

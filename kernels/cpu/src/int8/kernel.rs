@@ -17,7 +17,6 @@ pub struct Int8Rows<'a> {
     /// Contiguous along K, and readable up to a whole number of words.
     pub a: Mat<'a>,
     /// The rows of `a` that come next.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only VNNI prefetches"))]
     pub next_a: Mat<'a>,
     pub packed: &'a [f32],
     pub cols: usize,

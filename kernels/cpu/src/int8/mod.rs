@@ -3,8 +3,8 @@
 //! A block of `b` is packed once and stays in the level 2 cache, and the rows of `a` stream past
 //! it in place. Blocks are so deep that most sums never leave the registers unfinished.
 
+mod dots;
 mod kernel;
-mod portable;
 #[cfg(target_arch = "x86_64")]
 mod vnni;
 
@@ -54,11 +54,14 @@ pub(crate) fn multiply<S: Simd>(simd: S, tile: Tile<'_>, scales: Scales<'_>) {
     let job = Job { tile, scales: [scales.rows, scales.cols.map(Mat::transposed)], flipped: false };
     let job = if job.flip().cost() < job.cost() { job.flip() } else { job };
     with_scratch(|scratch| {
+        // Its vectors run across the columns, so it would leave them nearly empty with so few.
         #[cfg(target_arch = "x86_64")]
-        if let Some(vnni) = vnni::Vnni::detect().filter(|_| S::LANES == vnni::LANES) {
+        if const { S::LANES == vnni::LANES }
+            && let Some(vnni) = vnni::Vnni::detect().filter(|_| job.tile.b.cols().len() > 2)
+        {
             return job.run(simd, vnni, scratch);
         }
-        job.run(simd, portable::Dots(simd), scratch);
+        job.run(simd, dots::Dots(simd), scratch);
     });
 }
 

@@ -1,11 +1,13 @@
 //! Few rows of `a` against a `b` that is contiguous along N: adds multiples of the rows of `b` to
 //! sums in the cache, reading `b` once, in place.
 
+use super::Order;
 use super::pack::{address_across, load_across, pack_rows, prefetch_across};
 use super::product::{Product, Vector};
 use crate::mat::{even_step, pieces};
 use crate::scratch::{Scratch, padded_words};
 use crate::simd::{CACHE_LINE_BYTES, Simd};
+use crate::sums::Sums;
 use crate::{Mat, Tile};
 
 /// The depth of a register tile. It divides every vector length, to which `a` is padded.
@@ -27,17 +29,21 @@ pub(super) fn suits<P: Product>(tile: &Tile<'_>) -> bool {
         && n >= P::TILE_VECTORS * P::LANES
 }
 
-pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<'_>) {
+pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, order: Order, scratch: Scratch<'_>) {
     assert!(suits::<P>(&tile));
     let (m, k, n) = tile.shape();
     let tile_cols = P::TILE_VECTORS * P::LANES;
     let max_cols = (BLOCK_SUMS / m).max(MIN_BLOCK_COLS) / tile_cols * tile_cols;
-    for block in pieces(0..n, even_step(n, max_cols, tile_cols)).map(|cols| tile.block(0..m, cols))
+    for mut block in
+        pieces(0..n, even_step(n, max_cols, tile_cols)).map(|cols| tile.block(0..m, cols))
     {
         let n = block.b.cols().len();
         let stride_words = padded_words(n.next_multiple_of(tile_cols));
         let sums = &mut scratch.sums[..m * stride_words];
         sums.fill(0.0);
+        if let Some(addend) = block.addend.take_if(|_| order == Order::Sequential) {
+            Sums::new(product.simd(), sums, (m, n), stride_words).assign(addend);
+        }
         for depth in pieces(0..k, BLOCK_WORDS * P::WORD_ELEMS) {
             let a = pack_rows(product, block.a.block(0..m, depth.clone()), scratch.rows);
             let b = block.b.block(depth, 0..n).transposed();
@@ -45,7 +51,7 @@ pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<
             product.enter(
                 #[inline(always)]
                 || unsafe {
-                    match P::TILE_VECTORS {
+                    match const { P::TILE_VECTORS } {
                         4 => add_multiples::<P, 4>(product, a, b, sums, stride_words),
                         _ => add_multiples::<P, 2>(product, a, b, sums, stride_words),
                     }

@@ -19,12 +19,18 @@ impl Bf16Pairs {
 
 impl Product for Bf16Pairs {
     type Simd = Avx512;
+    type Words = Self;
     const ELEM: Elem = Elem::BF16;
     const WORD_ELEMS: usize = 2;
 
     #[inline(always)]
     fn simd(self) -> Avx512 {
         self.0
+    }
+
+    #[inline(always)]
+    fn words(self) -> Self {
+        self
     }
 
     #[inline(always)]
@@ -51,7 +57,7 @@ impl Product for Bf16Pairs {
     }
 
     #[inline(always)]
-    unsafe fn store(self, dst: *mut u8, count: usize, sums: __m512) {
+    unsafe fn store(self, _: Elem, dst: *mut u8, count: usize, sums: __m512) {
         // SAFETY: `self` proves the features, both types are 32 plain bytes, and the caller
         // vouches for the elements.
         unsafe {

@@ -68,8 +68,8 @@ pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<
                 match m {
                     1 => add_dots::<P, 1>(product, a, b, sums),
                     2 => add_dots::<P, 2>(product, a, b, sums),
-                    3 => add_dots::<P, 3>(product, a, b, sums),
-                    4 => add_dots::<P, 4>(product, a, b, sums),
+                    3 if const { P::TILE_VECTORS >= 3 } => add_dots::<P, 3>(product, a, b, sums),
+                    4 if const { P::TILE_VECTORS >= 4 } => add_dots::<P, 4>(product, a, b, sums),
                     _ => unreachable!(),
                 }
             }

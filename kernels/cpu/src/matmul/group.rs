@@ -7,7 +7,7 @@ use super::product::{Product, Vector};
 use crate::prefetch::Ahead;
 use crate::scratch::WORD_BYTES;
 use crate::simd::{Simd, prefetch};
-use crate::{Mat, MatMut};
+use crate::{Elem, Mat, MatMut};
 
 /// The rows of a register tile.
 pub(super) const TILE_ROWS: usize = 6;
@@ -33,7 +33,9 @@ pub(super) struct RowGroup<'a, P> {
     pub stride_words: usize,
     /// Whether to overwrite the sums rather than add to them.
     pub first: bool,
-    /// Where finished sums go instead: contiguous rows of `P::ELEM`, one for each row of `a`.
+    /// Whether each product is added to them in turn, rather than the products' own sum.
+    pub is_sequential: bool,
+    /// Where finished sums go instead: contiguous rows of the inputs' type, one for each row of `a`.
     pub direct: Option<MatMut<'a>>,
     pub ahead: Ahead<'a>,
 }
@@ -56,8 +58,8 @@ impl<P: Product> RowGroup<'_, P> {
                     _ if panels.is_empty() => {}
                     1 => self.strip::<TILE_ROWS, 1>(i, panels),
                     2 => self.strip::<TILE_ROWS, 2>(i, panels),
-                    3 if P::TILE_VECTORS >= 3 => self.strip::<TILE_ROWS, 3>(i, panels),
-                    4 if P::TILE_VECTORS >= 4 => self.strip::<TILE_ROWS, 4>(i, panels),
+                    3 if const { P::TILE_VECTORS >= 3 } => self.strip::<TILE_ROWS, 3>(i, panels),
+                    4 if const { P::TILE_VECTORS >= 4 } => self.strip::<TILE_ROWS, 4>(i, panels),
                     _ => unreachable!(),
                 }
             }
@@ -85,14 +87,23 @@ impl<P: Product> RowGroup<'_, P> {
                     // The strip's tiles share out the rows of the next.
                     let next_row = a_rows[panel / WIDTH % ROWS].wrapping_byte_add(strip_bytes);
                     let near = Near { sums: out, stride_words, next_row };
-                    // SAFETY: `a` is as deep as `b`, which was sliced to `WIDTH` panels.
-                    let mut sums = unsafe {
-                        register_tile::<P, ROWS, WIDTH>(product, a_rows, b, near, &mut ahead)
-                    };
                     // SAFETY: `out` was sliced to cover the tile.
                     let place =
                         |r: usize, p: usize| unsafe { out.add(r * stride_words + p * P::LANES) };
-                    if !first {
+                    let mut sums = [[simd.splat(0.0); WIDTH]; ROWS];
+                    if !first && self.is_sequential {
+                        for (r, row) in sums.iter_mut().enumerate() {
+                            for (p, sum) in row.iter_mut().enumerate() {
+                                // SAFETY: each place has room for a vector.
+                                *sum = unsafe { simd.read(place(r, p)) };
+                            }
+                        }
+                    }
+                    // SAFETY: `a` is as deep as `b`, which was sliced to `WIDTH` panels.
+                    let mut sums = unsafe {
+                        register_tile::<P, ROWS, WIDTH>(product, a_rows, b, near, &mut ahead, sums)
+                    };
+                    if !first && !self.is_sequential {
                         for (r, row) in sums.iter_mut().enumerate() {
                             for (p, sum) in row.iter_mut().enumerate() {
                                 // SAFETY: each place has room for a vector.
@@ -102,7 +113,15 @@ impl<P: Product> RowGroup<'_, P> {
                     }
                     if let Some(c) = direct {
                         // SAFETY: `direct` has the type and the rows, and a column for each panel.
-                        unsafe { store_tile(product, sums, c, i, panel * P::LANES) };
+                        unsafe {
+                            store_tile(
+                                product,
+                                { sums }.as_flattened(),
+                                WIDTH,
+                                &c,
+                                (i, panel * P::LANES),
+                            )
+                        };
                         continue;
                     }
                     for (r, row) in sums.into_iter().enumerate() {
@@ -152,8 +171,8 @@ unsafe fn register_tile<P: Product, const ROWS: usize, const WIDTH: usize>(
     b: Panels<'_>,
     near: Near,
     ahead: &mut Ahead<'_>,
+    mut sums: [[Vector<P>; WIDTH]; ROWS],
 ) -> [[Vector<P>; WIDTH]; ROWS] {
-    let mut sums = [[product.simd().splat(0.0); WIDTH]; ROWS];
     let whole_words = b.depth_words / STEP_WORDS * STEP_WORDS;
     // SAFETY: each word is below the depth.
     unsafe {
@@ -201,28 +220,43 @@ unsafe fn add_word<P: Product, const ROWS: usize, const WIDTH: usize>(
     }
 }
 
-/// Rounds a register tile into `c` at row `i` and column `j`, as far as `c` reaches.
+/// Rounds a tile of sums, `width` vectors to a row, into `c` at row `i` and column `j`, as far as `c`
+/// reaches.
 ///
 /// # Safety
-/// `c` holds `P::ELEM` in contiguous rows, and each of the tile's vectors starts within them.
-#[inline(always)]
-unsafe fn store_tile<P: Product, const ROWS: usize, const WIDTH: usize>(
+/// `c` holds an input type of `product` in contiguous rows, and each of the tile's vectors starts
+/// within them.
+unsafe fn store_tile<P: Product>(
     product: P,
-    sums: [[Vector<P>; WIDTH]; ROWS],
-    c: MatMut<'_>,
-    i: usize,
-    j: usize,
+    sums: &[Vector<P>],
+    width: usize,
+    c: &MatMut<'_>,
+    (i, j): (usize, usize),
 ) {
-    let (m, n) = c.shape();
-    let last_lanes = (n - j - (WIDTH - 1) * P::LANES).min(P::LANES);
-    for (r, row) in sums.into_iter().enumerate() {
-        if i + r < m {
-            let start = c.at(i + r, j);
-            for (p, sum) in row.into_iter().enumerate() {
-                let lanes = if p + 1 < WIDTH { P::LANES } else { last_lanes };
-                // SAFETY: the row exists, and has that many columns from here on.
-                unsafe { product.store(start.add(p * P::LANES * P::ELEM_BYTES), lanes, sum) };
+    let ((m, n), elem) = (c.shape(), c.elem());
+    // SAFETY: each row exists, and has that many columns from there on.
+    product.enter(
+        #[inline(always)]
+        move || unsafe {
+            for (r, row) in (i..m).zip(sums.chunks(width)) {
+                let start = c.at(r, j);
+                for (col, &sum) in (0..).step_by(P::LANES).zip(row) {
+                    match (elem, n - j - col) {
+                        (Elem::F32, lanes) if lanes >= P::LANES => {
+                            product.store(Elem::F32, start.add(4 * col), P::LANES, sum)
+                        }
+                        (Elem::BF16, lanes) if lanes >= P::LANES => {
+                            product.store(Elem::BF16, start.add(2 * col), P::LANES, sum)
+                        }
+                        (Elem::F16, lanes) if lanes >= P::LANES => {
+                            product.store(Elem::F16, start.add(2 * col), P::LANES, sum)
+                        }
+                        (_, lanes) => {
+                            product.store(elem, start.add(elem.size_bytes() * col), lanes, sum)
+                        }
+                    }
+                }
             }
-        }
-    }
+        },
+    );
 }

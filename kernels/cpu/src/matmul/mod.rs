@@ -3,25 +3,72 @@
 mod axpy;
 #[cfg(target_arch = "x86_64")]
 mod bf16_pairs;
+mod columns;
 mod dot;
 mod group;
 mod outer;
 mod pack;
 mod product;
 mod quads;
+mod quantised;
+mod quantised_dot;
+mod transpose;
+
+use std::ops::Range;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use bf16_pairs::Bf16Pairs;
 pub(crate) use product::{Product, Widened, peak_gflops};
+pub use quantised::GroupScales;
+use quantised::Quantised;
 
 use crate::reduce::reduce_with;
 use crate::scratch::with_scratch;
+use crate::simd::Simd;
 use crate::{Axis, Mat, Tile};
 
-pub(crate) fn multiply<P: Product>(product: P, tile: Tile<'_>) {
+/// The order in which the products along K are added.
+#[derive(Copy, Clone, PartialEq)]
+pub(crate) enum Order {
+    /// Whichever is fastest for the shape.
+    Any,
+    /// One by one to the addend, so that no cut along M, N or K changes the bits.
+    Sequential,
+}
+
+/// A tile, and how to multiply it.
+#[derive(Copy, Clone)]
+pub(crate) struct Factors<'a> {
+    pub tile: Tile<'a>,
+    /// If `b` is quantised.
+    pub scales: Option<GroupScales<'a>>,
+    pub order: Order,
+}
+
+impl<'a> Factors<'a> {
+    fn quantised(&self) -> Option<Quantised<'a>> {
+        let (values, depth) = (self.tile.b, self.tile.a.cols().len());
+        self.scales.map(|scales| Quantised { values, scales, depth })
+    }
+
+    /// The part that computes a block of `c`.
+    fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        let scales = self.quantised().map(|b| b.block(0..b.depth, cols.clone()).scales);
+        Self { tile: self.tile.block(rows, cols), scales, ..self }
+    }
+}
+
+pub(crate) fn multiply<P: Product>(product: P, factors: Factors<'_>) {
+    let Factors { tile, order, .. } = factors;
     let (m, k, n) = tile.shape();
-    assert_eq!((tile.a.elem(), tile.b.elem()), (P::ELEM, P::ELEM), "a and b need one type");
-    assert_eq!(tile.b.rows().len(), k, "a and b need one K");
+    assert_eq!(tile.a.elem(), P::ELEM);
+    if let Some(b) = factors.quantised() {
+        assert_eq!(P::WORD_ELEMS, 1, "a quantised weight is multiplied as f32");
+        b.assert_fits();
+    } else {
+        assert_eq!(tile.b.elem(), P::ELEM, "a and b need one type");
+        assert_eq!(tile.b.rows().len(), k, "a and b need one K");
+    }
     for mat in tile.addend.iter().chain([&tile.c.as_mat()]) {
         assert!(mat.elem().is_float(), "c and the addend need float types");
         assert_eq!(mat.shape(), (m, n), "c and the addend need the shape of a @ b");
@@ -34,12 +81,20 @@ pub(crate) fn multiply<P: Product>(product: P, tile: Tile<'_>) {
         return reduce_with(product.simd(), &[zeros], 1.0, tile.addend, tile.c);
     }
     // The kernels treat their operands differently, so each may take the transposed problem.
-    let (wide, tall) = if m <= n { (tile, tile.transposed()) } else { (tile.transposed(), tile) };
+    let is_plain = factors.scales.is_none();
+    let flipped = if is_plain { Factors { tile: tile.transposed(), ..factors } } else { factors };
+    let (wide, tall) = if m <= n { (factors, flipped) } else { (flipped, factors) };
+    let any_order = order == Order::Any;
+    let prefers_dots = P::Simd::IS_TUNED && any_order && is_plain;
     with_scratch(|scratch| {
-        if dot::suits::<P>(&wide) {
-            dot::multiply(product, wide, scratch);
-        } else if axpy::suits::<P>(&wide) {
-            axpy::multiply(product, wide, scratch);
+        if const { P::Simd::IS_TUNED } && any_order && quantised_dot::suits::<P::Simd>(&wide) {
+            quantised_dot::multiply(product.simd(), wide, scratch);
+        } else if const { P::Simd::IS_TUNED } && prefers_dots && dot::suits::<P>(&wide.tile) {
+            dot::multiply(product, wide.tile, scratch);
+        } else if !prefers_dots && columns::suits::<P::Simd>(&wide) {
+            columns::multiply(product, wide, scratch);
+        } else if const { P::Simd::IS_TUNED } && is_plain && axpy::suits::<P>(&wide.tile) {
+            axpy::multiply(product, wide.tile, order, scratch);
         } else {
             let is_wide_cheaper = outer::cost::<P>(&wide) < outer::cost::<P>(&tall);
             outer::multiply(product, if is_wide_cheaper { wide } else { tall }, scratch);

@@ -7,9 +7,10 @@ use super::group::{RowGroup, STEP_WORDS, TILE_ROWS, prefetch_steps};
 use super::pack::{as_rows, is_rows_of_words, pack_panels};
 use super::product::Product;
 use super::quads::{self, Quads};
+use super::{Factors, Order, quantised};
 use crate::mat::{even_step, pieces};
 use crate::scratch::{LINE_WORDS, PANELS_WORDS, SUMS_WORDS, Scratch, WORD_BYTES, padded_words};
-use crate::simd::{QUAD_LANES, l2_bytes};
+use crate::simd::{QUAD_LANES, Simd, l2_bytes};
 use crate::sums::Sums;
 use crate::{Axis, Mat, Tile};
 
@@ -57,17 +58,18 @@ impl Blocks {
 }
 
 /// How many of the last columns go through dot products, which pad less than a panel does.
-fn ragged_cols<P: Product>(tile: &Tile<'_>) -> usize {
+fn ragged_cols<P: Product>(Factors { tile, scales, order }: &Factors<'_>) -> usize {
     let (_, k, n) = tile.shape();
     let rest = n % P::LANES;
     let repays = (P::LANES..RAGGED_BELOW_PANELS * P::LANES).contains(&n)
         && rest.next_multiple_of(P::LANES / QUAD_LANES) < P::LANES
         && k >= 4 * STEP_WORDS * P::WORD_ELEMS;
-    if repays && tile.a.cols().is_contiguous() { rest } else { 0 }
+    let is_allowed = scales.is_none() && *order == Order::Any && tile.a.cols().is_contiguous();
+    if repays && is_allowed && P::Simd::IS_TUNED { rest } else { 0 }
 }
 
 /// Roughly the time that [`multiply`] takes, counted in multiply instructions.
-pub(super) fn cost<P: Product>(tile: &Tile<'_>) -> f32 {
+pub(super) fn cost<P: Product>(factors @ Factors { tile, .. }: &Factors<'_>) -> f32 {
     // What it costs to handle one vector.
     const READ: f32 = 1.0;
     const WIDEN: f32 = 4.0;
@@ -91,7 +93,7 @@ pub(super) fn cost<P: Product>(tile: &Tile<'_>) -> f32 {
         false => WIDEN,
     };
     let finish_cost = if tile.c.as_mat().is_column_major() { FINISH_TRANSPOSED } else { FINISH };
-    let unit = if ragged_cols::<P>(tile) > 0 { P::LANES / QUAD_LANES } else { P::LANES };
+    let unit = if ragged_cols::<P>(factors) > 0 { P::LANES / QUAD_LANES } else { P::LANES };
     let result_vectors =
         m.next_multiple_of(TILE_ROWS) as f32 * n.next_multiple_of(unit) as f32 / P::LANES as f32;
     result_vectors * (words + finish_cost)
@@ -99,14 +101,14 @@ pub(super) fn cost<P: Product>(tile: &Tile<'_>) -> f32 {
         + pack(tile.b.transposed(), PACK_PANEL) * m.div_ceil(blocks.rows) as f32
 }
 
-pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, mut scratch: Scratch<'_>) {
-    let (m, _, n) = tile.shape();
-    let blocks = Blocks::new::<P>(&tile);
+pub(super) fn multiply<P: Product>(product: P, factors: Factors<'_>, mut scratch: Scratch<'_>) {
+    let (m, _, n) = factors.tile.shape();
+    let blocks = Blocks::new::<P>(&factors.tile);
     for cols in pieces(0..n, blocks.cols) {
         for rows in pieces(0..m, blocks.rows) {
             multiply_block(
                 product,
-                tile.block(rows, cols.clone()),
+                factors.block(rows, cols.clone()),
                 blocks.depth_elems,
                 &mut scratch,
             );
@@ -117,13 +119,14 @@ pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, mut scratch: Scra
 /// Multiplies a block whose sums fit in the scratch memory, in blocks of `depth_elems` along K.
 fn multiply_block<P: Product>(
     product: P,
-    tile: Tile<'_>,
+    factors: Factors<'_>,
     depth_elems: usize,
     scratch: &mut Scratch<'_>,
 ) {
+    let (tile, is_sequential) = (factors.tile, factors.order == Order::Sequential);
     let (m, k, n) = tile.shape();
     let (stride_words, keeps_sums) = (padded_words(n), depth_elems < k);
-    let panel_cols = n - ragged_cols::<P>(&tile);
+    let panel_cols = n - ragged_cols::<P>(&factors);
     let (quad_words, panels) = scratch.panels.split_at_mut(P::LANES * DEEP_WORDS);
     // Rows of the inputs' own type leave straight from the registers, so that their stores overlap
     // the next tile's multiplies. Their sums start from the addend.
@@ -131,15 +134,20 @@ fn multiply_block<P: Product>(
     for depth in pieces(0..k, depth_elems) {
         let last = depth.end == k;
         let b_cols = |cols| tile.b.block(depth.clone(), cols).transposed();
-        let b = pack_panels(product, b_cols(0..panel_cols), panels);
+        let b = match factors.quantised().map(|b| b.block(depth.clone(), 0..n)) {
+            Some(b) => quantised::pack_panels(product.simd(), b, scratch.rows, panels),
+            None => pack_panels(product, b_cols(0..panel_cols), panels),
+        };
         let ragged = (panel_cols < n)
             .then(|| Quads::pack(product, b_cols(panel_cols..n), scratch.rows, quad_words));
         for rows in pieces(0..m, GROUP_ROWS) {
             let a = as_rows(product, tile.a.block(rows.clone(), depth.clone()), scratch.rows);
             let sums = &mut scratch.sums[if keeps_sums { rows.start * stride_words } else { 0 }..];
-            let group = tile.block(rows.clone(), 0..n);
+            let mut group = tile.block(rows.clone(), 0..n);
             let mut first = depth.start == 0;
-            if let Some(addend) = group.addend.filter(|_| first && is_direct) {
+            if let Some(addend) =
+                group.addend.take_if(|_| is_direct || is_sequential).filter(|_| first)
+            {
                 Sums::new(product.simd(), sums, addend.shape(), stride_words).assign(addend);
                 first = false;
             }
@@ -161,8 +169,22 @@ fn multiply_block<P: Product>(
             );
 
             let direct = (last && is_direct).then_some(group.c);
-            RowGroup { product, a, b, sums, stride_words, first, direct, ahead }.multiply();
-            if let Some(ragged) = ragged {
+            let words = product.words();
+            RowGroup {
+                product: words,
+                a,
+                b,
+                sums,
+                stride_words,
+                first,
+                is_sequential,
+                direct,
+                ahead,
+            }
+            .multiply();
+            if const { P::Simd::IS_TUNED }
+                && let Some(ragged) = ragged
+            {
                 let out = &mut sums[panel_cols..];
                 if first {
                     (0..rows.len()).for_each(|i| out[i * stride_words..][..P::LANES].fill(0.0));

@@ -15,6 +15,8 @@ pub(crate) type Vector<P> = <<P as Product>::Simd as Simd>::Vector;
 /// A multiply instruction together with the input type that feeds it.
 pub(crate) trait Product: Copy {
     type Simd: Simd;
+    /// The same instruction on packed words, whatever they were made from.
+    type Words: Product<Simd = Self::Simd>;
     /// The inputs' type.
     const ELEM: Elem;
     /// The elements along K in one word.
@@ -36,6 +38,7 @@ pub(crate) trait Product: Copy {
     }
 
     fn simd(self) -> Self::Simd;
+    fn words(self) -> Self::Words;
 
     /// Like [`Simd::enter`], with the multiply instruction enabled too.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
@@ -43,14 +46,15 @@ pub(crate) trait Product: Copy {
     /// Adds the products of the words in `a` and `b` to `sums`, lane by lane.
     fn mul_add(self, a: Vector<Self>, b: Vector<Self>, sums: Vector<Self>) -> Vector<Self>;
 
-    /// Rounds the first `count` lanes of `sums` to the inputs' type, and writes them.
+    /// Rounds the first `count` lanes of `sums` to `elem`, which is an input type of the
+    /// instruction, and writes them.
     ///
     /// # Safety
     /// `count <= LANES`, and that many elements at `dst` are writable.
     #[inline(always)]
-    unsafe fn store(self, dst: *mut u8, count: usize, sums: Vector<Self>) {
+    unsafe fn store(self, elem: Elem, dst: *mut u8, count: usize, sums: Vector<Self>) {
         // SAFETY: the caller vouches for the elements.
-        unsafe { self.simd().store(Self::ELEM, dst, count, self.simd().unify_nans(sums)) }
+        unsafe { self.simd().store(elem, dst, count, self.simd().unify_nans(sums)) }
     }
 
     /// Makes words of `count` elements that are consecutive along K, padded with zeros.
@@ -91,12 +95,18 @@ impl<S, T> Widened<S, T> {
 
 impl<S: Simd, T: Scalar> Product for Widened<S, T> {
     type Simd = S;
+    type Words = Widened<S, f32>;
     const ELEM: Elem = T::ELEM;
     const WORD_ELEMS: usize = 1;
 
     #[inline(always)]
     fn simd(self) -> S {
         self.0
+    }
+
+    #[inline(always)]
+    fn words(self) -> Self::Words {
+        Widened::new(self.0)
     }
 
     #[inline(always)]

@@ -102,8 +102,8 @@ pub(super) unsafe fn add_dots<P: Product>(
                         match rows.len() / vector_rows {
                             1 => tile.add::<1>(out, stride_words),
                             2 => tile.add::<2>(out, stride_words),
-                            3 if P::TILE_VECTORS >= 3 => tile.add::<3>(out, stride_words),
-                            4 if P::TILE_VECTORS >= 4 => tile.add::<4>(out, stride_words),
+                            3 if const { P::TILE_VECTORS >= 3 } => tile.add::<3>(out, stride_words),
+                            4 if const { P::TILE_VECTORS >= 4 } => tile.add::<4>(out, stride_words),
                             _ => unreachable!(),
                         }
                     }

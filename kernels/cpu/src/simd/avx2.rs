@@ -50,8 +50,41 @@ impl Simd for Avx2 {
             [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
         }
 
+        fn unzip(a: __m256, b: __m256) -> [__m256; 2] {
+            let (low, high) = (_mm256_permute2f128_ps::<0x20>(a, b), _mm256_permute2f128_ps::<0x31>(a, b));
+            [_mm256_shuffle_ps::<0b10_00_10_00>(low, high), _mm256_shuffle_ps::<0b11_01_11_01>(low, high)]
+        }
+
         fn unify_nans(v: __m256) -> __m256 {
             _mm256_blendv_ps(v, _mm256_set1_ps(QUIET_NAN), _mm256_cmp_ps::<_CMP_UNORD_Q>(v, v))
+        }
+
+        fn and(a: __m256, b: __m256) -> __m256 { _mm256_and_ps(a, b) }
+        fn or(a: __m256, b: __m256) -> __m256 { _mm256_or_ps(a, b) }
+        fn int_to_float(v: __m256) -> __m256 { _mm256_cvtepi32_ps(_mm256_castps_si256(v)) }
+
+        fn shift_left(v: __m256, bits: u32) -> __m256 {
+            _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_castps_si256(v), _mm256_set1_epi32(bits as i32)))
+        }
+
+        fn shift_right(v: __m256, bits: u32) -> __m256 {
+            _mm256_castsi256_ps(_mm256_srav_epi32(_mm256_castps_si256(v), _mm256_set1_epi32(bits as i32)))
+        }
+
+        fn add_ints(a: __m256, b: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+        }
+
+        fn mul_pairs(a: __m256, b: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+        }
+
+        fn widen_i8_pairs(v: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm256_castsi256_si128(_mm256_castps_si256(v))))
+        }
+
+        fn widen_i8(v: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_cvtepi8_epi32(_mm256_castsi256_si128(_mm256_castps_si256(v))))
         }
 
         fn widen_f16(v: __m256) -> __m256 {

@@ -1,6 +1,7 @@
 //! AVX-512 with the BW, DQ and VL extensions.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use super::vector::{QUIET_NAN, Simd, register_ops};
 
@@ -23,6 +24,9 @@ impl Avx512 {
 fn mask(len_bytes: usize) -> __mmask32 {
     ((1u64 << (len_bytes / 2)) - 1) as __mmask32
 }
+
+/// What each value of four bits stands for.
+const NIBBLES: [f32; 16] = [-8., -7., -6., -5., -4., -3., -2., -1., 0., 1., 2., 3., 4., 5., 6., 7.];
 
 impl Simd for Avx512 {
     const NAME: &'static str = "avx512";
@@ -47,10 +51,10 @@ impl Simd for Avx512 {
         fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, sum: __m512) -> __m512 { _mm512_fmadd_ps(a, b, sum) }
 
-        fn add_pairs(a: __m512, b: __m512) -> __m512 {
+        fn unzip(a: __m512, b: __m512) -> [__m512; 2] {
             let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
             let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
-            _mm512_add_ps(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b))
+            [_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b)]
         }
 
         fn zip(a: __m512, b: __m512) -> [__m512; 2] {
@@ -62,6 +66,44 @@ impl Simd for Avx512 {
         fn unify_nans(v: __m512) -> __m512 {
             let is_nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(v, v);
             _mm512_mask_mov_ps(v, is_nan, _mm512_set1_ps(QUIET_NAN))
+        }
+
+        fn and(a: __m512, b: __m512) -> __m512 { _mm512_and_ps(a, b) }
+        fn or(a: __m512, b: __m512) -> __m512 { _mm512_or_ps(a, b) }
+        fn int_to_float(v: __m512) -> __m512 { _mm512_cvtepi32_ps(_mm512_castps_si512(v)) }
+
+        fn shift_left(v: __m512, bits: u32) -> __m512 {
+            _mm512_castsi512_ps(_mm512_sllv_epi32(_mm512_castps_si512(v), _mm512_set1_epi32(bits as i32)))
+        }
+
+        fn shift_right(v: __m512, bits: u32) -> __m512 {
+            _mm512_castsi512_ps(_mm512_srav_epi32(_mm512_castps_si512(v), _mm512_set1_epi32(bits as i32)))
+        }
+
+        fn add_ints(a: __m512, b: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
+
+        fn mul_pairs(a: __m512, b: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
+
+        fn widen_i8_pairs(v: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm512_castsi512_si256(_mm512_castps_si512(v))))
+        }
+
+        fn widen_i8(v: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_cvtepi8_epi32(_mm512_castsi512_si128(_mm512_castps_si512(v))))
+        }
+
+        fn nibble(v: __m512) -> __m512 {
+            _mm512_permutexvar_ps(_mm512_castps_si512(v), transmute::<[f32; 16], __m512>(NIBBLES))
+        }
+
+        // The table of 16 weights is made once for a group.
+        fn scaled_nibble(v: __m512, scale: __m512, zero: __m512) -> __m512 {
+            let table = _mm512_fmadd_ps(transmute::<[f32; 16], __m512>(NIBBLES), scale, zero);
+            _mm512_permutexvar_ps(_mm512_castps_si512(v), table)
         }
 
         fn widen_f16(v: __m512) -> __m512 {

@@ -29,6 +29,7 @@ impl Simd for Portable {
     const NAME: &'static str = "portable";
     const LANES: usize = 4;
     const REGISTERS: usize = 16;
+    const IS_TUNED: bool = false;
     type Vector = Vector;
 
     #[inline(never)]
@@ -58,8 +59,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn add_pairs(self, a: Vector, b: Vector) -> Vector {
-        [a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]]
+    fn unzip(self, a: Vector, b: Vector) -> [Vector; 2] {
+        [[a[0], a[2], b[0], b[2]], [a[1], a[3], b[1], b[3]]]
     }
 
     #[inline(always)]
@@ -70,6 +71,54 @@ impl Simd for Portable {
     #[inline(always)]
     fn unify_nans(self, v: Vector) -> Vector {
         v.map(|value| if value.is_nan() { QUIET_NAN } else { value })
+    }
+
+    #[inline(always)]
+    fn and(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| f32::from_bits(a[i].to_bits() & b[i].to_bits()))
+    }
+
+    #[inline(always)]
+    fn or(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| f32::from_bits(a[i].to_bits() | b[i].to_bits()))
+    }
+
+    #[inline(always)]
+    fn shift_left(self, v: Vector, bits: u32) -> Vector {
+        v.map(|lane| f32::from_bits(lane.to_bits() << bits))
+    }
+
+    #[inline(always)]
+    fn shift_right(self, v: Vector, bits: u32) -> Vector {
+        v.map(|lane| f32::from_bits((lane.to_bits() as i32 >> bits) as u32))
+    }
+
+    #[inline(always)]
+    fn int_to_float(self, v: Vector) -> Vector {
+        v.map(|lane| lane.to_bits() as i32 as f32)
+    }
+
+    #[inline(always)]
+    fn add_ints(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| f32::from_bits(a[i].to_bits().wrapping_add(b[i].to_bits())))
+    }
+
+    #[inline(always)]
+    fn mul_pairs(self, a: Vector, b: Vector) -> Vector {
+        let half = |lane: f32, shift: u32| i32::from((lane.to_bits() >> shift) as i16);
+        let dot = |a, b| half(a, 0) * half(b, 0) + half(a, 16) * half(b, 16);
+        from_fn(|i| f32::from_bits(dot(a[i], b[i]) as u32))
+    }
+
+    #[inline(always)]
+    fn widen_i8_pairs(self, v: Vector) -> Vector {
+        let widen = |byte: u16| u32::from(byte as i8 as u16);
+        lower_half(v).map(|pair| f32::from_bits(widen(pair) | widen(pair >> 8) << 16))
+    }
+
+    #[inline(always)]
+    fn widen_i8(self, v: Vector) -> Vector {
+        v[0].to_ne_bytes().map(|byte| f32::from_bits(byte as i8 as u32))
     }
 
     #[inline(always)]

@@ -20,6 +20,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// The 32-bit lanes in a vector: a power of two from 4 to [`MAX_LANES`].
     const LANES: usize;
     const REGISTERS: usize;
+    /// Whether it is worth compiling every specialised matmul kernel for.
+    const IS_TUNED: bool = true;
     type Vector: Copy;
 
     /// Runs `body` as a function of its own, compiled for this instruction set.
@@ -31,11 +33,48 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// `a * b + sum`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
     /// `a0+a1 a2+a3 ... b0+b1 b2+b3 ...`.
-    fn add_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    #[inline(always)]
+    fn add_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let [even, odd] = self.unzip(a, b);
+        self.add(even, odd)
+    }
     /// `a0 b0 a1 b1 ...`, as two vectors.
     fn zip(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
+    /// The even lanes of `a` and then of `b`, and the same for the odd lanes.
+    fn unzip(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
     /// Replaces every NaN by [`QUIET_NAN`].
     fn unify_nans(self, v: Self::Vector) -> Self::Vector;
+
+    // These take each lane's bits as an i32.
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn shift_left(self, v: Self::Vector, bits: u32) -> Self::Vector;
+    fn shift_right(self, v: Self::Vector, bits: u32) -> Self::Vector;
+    fn int_to_float(self, v: Self::Vector) -> Self::Vector;
+    fn add_ints(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Multiplies the two widened bytes in each lane, and adds the products.
+    fn mul_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Converts the i8 values in the vector's lower half to i16.
+    fn widen_i8_pairs(self, v: Self::Vector) -> Self::Vector;
+    /// Converts the i8 values in the vector's lowest quarter to i32.
+    fn widen_i8(self, v: Self::Vector) -> Self::Vector;
+
+    /// Each lane's lowest four bits less 8, as an f32.
+    #[inline(always)]
+    fn nibble(self, v: Self::Vector) -> Self::Vector {
+        self.add(self.int_to_float(self.and(v, self.splat(f32::from_bits(0xF)))), self.splat(-8.0))
+    }
+
+    /// `nibble(v) * scale + zero`, where each of those two is the same in all lanes.
+    #[inline(always)]
+    fn scaled_nibble(
+        self,
+        v: Self::Vector,
+        scale: Self::Vector,
+        zero: Self::Vector,
+    ) -> Self::Vector {
+        self.mul_add(self.nibble(v), scale, zero)
+    }
 
     /// Converts the f16 values in the vector's lower half to f32.
     fn widen_f16(self, v: Self::Vector) -> Self::Vector;

@@ -1,6 +1,7 @@
 use super::operand::Layout::{self, *};
 use super::operand::{INPUTS, OUTPUTS, Operand, encode};
 use super::{FLOATS, Random};
+use crate::mat::pieces;
 use crate::{Elem, Tile, engines};
 
 #[derive(Debug)]
@@ -57,7 +58,9 @@ impl Case {
 
     fn check(mut self, is_right: impl Fn(&Operand, (usize, usize), f64) -> bool) {
         let reference = self.reference();
-        for engine in engines() {
+        // One engine's sequential form has the kernel that only such forms use for floats.
+        let sequential = engines()[reference.len() % engines().len()].batch_invariant();
+        for engine in engines().iter().chain([&sequential]) {
             engine.matmul(self.tile());
             for ((i, j), &wanted) in self.c.indices().zip(&reference) {
                 let (name, got) = (engine.name(), self.c.get(i, j));
@@ -170,6 +173,45 @@ fn full_precision_inputs_accumulate_in_f32() {
             (f64::from(c.get(i, j)) - wanted).abs() <= wanted * tolerance
         });
     });
+}
+
+#[test]
+fn a_batch_invariant_engine_adds_in_the_order_of_k() {
+    let random = &mut Random(10);
+    let value = |random: &mut Random| random.bits() as f32 / 2e9 - 1.0;
+    let long = [(3, 4300, 35), (30, 2300, 33), (50, 1101, 19)];
+    for round in 0..150 {
+        let any = (random.len(70), random.len(150), random.len(90));
+        let shape @ (m, k, n) = long.get(round / 3).copied().unwrap_or(any);
+        let inputs = random.pick(&[INPUTS, DENSE, &[ColMajor]]);
+        let mut case =
+            Case::new(random, FLOATS[round % 3], shape, [INPUTS, inputs, OUTPUTS], value);
+        let mut sums = Operand::new(random, Elem::F32, (m, n), RowMajor);
+        let mut cut = Operand::new(random, case.c.elem, (m, n), RowMajor);
+        for engine in engines().iter().map(|engine| engine.batch_invariant()) {
+            let whole @ Tile { a, b, addend, .. } = case.tile();
+            engine.matmul(whole);
+            // The same in other tiles, which take other kernels, and in two slices of K.
+            let (height, middle) = (random.pick(&[1, 2, 7, 40]), random.below(k / 2 + 1) * 2);
+            for rows in pieces(0..m, height.max(m / 4)) {
+                let first = Tile {
+                    a: a.block(0..m, 0..middle),
+                    b: b.block(0..middle, 0..n),
+                    addend,
+                    c: sums.mat_mut(),
+                };
+                let (a, b) = (a.block(0..m, middle..k), b.block(middle..k, 0..n));
+                let second = Tile { a, b, addend: Some(sums.mat()), c: cut.mat_mut() };
+                [first, second]
+                    .iter()
+                    .for_each(|tile| engine.matmul(tile.block(rows.clone(), 0..n)));
+            }
+            for (i, j) in cut.indices() {
+                assert_eq!(cut.get(i, j), case.c.get(i, j), "{} in {case:?}", engine.name());
+            }
+            [&mut case.c, &mut sums, &mut cut].into_iter().for_each(Operand::assert_gaps_intact);
+        }
+    }
 }
 
 #[test]

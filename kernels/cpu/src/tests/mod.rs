@@ -4,6 +4,7 @@ mod copy;
 mod int8;
 mod matmul;
 mod operand;
+mod quantised;
 mod reduce;
 
 use crate::{Axis, Elem, Mat, engines};

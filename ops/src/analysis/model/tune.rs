@@ -69,7 +69,7 @@ fn sample(problem: &Problem, ranks: usize) -> Option<Problem> {
     let sample_rows = rows.min(SAMPLE_ELEMS / row_elems).next_power_of_two();
 
     for (operand, matrix) in &mut sample.operands.0 {
-        if !matches!(operand.role, Role::Weight | Role::ColScales) {
+        if !matches!(operand.role, Role::Weight | Role::ColScales | Role::GroupScales) {
             matrix.rows = matrix.rows / rows * sample_rows;
         }
     }

@@ -100,9 +100,10 @@ fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
             && addend.is_none_or(like_dst)
     };
     match *step {
-        Step::Matmul { a, b, epilogue, .. } => {
-            (a.height(), a.width(), b.width()) == (dst.height(), b.height(), dst.width())
-                && a.elem == b.elem
+        Step::Matmul { a, b, scales, epilogue, .. } => {
+            let is_plain = a.width() == b.height() && a.elem == b.elem;
+            (a.height(), b.width()) == (dst.height(), dst.width())
+                && scales.map_or(is_plain, |scales| scales.fit(a, b))
                 && fits(epilogue)
         }
         Step::Reduce { parts, epilogue, .. } => {

@@ -3,11 +3,11 @@
 use std::ops::Mul;
 
 use half::{bf16, f16};
-use shmem_cpu::{Engine, Mat, MatMut, Scalar, Scales, Tile, fold};
+use shmem_cpu::{Engine, GroupScales, Mat, MatMut, Scalar, Scales, Tile, fold};
 use smallvec::SmallVec;
 
 use super::memory::Memory;
-use crate::ir::{Elem, Epilogue, Reduction, Region, Step};
+use crate::ir::{self, Elem, Epilogue, Reduction, Region, Step};
 
 const UNCACHED_BYTES: usize = 2 << 20;
 
@@ -24,12 +24,16 @@ pub unsafe fn compute(step: &Step, parts: &[Region], memory: &Memory<'_>, engine
         [addend, col_scales, row_scales].map(|region| region.and_then(|_| reads.pop()))
     };
     match *step {
-        Step::Matmul { a, epilogue, .. } => {
+        Step::Matmul { a, scales, epilogue, .. } => {
             let [addend, cols, rows] = take_epilogue(epilogue);
             let tile = Tile { a: reads[0], b: reads[1], addend, c: dst };
-            match a.elem {
-                Elem::I8 => engine.matmul_int8(tile, Scales { rows, cols }),
-                _ => engine.matmul(tile),
+            match scales {
+                Some(ir::GroupScales { has_zeros, group_rows, first_row, .. }) => {
+                    let scales = GroupScales { values: reads[2], has_zeros, group_rows, first_row };
+                    engine.matmul_quantised(tile, scales);
+                }
+                None if a.elem == Elem::I8 => engine.matmul_int8(tile, Scales { rows, cols }),
+                None => engine.matmul(tile),
             }
         }
         Step::Reduce { reduction, epilogue, dst: Region { elem, .. }, .. } => {

@@ -154,7 +154,8 @@ impl Runner {
     ) -> Result<Option<Error>> {
         let key = (call.problem.clone(), framework.thread_count());
         let planned = self.plans.get(&key).cloned().unwrap_or_else(|| {
-            let profile = profile(key.1);
+            let profile =
+                Profile { batch_invariant: self.settings.batch_invariant, ..profile(key.1) };
             let planned = Arc::new((call.problem.plan(&profile, self.rank), profile));
             // A routing is new with every call, and a huge plan is for a call that dwarfs planning.
             let size_bytes = planned.0.size_bytes();
@@ -166,6 +167,7 @@ impl Runner {
         let (plan, profile) = &*planned;
         let elem = plan.operands.weight().map_or(Elem::F32, |weight| weight.elem);
         let engine = self.settings.isa.engine(memory::kernel_elem(elem), framework.engine());
+        let engine = if profile.batch_invariant { engine.batch_invariant() } else { engine };
         let steps = self.trace.is_some().then(Steps::default);
         // SAFETY: the plan is a planner's, for these views, and the caller vouches for them.
         let result = unsafe { run(plan, &call.views, peers, engine, framework, steps.as_ref()) };

@@ -63,6 +63,10 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     );
     let dense @ Dense { a, .. } = Dense::new(arguments);
     dense.check(1, if gather_index == 1 { ranks } else { 1 })?;
+    require!(
+        gather_index == 0 || !dense.is_quantised(),
+        "gather_index is 1, but must be 0 for a quantised b, which is never gathered"
+    );
     let dim = checks::dim("gather_dim", arguments.int("gather_dim"), a, a.shape.len() - 1)?;
     checks::addressable(&context.evaluate(&gathered_shape(arguments).0), a.dtype)?;
     let [out, gathered] = context.results()?;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::partials::{Partials, Term};
-use super::scales;
+use super::{quantised, scales};
 use crate::builder::{Builder, Format, MatmulExpr, Weight};
 use crate::call::checks::{self, require};
 use crate::call::{Arguments, Call, Operator, Problem, Refusal, Sample, Shape, Value};
@@ -16,6 +16,8 @@ pub const B: Operand = Operand::input("b", Role::Weight);
 pub const BIAS: Operand = Operand::input("bias", Role::Addend);
 pub const A_SCALE: Operand = Operand::input("a_scale", Role::RowScales);
 pub const B_SCALE: Operand = Operand::input("b_scale", Role::ColScales);
+/// In place of [`B_SCALE`], where `a` holds floats.
+pub const GROUP_SCALES: Operand = Operand::input("b_scale", Role::GroupScales);
 pub use super::collective::OUT;
 
 /// More chunks than this gain no overlap, and only make the plan large.
@@ -56,10 +58,23 @@ impl<'a> Dense<'a> {
             a.shape
         );
         let k = a.shape[a.shape.len() - 1].saturating_mul(depth_shards);
+        let is_quantised = self.is_quantised();
         require!(
-            b.shape.len() == 2 && b.shape[0] == k,
-            "b has shape {:?}, but must be [{k}, N] to multiply a of shape {:?}",
+            !is_quantised || b_scale.is_some(),
+            "b has dtype {}, but must be {} like a, unless it is quantised and has a b_scale",
+            b.dtype,
+            a.dtype
+        );
+        let byte_rows = if is_quantised { b.dtype.elem.weight_rows() } else { 1 };
+        require!(
+            k.is_multiple_of(byte_rows),
+            "a has {k} columns, but must have an even number, as each byte of b holds two rows"
+        );
+        require!(
+            b.shape.len() == 2 && b.shape[0] == k / byte_rows,
+            "b has shape {:?}, but must be [{}, N] to multiply a of shape {:?}",
             b.shape,
+            k / byte_rows,
             a.shape
         );
         require!(
@@ -67,15 +82,23 @@ impl<'a> Dense<'a> {
             "a has dtype {}, but must be float16, bfloat16, float32 or int8",
             a.dtype
         );
-        require!(b.dtype == a.dtype, "b has dtype {}, but must be {} like a", b.dtype, a.dtype);
+        require!(
+            is_quantised || b.dtype == a.dtype,
+            "b has dtype {}, but must be {} like a",
+            b.dtype,
+            a.dtype
+        );
         let out_dtype = self.out_dtype();
         require!(
             out_dtype.is_float(),
             "out_dtype is {out_dtype}, but must be float16, bfloat16 or float32"
         );
-        scales::check(a, b, a_scale, b_scale)?;
+        scales::check(a, b, a_scale, b_scale.filter(|_| !is_quantised))?;
         for (name, tensor) in [("b", b)].into_iter().chain(bias.map(|bias| ("bias", bias))) {
             checks::same_device(name, tensor, "a", a)?;
+        }
+        if let Some(scale) = b_scale.filter(|_| is_quantised) {
+            quantised::check("b_scale", scale, b, a.dtype)?;
         }
         if let Some(bias) = bias {
             let cols = b.shape[1].saturating_mul(col_shards);
@@ -96,6 +119,11 @@ impl<'a> Dense<'a> {
             "comm_turn is {comm_turn}, but must be a number of chunks, or 0 for the planner's choice"
         );
         Ok(())
+    }
+
+    /// Whether `a` holds floats and `b` integers.
+    pub fn is_quantised(&self) -> bool {
+        quantised::is_quantised(self.b, self.a.dtype)
     }
 
     pub fn out_dtype(&self) -> DType {
@@ -121,7 +149,9 @@ impl<'a> Dense<'a> {
             let column = scales::spread(scale, self.a, self.a.shape.len() - 1);
             call.bind(A_SCALE, View::rows_of(&column, a_sharding));
         }
-        if let Some(scale) = self.b_scale {
+        if let Some(scale) = self.b_scale.filter(|_| self.is_quantised()) {
+            call.bind(GROUP_SCALES, quantised::view(scale, self.b));
+        } else if let Some(scale) = self.b_scale {
             call.bind(B_SCALE, View::rows_of(&scales::spread(scale, self.b, 0), None));
         }
         call.bind(OUT, out);
@@ -136,9 +166,13 @@ impl fmt::Display for Dense<'_> {
         if let Some(bias) = &self.bias {
             write!(f, "bias={bias}, ")?;
         }
-        // A scale is spread over its rows or columns, so each rank may give it in any form.
         for (name, scale) in [("a_scale", &self.a_scale), ("b_scale", &self.b_scale)] {
-            scale.iter().try_for_each(|_| write!(f, "{name}=given, "))?;
+            match scale {
+                Some(scale) if self.is_quantised() => write!(f, "{name}={scale}, ")?,
+                // It is spread over its rows or columns, so each rank may give it in any form.
+                Some(_) => write!(f, "{name}=given, ")?,
+                None => {}
+            }
         }
         write!(f, "comm_turn={}, out_dtype={}", self.comm_turn, self.out_dtype())
     }
@@ -160,9 +194,9 @@ pub fn reduction(reduce_op: &str) -> Result<Reduction, Refusal> {
 
 /// This rank's `a @ b`, scaled, plus its bias.
 pub fn biased_product(plan: &Builder) -> MatmulExpr {
-    let format =
-        plan.optional(B_SCALE).map_or(Format::Plain, |scales| Format::Quantised { scales });
-    let (a, b) = (plan.operand(A), Weight { values: plan.operand(B), format });
+    let (a, b) = (plan.operand(A), Weight::new(plan.operand(B), plan.optional(GROUP_SCALES)));
+    let format = plan.optional(B_SCALE).map_or(b.format, |scales| Format::Quantised { scales });
+    let b = Weight { format, ..b };
     MatmulExpr { a, b, row_scales: plan.optional(A_SCALE), addend: plan.optional(BIAS) }
 }
 

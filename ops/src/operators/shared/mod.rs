@@ -5,6 +5,7 @@ pub mod collective;
 pub mod dense;
 pub mod experts;
 pub mod partials;
+pub mod quantised;
 pub mod routed;
 mod scales;
 pub mod top_k;

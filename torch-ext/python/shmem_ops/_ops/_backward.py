@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from shmem_ops._ops import local
-from shmem_ops._ops._linear_backward import Exchange, linear_backward
+from shmem_ops._ops._linear_backward import Exchange, linear_backward, with_summed_gradient
+from shmem_ops._ops._quantised import QuantisedWeight
 from shmem_ops._ops._rules import Call, shmem
 from shmem_ops._runtime.groups import resolve
 
@@ -20,6 +21,7 @@ def keep_factors(call: Call, *_results: Tensor) -> dict[str, Any]:
     return {
         "a": call.a if "b" in call.needs else None,
         "b": call.b if "a" in call.needs else None,
+        "b_scale": getattr(call, "b_scale", None) if "a" in call.needs else None,
         "b_is_transposed": bool(call.b.stride(-2) == 1),
     }
 
@@ -29,7 +31,7 @@ def begin(call: Call, operator: str, grad: Tensor) -> tuple[dict[str, Tensor], T
     for scale in sorted(call.needs & {"a_scale", "b_scale"}):
         raise RuntimeError(
             f"shmem.{operator}: {scale} requires a gradient, but a quantised call has one only "
-            f"for its bias: pass {scale}.detach()"
+            f"for its bias and a floating-point a: pass {scale}.detach()"
         )
     found = {"bias": local.rows(grad).sum(0)} if "bias" in call.needs else {}
     return found, grad.to(call.dtype) if call.dtype.is_floating_point else grad
@@ -61,6 +63,10 @@ def factor_gradients(
     call: Call, exchange: Exchange, grad: Tensor, **options: Any
 ) -> dict[str, Tensor | None]:
     """The gradients of ``a`` and ``b``, from what `keep_factors` kept."""
+    if call.b is not None and not call.b.is_floating_point():
+        weight, group = QuantisedWeight(call.b, call.b_scale), getattr(call, "group", "")
+        options.pop("x_is_shard", None)
+        return {"a": quantised_backward(exchange, group, grad, weight, **options)}
     found = linear_backward(
         exchange,
         getattr(call, "group", ""),
@@ -73,6 +79,26 @@ def factor_gradients(
         **options,
     )
     return dict(zip("ab", found, strict=True))
+
+
+def quantised_backward(
+    exchange: Exchange,
+    group: str,
+    grad: Tensor,
+    weight: QuantisedWeight,
+    dim: int = 0,
+    grad_gathered: Tensor | None = None,
+) -> Any:
+    """The input's gradient as in `linear_backward`. A quantised weight has none of its own."""
+    if exchange is Exchange.SCATTER_OUTPUT:
+        grad = shmem.all_gather(grad, group, gather_dim=dim)
+    elif exchange is Exchange.SUM_OUTPUT:
+        grad = with_summed_gradient(grad, group)
+    term = weight.input_gradient(grad)
+    if exchange is Exchange.GATHER_INPUT:
+        term = term if grad_gathered is None else term + grad_gathered
+        return shmem.reduce_scatter(term, group, scatter_dim=dim)
+    return shmem.all_reduce(term, group) if exchange is Exchange.SUM_INPUT_GRADIENT else term
 
 
 def keep_arrivals(call: Call, _out: Tensor, arrivals: Tensor | None = None) -> dict[str, Any]:

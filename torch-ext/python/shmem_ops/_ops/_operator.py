@@ -7,6 +7,7 @@ from typing import Any
 
 from shmem_ops._ops import _rules
 from shmem_ops._ops._cases import Case
+from shmem_ops._ops._quantised import depth
 from shmem_ops._ops._rules import Call, Rule
 from shmem_ops._runtime.imports import when_imported
 
@@ -35,6 +36,8 @@ class Operator:
     roundings: int = 1
     # Whether it is a tensor-parallel layer's: it takes int8, and `bench --model` has its shapes.
     is_dense: bool = False
+    # Whether its case works for one row, which cannot be shared among the ranks.
+    takes_one_row: bool = False
     # The flags of `explain` that apply to it, of those that do not apply to all.
     explain_flags: Sequence[str] = ()
 
@@ -73,4 +76,4 @@ def flops_before_exchange(call: Call, _out: Any) -> Any:
 
 def flops_after_exchange(call: Call, out: Any) -> Any:
     """For an operator whose first result is its product."""
-    return 2 * out.numel() * call.b.shape[-2]
+    return 2 * out.numel() * depth(call.b)

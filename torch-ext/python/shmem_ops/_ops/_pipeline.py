@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from shmem_ops._ops._quantised import QuantisedWeight, is_quantised
 from shmem_ops._ops._rules import Call
 from shmem_ops._runtime.collectives import Arrivals, Collectives
 
@@ -109,10 +110,24 @@ def factor(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.float()
 
 
+def right_factor(call: Call, dtype: torch.dtype) -> Tensor | QuantisedWeight:
+    """The same for ``call.b``, which stays as it is if it is quantised."""
+    if is_quantised(call.a, call.b):
+        return QuantisedWeight(call.b, call.b_scale)
+    return factor(call.b, dtype)
+
+
 def multiply(
-    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, scales: Sequence[Tensor | None] = ()
+    out: Tensor,
+    a: Tensor,
+    b: Tensor | QuantisedWeight,
+    bias: Tensor | None,
+    scales: Sequence[Tensor | None] = (),
 ) -> Tensor:
     """Fills ``out`` with ``a @ b``, scaled, plus ``bias``. ``scales`` is empty unless for int8."""
+    if isinstance(b, QuantisedWeight):
+        total = b.product(matrix(a)).view(out.shape)
+        return out.copy_(total if bias is None else total.add_(bias))
     a, b, shape = factor(matrix(a), out.dtype), factor(b, out.dtype), out.shape
     if scales:
         # Not every device multiplies integers, but float32 sums of this many products are exact.
@@ -134,7 +149,8 @@ def multiply_and_reduce(call: Call, collectives: Collectives, out: Tensor) -> No
     """The process-group form of a matmul that feeds a reduce-scatter or an all-reduce."""
     is_scattered, shape, n = hasattr(call, "scatter_dim"), call.a.shape[:-1], out.shape[-1]
     dim, ranks = (call.scatter_dim % (len(shape) + 1), collectives.size) if is_scattered else (0, 1)
-    a_scale, b_scale = scale(call.a_scale, *shape, 1), scale(call.b_scale, n)
+    a_scale, b = scale(call.a_scale, *shape, 1), right_factor(call, out.dtype)
+    b_scale = scale(call.b_scale, n) if is_int8(call) else None
     m = math.prod(shape)
     sent_bytes = m * n * out.itemsize
     # If the weight is the larger factor, each chunk should read only its own columns of it.
@@ -151,19 +167,20 @@ def multiply_and_reduce(call: Call, collectives: Collectives, out: Tensor) -> No
 
     if pieces == [ALL]:
         scales = [a_scale, b_scale] if is_int8(call) else []
-        whole = multiply(out.new_empty(*shape, n), call.a, call.b, None, scales)
+        whole = multiply(out.new_empty(*shape, n), call.a, b, None, scales)
         return run([steps(whole, out, call.bias, dim)])
 
     cuts = [(piece, ALL) if cuts_rows else (ALL, piece) for piece in pieces]
-    a, b, out = by_rank(call.a, dim, ranks), factor(call.b, out.dtype), by_rank(out, dim, 1)
+    a, out = by_rank(call.a, dim, ranks), by_rank(out, dim, 1)
     a_scale = a_scale if a_scale is None else by_rank(a_scale, dim, ranks)
     if not cuts_rows:
         a = factor(a.flatten(0, -2), out.dtype).unflatten(0, a.shape[:-1])
 
     def product(targets: slice, rows: slice, cols: slice) -> Tensor:
         scales = [part(a_scale, targets, ALL, rows), part(b_scale, cols)] if is_int8(call) else []
-        left, right = part(a, targets, ALL, rows), part(b, ALL, cols)
-        return multiply(out.new_empty(*left.shape[:-1], right.shape[1]), left, right, None, scales)
+        left, width = part(a, targets, ALL, rows), len(range(n)[cols])
+        right = b.columns(cols) if isinstance(b, QuantisedWeight) else part(b, ALL, cols)
+        return multiply(out.new_empty(*left.shape[:-1], width), left, right, None, scales)
 
     if collectives.size != 2:
         return run(

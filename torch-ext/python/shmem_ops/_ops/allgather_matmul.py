@@ -22,6 +22,7 @@ from shmem_ops._ops._pipeline import (
     is_int8,
     multiply,
     part,
+    right_factor,
     scale,
     shards,
 )
@@ -50,11 +51,13 @@ def allgather_matmul(
 
     Args:
         a: This rank's rows, ``[..., K]``.
-        b: ``[K, N]``. Passing ``weight.t()`` costs no copy.
+        b: ``[K, N]``. Passing ``weight.t()`` costs no copy. With a floating-point ``a`` it may be
+            quantised: int8, or uint8 ``[K / 2, N]`` with two 4-bit rows in each byte.
         group: A process group, its name, a 1-D mesh, or ``None`` for the default group.
         bias: One entry for each column of the result.
         a_scale: For int8 operands, in float32: one for each of this rank's rows, or one in all.
-        b_scale: The same for the columns of ``b``.
+        b_scale: The same for the columns of ``b``. For a quantised ``b`` it is ``[N]``, ``[G, N]``
+            for G groups of rows, or ``[G, N, 2]`` with a zero after each scale.
         gather_dim: Any dimension of ``a`` but the last.
         gather_index: With 1, ``g`` is every rank's ``b`` joined along columns, and the first
             result is ``a @ g + bias``.
@@ -120,7 +123,8 @@ def _on_process_group(call: Call, collectives: Collectives, out: Tensor, gathere
     """Multiplies this rank's own shard while the others' chunks arrive, and then each of those."""
     ranks, rank, index, dim = collectives.size, collectives.rank, call.gather_index, call.gather_dim
     a, b = call.a, call.b
-    scales = [scale(call.a_scale, *a.shape[:-1], 1), scale(call.b_scale, 1, b.shape[1])]
+    b_scale = call.b_scale if is_int8(call) else None
+    scales = [scale(call.a_scale, *a.shape[:-1], 1), scale(b_scale, 1, b.shape[1])]
     shape = a.shape[:-1]
     if index == 0:
         dim %= a.dim()
@@ -132,10 +136,10 @@ def _on_process_group(call: Call, collectives: Collectives, out: Tensor, gathere
     if cuts == [ALL] and index == 0 and not is_int8(call):
         whole = gathered if call.gather_output else a.new_empty(*out.shape[:-1], a.shape[-1])
         collectives.gather(a, shards(whole, dim, ranks))()
-        multiply(out, whole, b, call.bias)
+        multiply(out, whole, right_factor(call, out.dtype), call.bias)
         return
     if index == 0:
-        shard, b = by_rank(a, dim, 1)[0], factor(b, out.dtype)
+        shard, b = by_rank(a, dim, 1)[0], right_factor(call, out.dtype)
         split = functools.partial(by_rank, dim=dim, ranks=ranks)
     else:
         shard, a, out = b, factor(a.flatten(0, -2), out.dtype), out.flatten(0, -2)

@@ -70,6 +70,7 @@ Operator(
     keep=keep_factors,
     flops=flops_before_exchange,
     is_dense=True,
+    takes_one_row=True,
     explain_flags=["bias", "comm_turn"],
 ).register()
 

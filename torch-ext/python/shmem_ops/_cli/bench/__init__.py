@@ -1,7 +1,9 @@
 """Race the fused operators against serial and against the bare matmul.
 
 Each rank multiplies M x K by K x N, with the weight stored as [N, K]. M counts all ranks' rows.
-For MoE, M tokens each go to 2 experts, with 8 experts a rank. int8 races bfloat16. A plain
+For MoE, M tokens each go to 2 experts, with 8 experts a rank. int8, and w8 and w4 (bfloat16 rows
+with int8 or int4 weights), race bfloat16. Up to 256 rows, weights come from memory, and the bare
+matmuls of oneDNN and zentorch, packed once, or torch's quantised one are timed too. A plain
 collective's size is that of its input or its result, whichever is larger.
 Times are medians of the slowest rank's, and ratios are medians of the rounds' own ratios.
 The kernel's time is the part of the fused call's that is spent in the CPU executor. The speed-up
@@ -31,7 +33,8 @@ from shmem_ops._cli.bench.deepspeed import DeepSpeed
 from shmem_ops._cli.bench.figures import Row
 from shmem_ops._cli.bench.models import MODELS
 from shmem_ops._cli.bench.table import Table, label
-from shmem_ops._cli.bench.workloads import DENSE, PLAIN, Shape
+from shmem_ops._cli.bench.weights import in_turn
+from shmem_ops._cli.bench.workloads import DENSE, PLAIN, QUANTISED, Shape
 from shmem_ops._ops import OPERATORS
 from shmem_ops._runtime import npu
 from shmem_ops._runtime.collectives import Collectives
@@ -49,6 +52,7 @@ SUITE: list[Shape] = [
 ]
 SIZES_BYTES = [4 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20]
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i8": "int8"}
+_DTYPES |= {"w8": "int8-weights", "w4": "int4-weights"}
 _TOKENS = [16, 512]
 _LIBRARIES: dict[str, type[mpich.Mpich | DeepSpeed]] = {
     "mpich": mpich.Mpich,
@@ -65,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         type=lambda name: _DTYPES.get(name, name),
         choices=_DTYPES.values(),
-        help="types, also as bf16, f16, f32 or i8 (bfloat16)",
+        help="types, also as bf16, f16, f32, i8, w8 or w4 (bfloat16)",
         **many,
     )
     parser.add_argument(
@@ -112,7 +116,7 @@ def _chosen(options: argparse.Namespace) -> list[tuple[str, str]]:
     """Types and operators. Once sizes are given, operators that have none are left out."""
     usual = [name for name in OPERATORS if _given(name, options)] or list(OPERATORS)
     pairs = itertools.product(options.dtype or ["bfloat16"], options.op or usual)
-    return [(dtype, name) for dtype, name in pairs if dtype != "int8" or name in DENSE]
+    return [(dtype, name) for dtype, name in pairs if dtype not in QUANTISED or name in DENSE]
 
 
 def _given(operator: str, options: argparse.Namespace) -> list[Any]:
@@ -219,7 +223,7 @@ def _rows(options: argparse.Namespace) -> Iterator[Row]:
         for dtype, operator in _chosen(options)
         for build in workloads.of(
             operator,
-            getattr(torch, dtype),
+            dtype,
             _given(operator, options) or (SIZES_BYTES if operator in PLAIN else SUITE),
             options.device,
             pipelined_group,
@@ -228,11 +232,11 @@ def _rows(options: argparse.Namespace) -> Iterator[Row]:
     for index, (dtype, operator, build) in enumerate(cases, 1):
         workload = build()
         _show_progress(options, f"[{index}/{len(cases)}] {operator} {label(workload.sizes)}")
-        others = {
-            name: call
-            for name, library in libraries.items()
-            if workload.operands and (call := library.contender(operator, *workload.operands))
-        }
+        others = {}
+        for name, library in libraries.items():
+            made = (library.contender(operator, *operands) for operands in workload.operands)
+            if calls := [call for call in made if call]:
+                others[name] = in_turn(calls)
         on_npu = options.device == "npu"
         row = figures.measure(operator, dtype, workload, others, options.rounds, on_npu)
         _show_progress(options, "")

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops._cli.bench.workloads import Contender
+from shmem_ops._cli.bench.weights import Contender
 
 _SHM = Path("/dev/shm")
 # Each rank's file there. A rank dies of SIGBUS if they do not fit.

@@ -10,7 +10,8 @@ from torch import Tensor
 import shmem_ops
 from shmem_ops import _native
 from shmem_ops._cli import rivals, timing
-from shmem_ops._cli.bench.workloads import Contender, Workload
+from shmem_ops._cli.bench.weights import Contender
+from shmem_ops._cli.bench.workloads import Workload
 from shmem_ops._cli.timing import paired_ratio
 from shmem_ops._ops import OPERATORS
 from shmem_ops._runtime import npu
@@ -38,8 +39,8 @@ def measure(
     }
     contenders |= libraries
     contenders |= workload.yardsticks | workload.halves
-    if workload.weight is not None:
-        contenders["read"] = _reader(workload.weight)
+    if workload.read:
+        contenders["read"] = workload.read
     gauges: dict[str, Callable[[], float]] = {}
     if "matmul" in workload.yardsticks and not on_npu:
         threads = torch.get_num_threads()
@@ -79,9 +80,3 @@ def _check(operator: str, workload: Workload, libraries: Mapping[str, Contender]
     rivals.check(f"the pipelined {operator}", result(workload.pipelined), expected, roundings)
     for name, call in libraries.items():
         rivals.check(f"{name}'s {operator}", result(call).view(expected.dtype), expected)
-
-
-def _reader(weight: Tensor) -> Contender:
-    """Reads the weight's memory as fast as torch can, and does next to nothing else."""
-    words = torch.empty(0, dtype=torch.int64).set_(weight.untyped_storage())
-    return words.sum

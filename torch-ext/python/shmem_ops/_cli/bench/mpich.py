@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shmem_ops._cli import launch
-from shmem_ops._cli.bench.workloads import Contender
+from shmem_ops._cli.bench.weights import Contender
 
 # A flat NumPy array. NumPy has no bfloat16, so 16-bit floats travel as integers.
 Array = Any
