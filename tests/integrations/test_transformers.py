@@ -2,39 +2,18 @@
 
 import contextlib
 import copy
-import os
 import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, TorchAoConfig
-from transformers.distributed import DistributedConfig, tensor_parallel
+from transformers.distributed import tensor_parallel
 
 import shmem_ops
 from support import ranks
-
-
-def load_split(name, patches=2, **options):
-    rank, world = dist.get_rank(), dist.get_world_size()
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
-    for _ in range(patches):
-        shmem_ops.transformers.patch()
-    return AutoModelForCausalLM.from_pretrained(
-        name, distributed_config=DistributedConfig(tp_size=world), **options
-    )
-
-
-def save_llama(folder, vocabulary=32):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=vocabulary, num_hidden_layers=1, mlp_bias=True, **sizes)
-    (model := LlamaForCausalLM(config)).save_pretrained(folder)
-    dist.barrier()
-    return model
+from support.pretrained import load_split, save_llama
 
 
 @pytest.mark.parametrize("vocabulary", [32, 33])
@@ -57,26 +36,6 @@ def test_training_gives_the_single_process_gradients(tmp_path, vocabulary):
         # Two row layers forward, and five column layers and the head backward.
         assert shmem_ops.stats()["matmul_allreduce"]["fused"] == 8 - vocabulary % 2
         assert ranks.calls("serial") == vocabulary % 2
-
-    ranks.run(2, body)
-
-
-def test_a_model_that_is_quantised_as_it_loads(tmp_path):
-    quantization = pytest.importorskip("torchao.quantization")
-
-    @torch.no_grad()
-    def logits(patches):
-        config = TorchAoConfig(quantization.Int8WeightOnlyConfig())
-        return load_split(tmp_path, patches, quantization_config=config)(
-            torch.arange(6)[None]
-        ).logits
-
-    def body(_rank):
-        save_llama(tmp_path)
-        expected = logits(0)
-        with pytest.warns(RuntimeWarning, match="quantised"):
-            assert_close(logits(1), expected)
-        assert ranks.calls("serial") == 7
 
     ranks.run(2, body)
 

@@ -85,8 +85,6 @@ def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     if not (reason := reason or sharded.layout_obstacle(module, layout, args[0])):
         # Unlike the layouts, these may differ between ranks.
         reason = sharded.module_obstacle(module, layout, args[0])
-        if getattr(module, "_hf_quantized_needs_local_tp", False):
-            reason = "a layer is quantised"
         if (out := sharded.attempt(module, layout, args[0], reason)) is not None:
             return out
     unfused.note(layout.operator(module), reason or unfused.DECLINED)

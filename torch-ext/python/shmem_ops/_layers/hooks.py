@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from shmem_ops._layers import linear, sharded, shared_gather, unfused
+from shmem_ops._layers import linear, quantised, sharded, shared_gather, unfused
 from shmem_ops._torch_compat import dtensor, modules
 
 # Hooks from these modules make nothing of a layer's input, or of whether its output is partial.
@@ -96,6 +96,8 @@ def install_on_block(module: nn.Module, mesh: DeviceMesh, style: Any, key: int |
             for layer in layers:
                 reason = reason or sharded.layout_obstacle(layer, layer._shmem_style.layout, x)
                 reason = reason or _layer_obstacle(layer, x)
+                if not reason and quantised.is_torchao(layer.weight):
+                    reason = "quantised layers share a gather"
             if reason:
                 unfused.decline(x, place.group)
             else:

@@ -18,7 +18,8 @@ from shmem_ops._ops._linear_backward import (
     linear_backward,
     with_summed_gradient,
 )
-from shmem_ops._ops._rules import autocasted
+from shmem_ops._ops._quantised import QuantisedWeight
+from shmem_ops._ops._rules import autocasted, shmem
 from shmem_ops._ops.all_gather import all_gather
 from shmem_ops._ops.allgather_matmul import allgather_matmul
 from shmem_ops._ops.matmul_allreduce import matmul_allreduce
@@ -47,7 +48,7 @@ class Place(NamedTuple):
 
 def column(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | QuantisedWeight,
     bias: Tensor | None,
     place: Place,
     sequence_dim: int | None,
@@ -57,25 +58,48 @@ def column(
 
     The weight's gradient needs all rows of ``x``. They are kept, or else gathered again.
     """
-    if sequence_dim is None:
+    if sequence_dim is None and isinstance(weight, QuantisedWeight):
+        return product(with_summed_gradient(x, place.group), weight, bias)
+    if sequence_dim is None and isinstance(weight, Tensor):
         return linear(x, weight, bias, Exchange.SUM_INPUT_GRADIENT, place.group)
-    keep = keep_gathered and is_differentiated(weight)
-    return allgather_matmul(
-        x, weight.t(), place.group, bias, gather_dim=sequence_dim, gather_output=keep
-    )[0]
+    b, scale = _factor(weight)
+    options: dict[str, Any] = {"b_scale": scale, "gather_dim": sequence_dim}
+    keep = keep_gathered and is_differentiated(b)
+    return allgather_matmul(x, b, place.group, bias, gather_output=keep, **options)[0]
 
 
 def row(
-    x: Tensor, weight: Tensor, bias: Tensor | None, place: Place, sequence_dim: int | None
+    x: Tensor,
+    weight: Tensor | QuantisedWeight,
+    bias: Tensor | None,
+    place: Place,
+    sequence_dim: int | None,
 ) -> Tensor:
     """All output features, from this rank's input features."""
     if x.dim() == 1 and sequence_dim is None:
         return row(x[None], weight, bias, place, None)[0]
+    b, scale = _factor(weight)
     if sequence_dim is None:
-        return matmul_allreduce(x, weight.t(), place.group, bias)
+        return matmul_allreduce(x, b, place.group, bias, b_scale=scale)
     if bias is not None:
         bias = with_summed_gradient(bias, place.group)
-    return matmul_reduce_scatter(x, weight.t(), place.group, bias, scatter_dim=sequence_dim)
+    return matmul_reduce_scatter(x, b, place.group, bias, b_scale=scale, scatter_dim=sequence_dim)
+
+
+def product(x: Tensor, weight: QuantisedWeight, bias: Tensor | None) -> Tensor:
+    """A quantised layer that involves no other rank."""
+    if x.dim() == 1:
+        return product(x[None], weight, bias)[0]
+    if x.is_cpu:
+        out: Tensor = shmem._matmul.default(x, weight.values, bias, weight.scale)
+        return out
+    # On an NPU, only the operators that communicate unpack a weight as they multiply.
+    out = weight.product(local.rows(x)).view(*x.shape[:-1], -1)
+    return (out if bias is None else out + bias).to(x.dtype)
+
+
+def _factor(weight: Tensor | QuantisedWeight) -> tuple[Tensor, Tensor | None]:
+    return weight if isinstance(weight, QuantisedWeight) else (weight.t(), None)
 
 
 def linear(

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Partial, Placement
 
 from shmem_ops import all_reduce, reduce_scatter
-from shmem_ops._layers import linear, shared_gather, unfused
+from shmem_ops._layers import linear, quantised, shared_gather, unfused
 from shmem_ops._ops._linear_backward import is_differentiated
+from shmem_ops._ops._quantised import QuantisedWeight
 from shmem_ops._torch_compat import dtensor, modules
 
 _LINEAR_FORWARD, _EMBEDDING_FORWARD = nn.Linear.forward, nn.Embedding.forward
@@ -83,16 +84,26 @@ def module_obstacle(module: Any, layout: Layout, input: Tensor) -> str | None:
     if is_embedding and (module.max_norm or module.scale_grad_by_freq or module.sparse):
         return "an embedding is sparse, renormalised or scaled"
     weight, bias = module.weight, None if is_embedding else module.bias
-    if not _is_sharded(weight, layout, 0 if layout.columnwise or is_embedding else 1) or not (
+    dim = 0 if layout.columnwise or is_embedding else 1
+    is_quantised = quantised.is_torchao(weight) and not is_embedding
+    if is_quantised and not isinstance(weight.qdata, DTensor):
+        # transformers quantises each rank's shard by itself.
+        whole_shape = [*weight.shape]
+        whole_shape[dim] *= layout.place.ranks
+        is_split = whole_shape == [module.out_features, module.in_features]
+    else:
+        is_split = _is_sharded(weight.qdata if is_quantised else weight, layout, dim)
+        if is_split and dim == 0 and weight.shape[0] % layout.place.ranks:
+            return "a layer's features do not divide evenly among the ranks"
+    if not is_split or not (
         bias is None or _is_sharded(bias, layout, 0 if layout.columnwise else None)
     ):
         return "a layer's parameters are no longer split as its style split them"
-    if weight.shape[0] % layout.place.ranks and (layout.columnwise or is_embedding):
-        return "a layer's features do not divide evenly among the ranks"
     x = modules.local_of(input) if isinstance(input, DTensor) else input
-    return unfused.operand_obstacle(
-        x, modules.local_of(weight), None if bias is None else modules.local_of(bias)
-    )
+    bias = None if bias is None else modules.local_of(bias)
+    if is_quantised:
+        return unfused.operand_obstacle(x, x, bias) or quantised.obstacle(x, weight, bias)
+    return unfused.operand_obstacle(x, modules.local_of(weight), bias)
 
 
 def attempt(module: Any, layout: Layout, input: Tensor, obstacle: str | None) -> Tensor | None:
@@ -124,7 +135,7 @@ def _forward(module: Any, layout: Layout, input: Tensor) -> Tensor:
         x, place = _to_local(input), layout.place
         if layout.given(input).is_replicate():
             x = linear.split_features(x, place)
-        weight, bias = _to_local(module.weight), _to_local(module.bias)
+        weight, bias = _own_weight(module), _to_local(module.bias)
         out = linear.row(x, weight, bias, place, sharded_dim(layout.output, x.dim()))
     if not torch.compiler.is_compiling() and out.requires_grad and isinstance(module, nn.Linear):
         _refuse_later_writes(out, module.weight, input, layout)
@@ -140,10 +151,13 @@ def sharded_dim(placement: Placement, dims: int) -> int | None:
 
 def _column(module: Any, layout: Layout, input: Tensor) -> Tensor:
     dim = sharded_dim(layout.given(input), input.dim())
-    if isinstance(input, DTensor) and dim is None:
+    if isinstance(input, DTensor) and dim is None and quantised.is_torchao(module.weight):
+        x = input.to_local(grad_placements=[Partial()])
+        out = linear.product(x, quantised.operands(module.weight), _to_local(module.bias))
+    elif isinstance(input, DTensor) and dim is None:
         out = shared_gather.column(input, module.weight, module.bias)
     else:
-        weight, bias = _to_local(module.weight), _to_local(module.bias)
+        weight, bias = _own_weight(module), _to_local(module.bias)
         # torch's styles keep the gathered input, and we must send no more than they do.
         out = linear.column(_to_local(input), weight, bias, layout.place, dim, keep_gathered=True)
     return linear.gather_features(out, layout.place) if layout.output.is_replicate() else out
@@ -191,6 +205,11 @@ def _is_sharded(parameter: Any, layout: Layout, dim: int | None) -> bool:
     return (
         placement.is_replicate() if dim is None else sharded_dim(placement, parameter.dim()) == dim
     )
+
+
+def _own_weight(module: Any) -> Tensor | QuantisedWeight:
+    weight = module.weight
+    return quantised.operands(weight) if quantised.is_torchao(weight) else _to_local(weight)
 
 
 def _to_local(x: Any) -> Any:
