@@ -93,11 +93,12 @@ class Case:
         assert not wrong.any(), f"{self}: {wrong.sum()} wrong, from {wrong.nonzero()[0].tolist()}"
 
 
-def sample_of(name):
+def sample_of(name, like=None):
     """A small call of any operator, as `selftest` and `bench` make it."""
     operator = OPERATORS[name]
     shape = (8, 32, 64) if operator.flops else (8, 32)
-    return operator.case(shape, torch.empty(0), **operator.variants[0])
+    like = torch.empty(0) if like is None else like
+    return operator.case(shape, like, **operator.variants[0])
 
 
 def every_operator(world, m, k, n, **fields):
