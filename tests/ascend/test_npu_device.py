@@ -148,6 +148,28 @@ def test_calls_keep_their_order_across_streams_groups_and_replays():
     on_stand_in.run(2, body)
 
 
+@pytest.mark.parametrize("has_queue", [True, False])
+def test_calls_join_the_task_queue_or_else_empty_it(has_queue):
+    def body(_rank):
+        if not has_queue:
+            npu._ENQUEUE = "of another release"
+        library, x = torch.npu.library, ones(3)
+        shmem_ops.all_reduce(x)
+        torch.npu.synchronize()
+        # Long enough for the stand-in's earlier threads to end.
+        time.sleep(0.2)
+        library.stand_in_delay_task_queue(60_000)
+        queued = []
+        for _ in range(3):
+            x = shmem_ops.all_reduce(x + 1)
+            queued.append(library.stand_in_queued_tasks())
+        assert queued[2] > queued[1] > queued[0] > 1 if has_queue else max(queued) <= 2, queued
+        assert x.tolist() == [22] * 3
+        ranks.assert_all_fused()
+
+    on_stand_in.run(2, body)
+
+
 def test_a_failed_replay_is_raised_by_the_next_call():
     def body(rank):
         x, graph = ones(3), torch.npu.NPUGraph()

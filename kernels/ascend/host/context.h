@@ -58,31 +58,33 @@ struct AscendContext {
   }
 
   AscendProgram& Upload(const AscendPlan& plan) {
-    arguments_.has_new_plans = true;
+    ++uploads_;
     return programs.Upload(plan, config.blocks * shmem_ops::kLanesPerBlock, config.ranks);
   }
 
-  void Run(AscendProgram& program, const AscendCall& call, aclrtStream stream) {
+  void Run(AscendProgram& program, const AscendCall& call, AscendStream stream) {
     const uint64_t budget_us = shmem_ops::KernelBudgetUs();
-    arguments_.call = call;
-    arguments_.program = program.map;
-    arguments_.budget_cycles = budget_us * shmem_ops::kCyclesPerUs;
-    arguments_.timeout_cycles = std::min(call.timeout_us, budget_us) * shmem_ops::kCyclesPerUs;
-    order.Append(stream, [&](bool is_captured) {
-      CheckedLaunch(arguments_, stream);
+    shmem_ops::Arguments arguments = arguments_;
+    arguments.call = call;
+    arguments.program = program.map;
+    arguments.budget_cycles = budget_us * shmem_ops::kCyclesPerUs;
+    arguments.timeout_cycles = std::min(call.timeout_us, budget_us) * shmem_ops::kCyclesPerUs;
+    Submit(stream, [=, &program, uploads = uploads_](bool is_captured) mutable {
+      arguments.has_new_plans = uploads != flushed_uploads_;
+      CheckedLaunch(arguments, stream.handle);
       program.in_graph |= is_captured;
-      if (!is_captured && uses_every_core_) arguments_.has_new_plans = false;
+      if (!is_captured && uses_every_core_) flushed_uploads_ = uploads;
     });
   }
 
-  void Run(const AscendOneSided& op, aclrtStream stream) {
+  void Run(const AscendOneSided& op, AscendStream stream) {
     constexpr uint64_t kBlockBytes = 256 << 10;
     const uint64_t wanted_blocks = 1 + uint64_t{op.rows} * op.row_bytes / kBlockBytes;
     const shmem_ops::OneSidedArguments arguments{
         op, arguments_.heap.wait_report,
         std::min(op.timeout_us, shmem_ops::KernelBudgetUs()) * shmem_ops::kCyclesPerUs, config.rank,
         uint32_t(std::min<uint64_t>(wanted_blocks, config.blocks))};
-    order.Append(stream, [&](bool) { CheckedLaunch(arguments, stream); });
+    Submit(stream, [=](bool) { CheckedLaunch(arguments, stream.handle); });
   }
 
   // The latest failures that have not been returned yet. Unless it is to `wait`, it reads the
@@ -111,6 +113,14 @@ struct AscendContext {
   shmem_ops::Programs programs;
 
  private:
+  // `launch` may run later, on torch_npu's thread.
+  void Submit(AscendStream stream, std::function<void(bool is_captured)> launch) {
+    order.queue.Submit(stream, [this, stream, launch = std::move(launch)] {
+      const shmem_ops::DeviceScope scope(config.device);
+      order.Append(stream.handle, launch);
+    });
+  }
+
   // A launch returns nothing, so its status is the thread's last error. An older one is cleared.
   template <class Arguments>
   static void CheckedLaunch(const Arguments& arguments, aclrtStream stream) {
@@ -147,6 +157,8 @@ struct AscendContext {
   shmem_ops::Arguments arguments_{};
   // If not, the next launch may get cores whose caches the last one did not flush.
   bool uses_every_core_;
+  // How many plans have been uploaded, and how many before the cores last flushed their caches.
+  uint64_t uploads_ = 0, flushed_uploads_ = 0;
   uint32_t reported_call_ = 0;
   uint64_t reported_waits_ = 0, replays_ = 0;
   std::chrono::steady_clock::time_point next_read_;

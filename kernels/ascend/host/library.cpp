@@ -80,18 +80,23 @@ const char* shmem_ops_discard(AscendContext* context, AscendProgram* program) {
 int32_t shmem_ops_is_synchronous() { return LaunchIsSynchronous(); }
 
 const char* shmem_ops_launch(AscendContext* context, AscendProgram* program, const AscendCall* call,
-                             void* stream) {
+                             AscendStream stream) {
   return OnDevice(context->config.device, [&] { context->Run(*program, *call, stream); });
 }
 
 const char* shmem_ops_captures(int32_t device, uint64_t* count) {
-  return OnDevice(device, [&] { *count = StreamOrder::Of(device).captures; });
+  return OnDevice(device, [&] {
+    StreamOrder& order = StreamOrder::Of(device);
+    order.queue.AwaitSubmitted();
+    *count = order.captures;
+  });
 }
 
 const char* shmem_ops_before_replay(int32_t device, void* stream) {
   return OnDevice(device, [&] {
     StreamOrder& order = StreamOrder::Of(device);
-    order.Append(stream, [&](bool) { ++order.replays; });
+    order.queue.Submit({stream, nullptr},
+                       [&] { order.Append(stream, [&](bool) { ++order.replays; }); });
   });
 }
 
@@ -101,6 +106,7 @@ const char* shmem_ops_status(AscendContext* context, int32_t wait, AscendStatus*
 
 const char* shmem_ops_release(AscendContext* context, int32_t abandon) {
   return OnDevice(context->config.device, [&] {
+    context->order.queue.AwaitSubmitted();
     const std::unique_ptr<AscendContext> owner(context);
     // A graph may have been replayed on a stream that we have not been told of.
     CHECK_ACL(aclrtSynchronizeDevice());
@@ -120,6 +126,7 @@ const char* shmem_ops_free(int32_t device, AscendSegment* segment) {
   return OnDevice(device, [&] { std::unique_ptr<AscendSegment>(segment)->Finalize(); });
 }
 
-const char* shmem_ops_one_sided(AscendContext* context, const AscendOneSided* op, void* stream) {
+const char* shmem_ops_one_sided(AscendContext* context, const AscendOneSided* op,
+                                AscendStream stream) {
   return OnDevice(context->config.device, [&] { context->Run(*op, stream); });
 }

@@ -48,6 +48,7 @@ class Programs {
 
   // A program that a graph may replay is kept, and so is any that is discarded during a capture.
   void Discard(AscendProgram& program, StreamOrder& order) {
+    order.queue.AwaitSubmitted();
     if (program.in_graph) return;
     const RelaxedCapture relaxed;
     if (!program.readers) program.readers = MakeEvent(ACL_EVENT_CAPTURE_STREAM_PROGRESS);

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 
+#include "task_queue.h"
 #include "vendor.h"
 
 namespace shmem_ops {
@@ -55,12 +56,15 @@ class StreamOrder {
     return stream.has_value();
   }
 
+  // The launches that have yet to be appended.
+  TaskQueue queue;
   // How many launches have been captured, and how many graphs of them replayed.
   std::atomic<uint64_t> captures = 0, replays = 0;
 
  private:
   // The last launch's stream, unless a graph is being captured.
   std::optional<aclrtStream> Uncaptured() {
+    queue.AwaitSubmitted();
     const std::lock_guard held(mutex_);
     if (captured_stream_ && IsCapturing(*captured_stream_)) return std::nullopt;
     return last_stream_ && !IsCapturing(*last_stream_) ? last_stream_ : std::nullopt;

@@ -227,6 +227,15 @@ typedef struct {
   uint32_t uses_sdma;
 } AscendConfig;
 
+// Where a launch goes.
+typedef struct {
+  // An `aclrtStream`.
+  void* handle;
+  // torch_npu's OpCommand::RunOpApiV2, if the stream is its current one. If this is null, the
+  // launch is made at once, and all the work that it depends on must be in the stream already.
+  void* enqueue;
+} AscendStream;
+
 typedef struct AscendContext AscendContext;
 typedef struct AscendProgram AscendProgram;
 // A user's symmetric allocation, which is a SHMEM instance of its own.
@@ -260,9 +269,9 @@ const char* shmem_ops_discard(AscendContext* context, AscendProgram* program);
 // Whether a launch returns only once its call has ended. That is never so on an NPU.
 int32_t shmem_ops_is_synchronous(void);
 
-// Queues a call on an `aclrtStream`, after all of the device's earlier launches.
+// Queues a call, after all of the device's earlier launches.
 const char* shmem_ops_launch(AscendContext* context, AscendProgram* program, const AscendCall* call,
-                             void* stream);
+                             AscendStream stream);
 
 // How many of the device's launches have been captured in graphs.
 const char* shmem_ops_captures(int32_t device, uint64_t* count);
@@ -281,7 +290,8 @@ const char* shmem_ops_release(AscendContext* context, int32_t abandon);
 const char* shmem_ops_allocate(const AscendConfig* config, AscendAllocation* allocation);
 const char* shmem_ops_free(int32_t device, AscendSegment* segment);
 // Queues it as a call is. The segment must be of the context's ranks.
-const char* shmem_ops_one_sided(AscendContext* context, const AscendOneSided* op, void* stream);
+const char* shmem_ops_one_sided(AscendContext* context, const AscendOneSided* op,
+                                AscendStream stream);
 
 #pragma GCC visibility pop
 

@@ -186,7 +186,7 @@ impl DeviceContext {
         unsafe { check(self.library.0.shmem_ops_discard(context, program)) }
     }
 
-    /// Queues a call on an `aclrtStream`.
+    /// Queues a call on a stream.
     ///
     /// # Safety
     /// The program must be one of this context's, made from a plan that the verifier accepts. The
@@ -195,7 +195,7 @@ impl DeviceContext {
         &mut self,
         program: &Program,
         call: &sys::AscendCall,
-        stream: *mut c_void,
+        stream: sys::AscendStream,
     ) -> Result<()> {
         let (context, program) = (self.handle.as_ptr(), program.handle.as_ptr());
         // SAFETY: the context is live, and the caller vouches for the rest.
@@ -234,7 +234,7 @@ impl DeviceContext {
         unsafe { check(self.library.0.shmem_ops_free(self.config.device, segment.0.segment)) }
     }
 
-    /// Queues a one-sided operation on an `aclrtStream`.
+    /// Queues a one-sided operation on a stream.
     ///
     /// # Safety
     /// Its rows must be in one of this context's segments, and its local end must stay valid until
@@ -242,7 +242,7 @@ impl DeviceContext {
     pub unsafe fn one_sided(
         &mut self,
         op: &sys::AscendOneSided,
-        stream: *mut c_void,
+        stream: sys::AscendStream,
     ) -> Result<()> {
         // SAFETY: the context is live, and the caller vouches for the rest.
         unsafe { check(self.library.0.shmem_ops_one_sided(self.handle.as_ptr(), op, stream)) }

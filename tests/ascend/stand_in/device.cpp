@@ -13,9 +13,11 @@
 #include <c10/util/strides.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <set>
+#include <thread>
 
 #include "acl/acl.h"
 #include "twin.h"
@@ -45,7 +47,8 @@ struct Block {
 
 // Never destroyed, as tensors may be freed at exit.
 auto& mutex = *new std::recursive_mutex;
-auto& task_queue = *new std::vector<std::pair<aclrtStream, Task>>;
+// Each entry submits something to a stream.
+auto& task_queue = *new std::vector<Task>;
 auto& blocks = *new std::map<const void*, Block>;
 auto& free_blocks = *new std::map<std::pair<aclrtStream, uint64_t>, std::vector<void*>>;
 
@@ -57,19 +60,22 @@ bool IsCapturing(aclrtStream stream) {
 
 void Enqueue(Task task, aclrtStream stream = current_stream) {
   const std::lock_guard held(mutex);
-  task_queue.emplace_back(stream, std::move(task));
+  task_queue.push_back([stream, own = new Task(std::move(task))] {
+    const aclrtHostFunc once = [](void* task) {
+      (*std::unique_ptr<Task>(static_cast<Task*>(task)))();
+    };
+    const aclrtHostFunc often = [](void* task) { (*static_cast<Task*>(task))(); };
+    ACL(aclrtLaunchHostFunc(stream, IsCapturing(stream) ? often : once, own));
+  });
 }
 
 void EmptyTaskQueue() {
   const std::lock_guard held(mutex);
-  const aclrtHostFunc once = [](void* task) {
-    (*std::unique_ptr<Task>(static_cast<Task*>(task)))();
-  };
-  const aclrtHostFunc often = [](void* task) { (*static_cast<Task*>(task))(); };
-  for (auto& [stream, task] : std::exchange(task_queue, {})) {
-    ACL(aclrtLaunchHostFunc(stream, IsCapturing(stream) ? often : once, new Task(std::move(task))));
-  }
+  for (const Task& submit : std::exchange(task_queue, {})) submit();
 }
+
+// How long torch_npu's thread leaves a launch in the queue.
+std::atomic<int> queue_delay_ms = 2;
 
 void Synchronize() {
   EmptyTaskQueue();
@@ -341,6 +347,25 @@ struct Hooks : at::PrivateUse1HooksInterface {
 
 }  // namespace
 
+namespace at_npu::native {
+
+struct OpCommand {
+  static void RunOpApiV2(const std::string& name, const std::function<int()>& launch, bool sync);
+};
+
+// The launch runs on another thread, unless something empties the queue first.
+void OpCommand::RunOpApiV2(const std::string&, const std::function<int()>& launch, bool sync) {
+  TORCH_CHECK(!sync, "not modelled");
+  const std::lock_guard held(mutex);
+  task_queue.push_back([launch] { TORCH_CHECK(launch() == 0); });
+  std::thread([delay = std::chrono::milliseconds(queue_delay_ms)] {
+    std::this_thread::sleep_for(delay);
+    EmptyTaskQueue();
+  }).detach();
+}
+
+}  // namespace at_npu::native
+
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   c10::SetAllocator(kNpu, &allocator);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
@@ -355,6 +380,12 @@ void stand_in_set_device(int index) {
 }
 
 void stand_in_empty_task_queue() { EmptyTaskQueue(); }
+void stand_in_delay_task_queue(int delay_ms) { queue_delay_ms = delay_ms; }
+
+int stand_in_queued_tasks() {
+  const std::lock_guard held(mutex);
+  return task_queue.size();
+}
 
 // The rows and columns of the FRACTAL_NZ matrix in an allocation, to read or to set. They are 0 for
 // any other format.

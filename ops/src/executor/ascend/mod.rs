@@ -244,7 +244,7 @@ impl AscendExecutor {
             this.load(&None)?;
             let program = &this.programs[cache_of(&None)].get(&None).expect("it is loaded").program;
             // SAFETY: the empty plan has no operands, and null is the default stream.
-            unsafe { this.context.launch(program, &call, std::ptr::null_mut()) }
+            unsafe { this.context.launch(program, &call, sys::AscendStream::default()) }
         };
         launch(self).is_ok() && self.synchronize().is_ok()
     }

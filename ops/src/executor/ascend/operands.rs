@@ -1,8 +1,6 @@
 //! Tells the kernel where a call's tensors are. It takes one stride for each, so a tensor that
 //! needs more is replaced by a contiguous copy.
 
-use std::ffi::c_void;
-
 use shmem_ascend::sys;
 
 use crate::call::Call;
@@ -34,8 +32,8 @@ pub trait DeviceFramework {
     /// Fails unless `device` is the group's.
     fn accepts(&self, device: Device) -> Result<(), String>;
 
-    /// The `aclrtStream` to launch on, with all the framework's earlier work already in it.
-    fn stream(&mut self) -> Result<*mut c_void, String>;
+    /// Where a launch comes after all the framework's earlier work.
+    fn stream(&mut self) -> Result<sys::AscendStream, String>;
 
     /// The address of a copy of `bytes` on the device, which lasts as long as the call.
     fn upload(&mut self, bytes: &[u8]) -> Result<*mut u8, String>;

@@ -1,5 +1,6 @@
 """What the Ascend back end asks of torch and torch_npu."""
 
+import ctypes
 import functools
 import importlib
 import os
@@ -23,6 +24,11 @@ _PLAIN_FORMATS = (0, 2, 30)
 _FRACTAL_NZ = 29
 # HCCL's numbers for AIV, and for AIV only.
 _AIV_MODES = (3, 4)
+# at_npu::native::OpCommand::RunOpApiV2(const std::string&, const std::function<int()>&, bool)
+_ENQUEUE = (
+    "_ZN6at_npu6native9OpCommand10RunOpApiV2"
+    "ERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEERKSt8functionIFivEEb"
+)
 # Long enough to reuse each stage of L1.
 _DEPTH = 600
 
@@ -43,9 +49,24 @@ def library(is_twin: bool) -> Path:
     return path
 
 
-def stream(index: int) -> int:
-    """The current stream. Reading it empties torch_npu's task queue, so it is never cached."""
+def stream(index: int) -> tuple[int, int]:
+    """The device's current stream, and the function that adds a launch to torch_npu's task queue.
+    That serves only the current device: for another it is 0, and the queue has been emptied."""
+    if torch_npu().npu.current_device() == index and (enqueue := _enqueue_address()):
+        return torch_npu()._C._npu_getCurrentRawStreamNoWait(index), enqueue
+    return _stream_with_all_work(index), 0
+
+
+def _stream_with_all_work(index: int) -> int:
+    """Reading this handle empties torch_npu's task queue, so it is never cached."""
     return int(torch_npu().npu.current_stream(index).npu_stream)
+
+
+@functools.cache
+def _enqueue_address() -> int:
+    """The name holds the signature, so a release that changes that gives 0."""
+    function = getattr(ctypes.CDLL(torch_npu()._C.__file__), _ENQUEUE, None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def hccl_backend(group: dist.ProcessGroup) -> Any:
@@ -89,6 +110,8 @@ def _order_replays(index: int) -> None:
     @functools.wraps(capture_end)
     def noting_capture_end(self: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal captures
+        # A launch counts as captured only once it has left the task queue.
+        _stream_with_all_work(index)
         before, captures = captures, _native.npu.captures(index)
         if captures != before:
             ours.add(self)
@@ -97,7 +120,7 @@ def _order_replays(index: int) -> None:
     @functools.wraps(replay)
     def ordered_replay(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self in ours:
-            _native.npu.before_replay(index, stream(index))
+            _native.npu.before_replay(index, _stream_with_all_work(index))
         return replay(self, *args, **kwargs)
 
     graph.capture_end, graph.replay = noting_capture_end, ordered_replay

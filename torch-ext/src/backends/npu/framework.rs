@@ -1,9 +1,7 @@
 //! What torch does for the Ascend executor: it lends its stream, and makes tensors contiguous.
 
-use std::ffi::c_void;
-
 use pyo3::prelude::*;
-use shmem_ops::executor::ascend::{DeviceFramework, Placement};
+use shmem_ops::executor::ascend::{DeviceFramework, Placement, sys};
 use shmem_ops::ir::{Access, Operand};
 use shmem_ops::tensor::{Device, View};
 
@@ -94,10 +92,11 @@ impl DeviceFramework for TorchDevice<'_> {
         ask(|py| copy.call_method0(py, "tolist")?.extract(py))
     }
 
-    fn stream(&mut self) -> Result<*mut c_void, String> {
-        let Some(index) = self.device.index else { return Ok(std::ptr::null_mut()) };
-        let handle: usize = ask(|py| helpers(py)?.call_method1("stream", (index,))?.extract())?;
-        Ok(handle as *mut c_void)
+    fn stream(&mut self) -> Result<sys::AscendStream, String> {
+        let Some(index) = self.device.index else { return Ok(Default::default()) };
+        let [handle, enqueue]: [usize; 2] =
+            ask(|py| helpers(py)?.call_method1("stream", (index,))?.extract())?;
+        Ok(sys::AscendStream { handle: handle as _, enqueue: enqueue as _ })
     }
 
     fn copy_back(&mut self) -> Result<(), String> {
