@@ -3,11 +3,14 @@
 #[expect(dead_code, reason = "this test uses only some of the helpers")]
 mod common;
 
-use common::{Case, PATTERNS, cases, seeded};
+use common::{Case, PATTERNS, cases, problem, seeded};
 use proptest::prelude::*;
 use shmem_ops::analysis::model::{Machine, Target, Tuner, simulate};
 use shmem_ops::analysis::verify::verify;
+use shmem_ops::call::Sample;
 use shmem_ops::ir::{Core, Hosts, Plan, Profile, Step};
+use shmem_ops::operators;
+use shmem_ops::tensor::DType;
 
 const BANK_BYTES: usize = 32 << 20;
 
@@ -22,6 +25,7 @@ fn ideal(machine: Machine) -> Machine {
         memory_bytes_per_s: 1e30,
         copy_bytes_per_s: 1e30,
         link_bytes_per_s: 1e30,
+        scales_s: 0.0,
         signal_s: 0.0,
         flag_s: 0.0,
         ..machine
@@ -129,7 +133,7 @@ fn tuning_beats_the_usual_sizes_and_is_shared_by_like_batches() {
     let target = Target::a2(8, BANK_BYTES, 20);
     let mut tuner = Tuner::new(target.clone());
     for pattern in 0..2 {
-        let [tuned, like] = [512, 300]
+        let [tuned, like] = [512, 384]
             .map(|m| tuner.profile_for(&case(pattern, m, 2048, Some(2048)).problem(8)).clone());
         assert_eq!(tuned, like);
         let [tuned_s, usual_s] = [&tuned, &target.profile].map(|profile| {
@@ -137,6 +141,49 @@ fn tuning_beats_the_usual_sizes_and_is_shared_by_like_batches() {
         });
         assert!(tuned_s < 0.99 * usual_s, "{tuned_s} against {usual_s}");
     }
+}
+
+/// The operators and shapes, of those with these rows on each rank, that are slower fused.
+fn slower_fused(ranks: usize, shard_rows: &[usize], layers: &[[usize; 2]]) -> Vec<String> {
+    let mut slower = Vec::new();
+    for target in [Target::a2(ranks, BANK_BYTES, 20), Target::a3(ranks, BANK_BYTES, 24)] {
+        for name in ["allgather_matmul", "matmul_reduce_scatter", "matmul_allreduce"] {
+            let operator = operators::named(name).unwrap();
+            for (rows, &[k, n]) in
+                shard_rows.iter().flat_map(|m| layers.iter().map(move |l| (m, l)))
+            {
+                let sample = Sample::new([ranks * rows, k, n], DType::BF16, ranks);
+                let times = target.estimate(&[problem(
+                    operator,
+                    &operator.sample(&sample).unwrap(),
+                    0,
+                    ranks,
+                )]);
+                let speedup = (times.matmul_s + times.comm_s) / times.fused_s;
+                if speedup < 1.0 {
+                    let blocks = target.profile.cube_lanes;
+                    slower.push(format!(
+                        "{name} {ranks} x {rows} x {k} x {n}, {blocks} blocks: {speedup:.3}"
+                    ));
+                }
+            }
+        }
+    }
+    slower
+}
+
+#[test]
+fn shards_that_end_in_a_partly_empty_tile_are_no_slower_fused() {
+    assert_eq!(slower_fused(8, &[33, 65, 129], &[[28672, 8192], [8192, 7168]]), [""; 0]);
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn no_shape_is_slower_fused() {
+    let rows = [1, 3, 17, 33, 65, 113, 129, 200, 257, 513, 1025];
+    let layers = [[28672, 8192], [8192, 28672], [8192, 1280], [1024, 8192]];
+    let slower = [8, 2].map(|ranks| slower_fused(ranks, &rows, &layers)).concat();
+    assert!(slower.is_empty(), "{slower:#?}");
 }
 
 proptest! {

@@ -74,6 +74,11 @@ def verdicts(mutants, groups=1, servers=1, engine="mte", only=None):
     return ["".join(errors) for errors in zip(*by_rank, strict=True)]
 
 
+def settings_that_reach(site):
+    special = {"sdma.h": {"engine": "sdma"}, "one_sided.h": {"only": one_sided}}
+    return {"servers": 2} if "roce" in site.text else special.get(site.file, {})
+
+
 def test_the_workload_passes_with_nothing_removed():
     assert verdicts([[]], groups=2) == verdicts([[]], servers=2) == [""]
     assert verdicts([[]], engine="sdma") == verdicts([[]], only=one_sided) == [""]
@@ -81,13 +86,12 @@ def test_the_workload_passes_with_nothing_removed():
 
 def test_every_synchronisation_call_is_needed():
     assert len(sites()) > 40
-    for site, verdict in zip(sites(), verdicts([[site] for site in sites()]), strict=True):
-        if "roce" in site.text:
-            verdict = verdicts([[site]], servers=2)[0]
-        if site.file == "sdma.h":
-            verdict = verdicts([[site]], engine="sdma")[0]
-        if site.file == "one_sided.h":
-            verdict = verdicts([[site]], only=one_sided)[0]
+    found = {}
+    for site, settings in ((site, settings_that_reach(site)) for site in sites()):
+        found |= {site: verdicts([[site]], **settings)[0]} if settings else {}
+    usual = [site for site in sites() if site not in found]
+    found |= zip(usual, verdicts([[site] for site in usual]), strict=True)
+    for site, verdict in found.items():
         # A second group's plans get the memory of the first's, which the caches may still hold.
         verdict = verdict or verdicts([[site]], groups=2)[0]
         # With no signals at all, nothing goes wrong but that the waits run out.

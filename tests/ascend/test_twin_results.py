@@ -54,6 +54,12 @@ def test_short_shards_are_stacked_into_whole_tiles():
     on_twin.run(4, body, blocks=6)
 
 
+def test_ragged_shards_share_their_tiles_in_a_reduce_scatter():
+    flags = {"m": 132, "k": 2100, "n": 1100, "ranks": 4, "blocks": 4, "target": "a2"}
+    assert explain("matmul_reduce_scatter", **flags)["schedule"]["largest_tile"][0] == 128
+    check_all(4, [Case("matmul_reduce_scatter", (132, 2100), 1100, **BF16)], blocks=4)
+
+
 def test_an_a3_group_larger_than_an_a2_server():
     cases = every_operator(9, 5, 40, 24, **BF16)
     check_all(9, cases, soc="Ascend910_9391", blocks=4, env=SMALLEST)

@@ -1,5 +1,7 @@
 """The twin's modelled cycles: how busy the block matmul keeps a cube, and the cost model's view."""
 
+import functools
+import itertools
 import json
 import os
 
@@ -10,17 +12,22 @@ import shmem_ops
 from shmem_ops._cli.explain import explain
 from support import on_twin, ranks
 
-BLOCKS = 2
 # A cube multiplies two fractals in a cycle, and a whole tile's Mmad takes 14 more than its 512.
 FLOPS_PER_CYCLE = 2 * 16**3 * 512 / 526
-# M, K, N and the type: large tiles, short sums, ragged tiles and int8. The cube sets the pace in
-# all. docs/cost-model.md says how the two differ where memory or the vector cores do.
+# M, K, N, the type and the blocks.
 SHAPES = [
-    (512, 4096, 1024, "bfloat16"),
-    (1024, 1024, 1024, "bfloat16"),
-    (1024, 512, 1024, "bfloat16"),
-    (600, 1024, 900, "float16"),
-    (512, 8192, 1024, "int8"),
+    # The cube sets the pace: large tiles, short sums, ragged tiles and int8.
+    (512, 4096, 1024, "bfloat16", 2),
+    (1024, 1024, 1024, "bfloat16", 2),
+    (1024, 512, 1024, "bfloat16", 2),
+    (600, 1024, 900, "float16", 2),
+    (512, 8192, 1024, "int8", 2),
+    # A core's loads do, and with every core loading, the memory.
+    (16, 4096, 1024, "bfloat16", 2),
+    (16, 2048, 5120, "bfloat16", 20),
+    # The vector core that scales int8 tiles does.
+    (512, 2048, 1024, "int8", 2),
+    (1024, 512, 1024, "int8", 2),
 ]
 
 
@@ -28,16 +35,17 @@ SHAPES = [
 def launches(tmp_path_factory):
     path = tmp_path_factory.mktemp("twin") / "times"
 
-    def body(_rank):
+    def body(shapes, _rank):
         on_twin.GOOD.check()
         os.environ["TWIN_TIMES"] = str(path)
-        for m, k, n, dtype in SHAPES:
+        for m, k, n, dtype, _ in shapes:
             a, b = (torch.ones(rows, k, dtype=getattr(torch, dtype)) for rows in (m, n))
             scales = [torch.ones(size) for size in (m, n) if dtype == "int8"]
             assert shmem_ops.matmul_allreduce(a, b.t(), None, None, *scales).eq(k).all()
         ranks.assert_all_fused()
 
-    on_twin.run(1, body, blocks=BLOCKS)
+    for blocks, run in itertools.groupby(SHAPES, lambda shape: shape[-1]):
+        on_twin.run(1, functools.partial(body, list(run)), blocks=blocks)
     return dict(zip(SHAPES, map(json.loads, path.read_text().splitlines()), strict=True))
 
 
@@ -50,8 +58,8 @@ def test_large_tiles_keep_the_cube_busy(launches, shape, least):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_cost_model_agrees(launches, shape):
-    m, k, n, dtype = shape
-    flags = {"m": m, "k": k, "n": n, "dtype": dtype, "ranks": 1, "blocks": BLOCKS, "target": "a2"}
+    m, k, n, dtype, blocks = shape
+    flags = {"m": m, "k": k, "n": n, "dtype": dtype, "ranks": 1, "blocks": blocks, "target": "a2"}
     times = explain("matmul_allreduce", **flags, no_verify=True)["performance"]
     machine = times["machine"]
     cycles = (

@@ -23,6 +23,8 @@ pub struct Lanes {
     counts: [usize; 3],
     /// How many steps each pool has been dealt.
     dealt: [usize; 3],
+    /// How much work each cube lane has been dealt, where a lane is a core.
+    cube_work: Vec<usize>,
     awaited: HashSet<Event>,
 }
 
@@ -30,7 +32,8 @@ impl Lanes {
     pub fn new(profile: &Profile) -> Self {
         let counts = [profile.cube_lanes, profile.send_lanes, profile.receive_lanes];
         let seen = vec![HashMap::new(); counts.iter().sum()];
-        Self { program: Vec::new(), seen, counts, dealt: [0; 3], awaited: HashSet::new() }
+        let (program, cube_work) = (Vec::new(), vec![0; profile.cube_lanes]);
+        Self { program, seen, counts, dealt: [0; 3], cube_work, awaited: HashSet::new() }
     }
 
     pub fn count(&self, pool: Pool) -> usize {
@@ -46,6 +49,16 @@ impl Lanes {
     pub fn next(&mut self, pool: Pool) -> usize {
         self.dealt[pool as usize] += 1;
         self.fixed(pool, self.dealt[pool as usize] - 1)
+    }
+
+    /// The cube lane that has the least to do, which then has a tile of that size more.
+    pub fn idlest_cube(&mut self, [rows, depth, cols]: [usize; 3]) -> usize {
+        /// An NPU loads a line of a factor in the time that it takes for this many sums.
+        const SUMS_PER_LINE: usize = 50;
+        let lanes = self.cube_work.iter_mut().enumerate();
+        let (lane, work) = lanes.min_by_key(|(_, work)| **work).expect("there is a lane");
+        *work += depth * (rows * cols).max(SUMS_PER_LINE * (rows + cols));
+        lane
     }
 
     /// Makes `lane` wait for those of `events` that it is not already past.

@@ -253,7 +253,13 @@ impl<'a> Builder<'a> {
     /// Adds a step to the pool's next lane.
     fn push(&mut self, pool: Pool, step: Step) {
         if step.writes().is_some_and(|dst| dst.block.elems() > 0) {
-            let lane = self.lanes.next(pool);
+            let lane = match step {
+                // No other core can take over a lane that got all the whole tiles.
+                Step::Matmul { a, dst, .. } if self.profile.flag_limit.is_some() => {
+                    self.lanes.idlest_cube([dst.height(), a.width(), dst.width()])
+                }
+                _ => self.lanes.next(pool),
+            };
             self.push_to(lane, step);
         }
     }

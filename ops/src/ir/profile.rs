@@ -30,8 +30,8 @@ pub struct Profile {
     pub stage_align_bytes: usize,
     /// Long rows in a stage that a matmul touches start at multiples of this, if there is room.
     pub row_align_bytes: usize,
-    /// If not 0, an all-gather's round is this many rows from all ranks together, which are stacked
-    /// and multiplied as one matrix.
+    /// If not 0, all ranks' rows are multiplied as one matrix, so that no shard ends in a partly
+    /// empty tile. An all-gather's round is then this many rows, and a reduction's some columns.
     pub stacked_rows: usize,
     /// The size of a message that no matmul touches.
     pub chunk_bytes: usize,

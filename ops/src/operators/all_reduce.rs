@@ -80,7 +80,8 @@ fn one_shot(plan: &mut Builder, partials: &Partials) {
 fn two_shot(plan: &mut Builder, partials: &Partials) {
     let (ranks, Region { block: Block { rows, cols }, elem, .. }) = (plan.ranks(), partials.out);
     // Sharing by rows means a pass over the weight for each share, which short ones do not repay.
-    let by_rows = rows.len >= cols.len.min(ranks * plan.profile.chunk_rows);
+    let by_rows =
+        rows.len >= cols.len.min(ranks * plan.profile.chunk_rows) && plan.profile.stacked_rows == 0;
     let share = |rank| match by_rows {
         true => Block { rows: rows.piece(rank, ranks, 1), cols },
         false => Block { rows, cols: cols.piece(rank, ranks, 1) },

@@ -5,7 +5,7 @@ use smallvec::smallvec;
 use super::shared::dense::{self, A, B, Dense, OUT};
 use super::shared::partials::Partials;
 use super::{matmul, reduce_scatter};
-use crate::builder::{Builder, Grid, Route};
+use crate::builder::{Builder, Cut, Grid, Route};
 use crate::call::{Call, Context, Halves, Operator, Problem, Refusal, checks};
 use crate::ir::{Block, Matrix, Span};
 use crate::tensor::{Sharding, View};
@@ -54,6 +54,9 @@ fn planner(plan: &mut Builder, problem: &Problem) {
         return matmul::schedule(plan);
     }
     let partials = &dense::partials(plan, problem.reduction.unwrap_or_default());
+    if let Some(strips) = stacked_strips(plan, partials) {
+        return few_rows(plan, partials, strips);
+    }
     let (rows, cols) = (partials.out.height(), partials.out.width());
     let batch_ranks = if plan.turns <= 1 { plan.profile.batch_rows / rows } else { 1 };
     let stacked = Block::sized(batch_ranks.min(plan.ranks()) * rows, cols);
@@ -63,6 +66,23 @@ fn planner(plan: &mut Builder, problem: &Problem) {
     } else {
         reduce_scatter::schedule(plan, partials);
     }
+}
+
+/// Strips of columns that hold all ranks' rows, if the profile asks for those and they fit.
+fn stacked_strips(plan: &Builder, partials: &Partials) -> Option<Grid> {
+    let (profile, out) = (plan.profile, partials.out);
+    if profile.stacked_rows == 0 || plan.turns > 1 || profile.shared_memory {
+        return None;
+    }
+    let (col_bytes, tile_cols) = (out.height() * out.elem.size_bytes(), profile.max_tile[1]);
+    // The strips themselves take no more room than a second channel would.
+    let room_cols = plan.message_limit_bytes(&[Route::Unicast; 2]) / col_bytes;
+    let best_cols = (profile.product_bytes / plan.ranks() / col_bytes).max(tile_cols);
+    let rows = plan.ranks() * out.height();
+    (room_cols >= tile_cols).then(|| Grid {
+        rows: Cut::new(rows, rows, 1, 1),
+        cols: Cut::new(out.width(), best_cols.min(room_cols), 1, tile_cols),
+    })
 }
 
 /// Shards so short that reading the weight is the cost: several ranks' rows share one pass.

@@ -2,7 +2,12 @@
 
 use serde::Serialize;
 
-use crate::ir::{Elem, Plan, Region, Step};
+use crate::ir::{Core, Elem, Lane, Plan, Region, Step};
+
+/// An NPU's cube multiplies squares of this many rows and columns, however few of them it needs.
+pub const FRACTAL_SIDE: usize = 16;
+/// Its vector cores sum and scale this many elements at a time.
+const PIECE_ELEMS: usize = 5 << 10;
 
 /// Which transfers compete for a link.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -35,6 +40,10 @@ pub struct Machine {
     pub store_bytes_per_s: f64,
     /// One cube core's share of the memory's rate, for results and for what no core has read yet.
     pub memory_bytes_per_s: f64,
+    /// On an NPU, how many such shares there are. The cubes that have work read with them all.
+    pub memory_shares: usize,
+    /// What an NPU's vector core waits for a piece's scales, which are too few to hide the latency.
+    pub scales_s: f64,
     /// The rate at which one core reads what it copies or sums.
     pub copy_bytes_per_s: f64,
     /// A link's rate in one direction.
@@ -66,6 +75,9 @@ impl Machine {
         loads_are_hidden: true,
         // The vendor's figure.
         memory_bytes_per_s: 1.2e12 / 20.0,
+        memory_shares: 20,
+        // The twin's 400 cycles of latency and 120 of work, with two loads under way at a time.
+        scales_s: 0.165e-6,
         // Assumed: what the vendor's kernel needs of a vector core at the shortest K.
         copy_bytes_per_s: 45e9,
         link_bytes_per_s: 11.93e9,
@@ -84,6 +96,7 @@ impl Machine {
         flops_per_s: 12.40e12,
         tile_s: 0.3186e-6,
         memory_bytes_per_s: 1.6e12 / 24.0,
+        memory_shares: 24,
         link_bytes_per_s: 90.61e9,
         signal_s: 8.053e-6,
         wiring: Wiring::Ports,
@@ -103,6 +116,8 @@ impl Machine {
         roce_bytes_per_s: 0.0,
         roce_signal_s: 0.0,
         memory_bytes_per_s: 12e9,
+        memory_shares: 0,
+        scales_s: 0.0,
         copy_bytes_per_s: 6e9,
         link_bytes_per_s: 1.25e9,
         signal_s: 50e-6,
@@ -118,6 +133,8 @@ pub struct Prices<'a> {
     plan: &'a Plan,
     /// The share of the plan's loads of the weight that come from memory. The rest find it cached.
     first_loads: f64,
+    /// The rate at which a cube reads from memory.
+    read_bytes_per_s: f64,
 }
 
 impl<'a> Prices<'a> {
@@ -128,7 +145,10 @@ impl<'a> Prices<'a> {
             .sum();
         let weight_bytes = plan.operands.weight().map_or(0, |b| b.size_bytes());
         let first_loads = (weight_bytes as f64 / loaded_bytes.max(1) as f64).min(1.0);
-        Self { machine, plan, first_loads }
+        let multiplies = |lane: &&Lane| lane.core == Core::Cube && !lane.steps.is_empty();
+        let cubes = plan.lanes.iter().filter(multiplies).count().max(1);
+        let shares = (machine.memory_shares as f64 / cubes as f64).max(1.0);
+        Self { machine, plan, first_loads, read_bytes_per_s: shares * machine.memory_bytes_per_s }
     }
 
     /// How long a step takes if no link holds it up.
@@ -136,17 +156,20 @@ impl<'a> Prices<'a> {
         let machine = self.machine;
         let Step::Matmul { a, b, dst, .. } = *step else {
             let read_bytes: usize = step.reads(&self.plan.parts).map(|src| src.size_bytes()).sum();
-            return read_bytes as f64 / machine.copy_bytes_per_s;
+            return read_bytes as f64 / machine.copy_bytes_per_s
+                + scale_loads(step) as f64 * machine.scales_s;
         };
         let [a_bytes, b_bytes, dst_bytes] = [a, b, dst].map(|region| region.size_bytes() as f64);
         let gain = if a.elem == Elem::I8 { machine.int8_gain } else { 1.0 };
-        let flops = 2.0 * dst.block.elems() as f64 * a.width() as f64;
+        let side = if machine.loads_are_hidden { FRACTAL_SIDE } else { 1 };
+        let [rows, cols] = [dst.height(), dst.width()].map(|len| len.next_multiple_of(side) as f64);
+        let flops = 2.0 * rows * cols * a.width() as f64;
         let all_cols = self.plan.operands.weight().map_or(b.width(), |all| all.cols);
         // Stages are reused too soon to leave the cache.
         let result_bytes = if dst.in_heap().is_some() { 0.0 } else { dst_bytes };
-        let memory_bytes = a_bytes * b.width() as f64 / all_cols as f64
-            + b_bytes * self.first_loads
-            + result_bytes;
+        let read_bytes = a_bytes * b.width() as f64 / all_cols as f64 + b_bytes * self.first_loads;
+        let memory_s =
+            read_bytes / self.read_bytes_per_s + result_bytes / machine.memory_bytes_per_s;
         let arithmetic_s = flops / (machine.flops_per_s * gain);
         let loads_s = (a_bytes + b_bytes) / machine.load_bytes_per_s;
         let core_s = if machine.loads_are_hidden {
@@ -154,7 +177,7 @@ impl<'a> Prices<'a> {
         } else {
             arithmetic_s + loads_s
         };
-        machine.tile_s + core_s.max(memory_bytes / machine.memory_bytes_per_s)
+        machine.tile_s + core_s.max(memory_s)
     }
 
     /// How long an NPU's cube waits for a tile to leave L0C.
@@ -171,4 +194,11 @@ impl<'a> Prices<'a> {
         let overlapped_s = 2.0 * elems * OVERLAPPED_DEPTH / machine.flops_per_s;
         (dst.size_bytes() as f64 / bytes_per_s - overlapped_s).max(0.0)
     }
+}
+
+/// How many times a vector step loads scales: those of the rows and of the columns, for each piece.
+fn scale_loads(step: &Step) -> usize {
+    let Step::Reduce { epilogue, dst, .. } = *step else { return 0 };
+    let pieces = dst.height().div_ceil((PIECE_ELEMS / dst.width().max(1)).max(1));
+    pieces * [epilogue.row_scales, epilogue.col_scales].iter().flatten().count()
 }

@@ -4,23 +4,28 @@ use std::num::NonZeroUsize;
 
 use lru::LruCache;
 
+use super::machine::FRACTAL_SIDE;
 use super::{Machine, Target, Wiring, simulate};
 use crate::call::Problem;
 use crate::ir::{Matrix, Profile, Role};
-use crate::operators::allgather_matmul;
+use crate::operators::{allgather_matmul, matmul_reduce_scatter};
 
-/// The search ends once it has planned this many steps, which bounds its time.
+/// A search ends once it has planned this many steps, which bounds its time.
 const BUDGET_STEPS: usize = 150_000;
 /// A smaller problem fits one message to each peer, so there is little to choose.
 const LEAST_BYTES: usize = 256 << 10;
 /// More rows than make a matrix this large only repeat the same rounds.
 const SAMPLE_ELEMS: usize = 32 << 20;
+/// After this many whole tiles, a partly empty one matters little.
+const RAGGED_TILES: usize = 8;
 /// The model cannot tell smaller differences, so they do not justify leaving the usual sizes.
 const LEAST_GAIN: f64 = 0.001;
 
-/// The ways to vary a profile, each with its alternatives. They are tried one after the other.
-const CHOICES: [fn(&Problem, &Profile) -> Vec<Profile>; 6] =
-    [tiles, orders, chunks, depths, splits, stacks];
+/// A way to vary a profile, which gives the alternatives.
+type Choice = fn(&Problem, &Profile) -> Vec<Profile>;
+/// They are tried one after the other. Stacking has a budget of its own, because the plans that it
+/// replaces are those with the most steps.
+const SEARCHES: [&[Choice]; 2] = [&[tiles, orders, chunks, depths, splits], &[stacks]];
 
 /// Chooses profiles for a target, and remembers its latest choices.
 pub struct Tuner {
@@ -39,7 +44,7 @@ impl Tuner {
         let Target { profile, machine } = &self.target;
         // Only NPUs within one server have been calibrated.
         let is_known = machine.wiring != Wiring::Hosts && !profile.hosts.are_several();
-        match sample(problem, profile.ranks).filter(|_| is_known) {
+        match sample(problem, profile).filter(|_| is_known) {
             Some(sample) => {
                 self.choices.get_or_insert_ref(&sample, || best(&sample, profile, machine))
             }
@@ -48,9 +53,10 @@ impl Tuner {
     }
 }
 
-/// The problem that is tuned in this one's place, if it is worth tuning. Its rows are rounded to a
-/// power of two, so that a program whose batches vary has few of them.
-fn sample(problem: &Problem, ranks: usize) -> Option<Problem> {
+/// The problem that is tuned in this one's place, if it is worth tuning. Its rows are rounded, so
+/// that a program whose batches vary has few of them.
+fn sample(problem: &Problem, profile: &Profile) -> Option<Problem> {
+    let ranks = profile.ranks;
     let mut sample = problem.clone();
     (problem.operator.normalise)(&mut sample);
     let data =
@@ -63,17 +69,34 @@ fn sample(problem: &Problem, ranks: usize) -> Option<Problem> {
         return None;
     }
     let rows = data.clone().map(|x| x.rows).min().filter(|&rows| rows > 0)?;
-    // Rows that can be dealt out to the ranks stay so.
-    let rows = if rows.is_multiple_of(ranks) { rows / ranks } else { rows };
-    let row_elems = data.map(|x| x.rows / rows * x.cols).max()?;
-    let sample_rows = rows.min(SAMPLE_ELEMS / row_elems).next_power_of_two();
+    // Count one rank's rows, so that rows that can be dealt out to the ranks stay so.
+    let is_shard = data.clone().any(|x| x.rows != rows);
+    let rows = if is_shard { rows } else { rows.div_ceil(ranks) };
+    let row_elems = data.map(|x| x.rows.div_ceil(rows) * x.cols).max()?;
+    let most_rows = (SAMPLE_ELEMS / row_elems).next_power_of_two();
+    let sample_rows = match sample.operands.weight() {
+        Some(_) => ragged_like(rows, most_rows, profile.max_tile[0]),
+        None => rows.next_power_of_two().min(most_rows),
+    };
 
     for (operand, matrix) in &mut sample.operands.0 {
         if !matches!(operand.role, Role::Weight | Role::ColScales | Role::GroupScales) {
-            matrix.rows = matrix.rows / rows * sample_rows;
+            matrix.rows = matrix.rows.div_ceil(rows) * sample_rows;
         }
     }
     Some(sample)
+}
+
+/// A power of two of whole tiles, within about `most_rows`, and a last tile that is as wasteful as
+/// that of `rows`: it has as many fractals, and unless they are full, one row in the last.
+fn ragged_like(rows: usize, most_rows: usize, tile_rows: usize) -> usize {
+    let (tiles, rest) = (rows / tile_rows, rows % tile_rows);
+    if rows <= FRACTAL_SIDE || rest == 0 || tiles >= RAGGED_TILES {
+        return rows.next_power_of_two().min(most_rows);
+    }
+    let whole_rows = tiles.checked_ilog2().map_or(0, |log| tile_rows << log);
+    whole_rows.min(most_rows.next_multiple_of(tile_rows)) + rest
+        - (rest % FRACTAL_SIDE).saturating_sub(1)
 }
 
 /// The fastest profile found. Only rank 0's plan is simulated, so all ranks find the same one.
@@ -84,17 +107,20 @@ fn best(problem: &Problem, usual: &Profile, machine: &Machine) -> Profile {
         (simulate(&[plan], profile, machine, &mut |_| {}), steps)
     };
     let (mut best, (mut best_s, mut spent_steps)) = (usual.clone(), attempt(usual));
-    for choice in CHOICES {
-        for profile in choice(problem, &best) {
-            if spent_steps > BUDGET_STEPS {
-                return best;
-            }
-            let (time_s, steps) = attempt(&profile);
-            spent_steps += steps;
-            if time_s < best_s * (1.0 - LEAST_GAIN) {
-                (best, best_s) = (profile, time_s);
+    for search in SEARCHES {
+        for choice in search {
+            for profile in choice(problem, &best) {
+                if spent_steps > BUDGET_STEPS {
+                    break;
+                }
+                let (time_s, steps) = attempt(&profile);
+                spent_steps += steps;
+                if time_s < best_s * (1.0 - LEAST_GAIN) {
+                    (best, best_s) = (profile, time_s);
+                }
             }
         }
+        spent_steps = 0;
     }
     best
 }
@@ -124,10 +150,19 @@ fn stacks(problem: &Problem, profile: &Profile) -> Vec<Profile> {
         min_tile: [rows, cols],
         ..profile.clone()
     };
-    let variants =
-        [(rows, 2, cols / 4), (rows, 4, cols), (2 * rows, 2, cols / 2), (2 * rows, 2, cols)];
-    let applies = problem.operator.name == allgather_matmul::OPERATOR.name && profile.ranks > 1;
-    variants.into_iter().filter(|_| applies).map(stacked).collect()
+    let strips = |(product_bytes, cols)| Profile { product_bytes, ..stacked((rows, 2, cols)) };
+    let operator = problem.operator;
+    if profile.ranks == 1 || problem.operands.weight().is_none() {
+        Vec::new()
+    } else if *operator == allgather_matmul::OPERATOR {
+        [(rows, 2, cols / 4), (rows, 4, cols), (2 * rows, 2, cols / 2), (2 * rows, 2, cols)]
+            .map(stacked)
+            .into()
+    } else if *operator == matmul_reduce_scatter::OPERATOR {
+        [(4 << 20, cols / 2), (2 << 20, cols), (512 << 10, cols)].map(strips).into()
+    } else {
+        Vec::from_iter(problem.reduction.map(|_| Profile { stacked_rows: rows, ..profile.clone() }))
+    }
 }
 
 fn orders(_: &Problem, profile: &Profile) -> Vec<Profile> {

@@ -27,7 +27,8 @@ pub fn cut(plan: &Builder) -> Option<Cut> {
     let room_bytes =
         (plan.message_limit_bytes(&[Route::Local]) / plan.ranks()).checked_sub(padding_bytes)?;
     let rows = wanted_rows.min(room_bytes / row_bytes);
-    (rows > 0).then(|| Cut::new(plan.operand(A).height(), rows, plan.turns, 1))
+    // Every round but the last is full, so that only one has a partly empty tile.
+    (rows > 0).then(|| Cut::new(plan.operand(A).height(), rows, plan.turns, rows))
 }
 
 /// Rounds of a few rows from each rank, stacked into whole tiles. The first and the last round are

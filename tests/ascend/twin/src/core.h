@@ -13,6 +13,7 @@
 #include <memory>
 #include <optional>
 #include <random>
+#include <set>
 
 #include "fault.h"
 #include "memory.h"
@@ -47,6 +48,8 @@ struct KernelRun {
   std::string times_path;
   // The cycle at which each line that a scalar unit has published reaches memory.
   std::map<uint64_t, uint64_t> line_cycles;
+  // Where each of the cubes' loads so far has started.
+  std::set<uint64_t> loaded;
   Heaps* heaps = nullptr;
   // The core that uses the queue pair to each rank.
   std::map<int, const Core*> queue_pairs;

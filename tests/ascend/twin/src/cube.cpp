@@ -24,6 +24,13 @@ uint64_t LoadCycles(Space space, uint64_t fractals) {
          (space == Space::kL0A ? timing::kL0ABytesPerCycle : timing::kL0BBytesPerCycle);
 }
 
+uint64_t GlobalLoadCycles(Core& core, Global src, Footprint bytes) {
+  const uint64_t from_l2 = timing::CopyCycles(bytes.row_bytes, bytes.stride_bytes, bytes.rows);
+  if (Resolve(src.address, 1).heaps || !core.run->loaded.insert(src.address).second) return from_l2;
+  const uint64_t blocks = core.run->cores.size() / kCoresPerBlock;
+  return std::max(from_l2, timing::FirstLoadCycles(bytes.rows * bytes.row_bytes, blocks));
+}
+
 // An Mmad with one of these waits until L0C is empty. With the second, it then marks its result as
 // full. A Fixpipe with the second waits until L0C is full, and marks it as empty.
 constexpr uint8_t kKeepsUnitFlag = 2, kFlipsUnitFlag = 3;
@@ -101,7 +108,7 @@ void CopyToFractals(Local dst, Global src, Type type, const AscendC::Nd2NzParams
           }
         }
       },
-      timing::CopyCycles(row_bytes, stride_bytes, p.nValue));
+      GlobalLoadCycles(copy.core, src, {0, row_bytes, stride_bytes, p.nValue}));
 }
 
 void CopyBlocks(Local dst, Global src, const AscendC::DataCopyParams& p) {
@@ -120,7 +127,7 @@ void CopyBlocks(Local dst, Global src, const AscendC::DataCopyParams& p) {
         for (uint64_t run = 0; run < p.blockCount; ++run)
           memcpy(to + run * to_bytes, from + run * from_bytes, run_bytes);
       },
-      timing::CopyCycles(run_bytes, from_bytes, p.blockCount));
+      GlobalLoadCycles(copy.core, src, {0, run_bytes, from_bytes, p.blockCount}));
 }
 
 void LoadFractals(Local dst, Local src, const AscendC::LoadData2DParams& p) {

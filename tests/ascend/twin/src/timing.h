@@ -24,7 +24,13 @@ constexpr uint64_t kIssueCycles = 10, kCachedLoadCycles = 2;
 // Assumed: the latency of global memory, and of a flag between cores.
 constexpr uint64_t kLatencyCycles = 400;
 
-// Loads are taken to hit L2. Rows that are not aligned to 512 bytes move at 70% of the rate.
+// The first load of part of a tensor comes from memory. A device's cubes share its rate, which is
+// that of an A2's twenty shares.
+inline uint64_t FirstLoadCycles(uint64_t size_bytes, uint64_t blocks) {
+  return size_bytes * blocks / (20 * kMemoryBytesPerCycle);
+}
+
+// Other loads are taken to hit L2. Rows that are not aligned to 512 bytes move at 70% of the rate.
 inline uint64_t CopyCycles(uint64_t row_bytes, uint64_t stride_bytes, uint64_t rows) {
   const bool is_aligned = stride_bytes == row_bytes || stride_bytes % 512 == 0;
   return rows * row_bytes * 100 / (is_aligned ? 100 : 70) / kL2BytesPerCycle;
