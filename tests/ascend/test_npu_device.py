@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import shmem_ops
 from shmem_ops._runtime import npu
-from support import commands, exchanges, on_stand_in, ranks
+from support import commands, exchanges, norm, on_stand_in, ranks
 from support.cases import every_operator
 from support.on_twin import BF16, GOOD
 from support.tensors import contiguous, stepped, transposed
@@ -81,6 +81,7 @@ def test_every_operator_is_exact(path):
                     case.check()
             for reference, calls in exchanges.dense_calls(2, (70, 2), 19, 50, torch.float16):
                 exchanges.check(reference, calls, transposed)
+            norm.check((5,), 8, 130, torch.bfloat16, stepped)
             counts = exchanges.random_counts(2, 3, 20)
             exchanges.check_each(exchanges.expert_calls(counts, 19, 40, torch.float16))
 

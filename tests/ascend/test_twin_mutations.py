@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import shmem_ops
 from shmem_ops import symm
-from support import on_twin
+from support import norm, on_twin
 from support.cases import Case
 from support.kernel_sites import sites
 
@@ -56,6 +56,7 @@ def verdicts(mutants, groups=1, servers=1, engine="mte", only=None):
                     case.check(group, seed=1)
                 shmem_ops.matmul_allreduce(INT8, INT8.t(), group, None, SCALES, SCALES, comm_turn=3)
                 shmem_ops.moe_ffn(*EXPERTS, group, max_tokens=3)
+                norm.check((2,), 8, 100, torch.bfloat16, group=group)
             except RuntimeError as error:
                 errors += str(error)
             finally:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
-from support import exchanges, int8, on_twin, ranks
+from support import exchanges, int8, norm, on_twin, ranks
 from support.cases import Case, every_operator
 from support.exchanges import check_each, random_counts
 from support.on_twin import BF16, GOOD, call, check_serial
@@ -34,6 +34,7 @@ def test_every_operator(servers, blocks):
         counts = random_counts(world, 3, 20)
         counts[-1, 0, 2] = 900
         check_each(exchanges.expert_calls(counts, 100, 90, torch.float16))
+        norm.check((19,), 8, 130, torch.bfloat16)
         int8.check_shapes(rank, world, [(3, 40, 21)])
 
         caches = torch.arange(6 * 30_000.0).view(2, 3, -1)

@@ -65,6 +65,16 @@ def matmul_allreduce(calls, rank, matmul=product):
     return [_biased(total, calls[rank].get("bias"))]
 
 
+def rms_norm(hidden, gamma, eps):
+    return hidden * (hidden.square().mean(-1, keepdim=True) + eps).rsqrt() * gamma
+
+
+def matmul_allreduce_rms_norm(calls, rank):
+    mine = calls[rank]
+    hidden = matmul_allreduce(calls, rank)[0] + mine["residual"]
+    return [rms_norm(hidden, mine["gamma"], mine.get("eps", 1e-6)), hidden]
+
+
 def all_to_all(calls, rank):
     return [torch.cat([call["x"].tensor_split(len(calls))[rank] for call in calls])]
 

@@ -85,6 +85,8 @@ rust::Vec<int64_t> Stack::take_ints(size_t index) {
   return values;
 }
 
+double Stack::take_float(size_t index) { return to<double>(slots_[index]); }
+
 bool Stack::take_bool(size_t index) { return to<bool>(slots_[index]); }
 
 int32_t Stack::take_optional_dtype(size_t index) {

@@ -26,6 +26,7 @@ class Stack {
   rust::String take_string(size_t index);
   int64_t take_int(size_t index);
   rust::Vec<int64_t> take_ints(size_t index);
+  double take_float(size_t index);
   bool take_bool(size_t index);
   int32_t take_optional_dtype(size_t index);
   void put_result(size_t index, const Tensor& tensor);

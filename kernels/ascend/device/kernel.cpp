@@ -4,6 +4,7 @@
 #include "block_matmul.h"
 #include "lane.h"
 #include "mover.h"
+#include "norm.h"
 #include "one_sided.h"
 #include "sdma.h"
 #include "shmem.h"
@@ -51,6 +52,8 @@ __aicore__ inline void MoveData(const AscendStep& step, const Lane& lane, Signal
     // Both stages have the same stride, so one transfer takes the rows and their padding.
     const uint32_t elems = (step.rows - 1) * dst.stride_elems + step.cols;
     Transfer(Roce::kPut, dst.address, src.address, elems * dst.elem_bytes, dst.rank);
+  } else if (step.kind == ASCEND_STEP_NORM) {
+    RowNorm(mover).Run(step, dst, src, regions[2]);
   } else if (!SuitsSdma(lane, step, dst, src)) {
     mover.Run(step, regions);
   } else if (!PutBySdma(lane, step, dst, src)) {

@@ -51,12 +51,14 @@ class DataMover {
         copies ? Copy(dst, regions[1], piece) : Reduce(step, regions, piece);
       }
     }
-    AscendC::SetFlag<Event::MTE3_S>(0);
-    AscendC::WaitFlag<Event::MTE3_S>(0);
+    AwaitStores();
   }
 
  private:
+  // Steps with arithmetic of their own, which use the same buffers and events.
+  friend class RowNorm;
   friend class TableSteps;
+
   using Event = AscendC::HardEvent;
   using Bytes = AscendC::LocalTensor<uint8_t>;
   using Floats = AscendC::LocalTensor<float>;
@@ -84,6 +86,11 @@ class DataMover {
   static_assert(ASCEND_TILE_ROWS <= 255 && ASCEND_TILE_COLS / kBlockFloats <= 255,
                 "repeats and their strides have 8 bits");
   static_assert(kCopyBytes / kBlockBytes <= 4095, "a copy has at most 4095 rows");
+
+  __aicore__ void AwaitStores() {
+    AscendC::SetFlag<Event::MTE3_S>(0);
+    AscendC::WaitFlag<Event::MTE3_S>(0);
+  }
 
   __aicore__ void Copy(const Matrix& dst, const Matrix& src, const Piece& piece) {
     const int32_t stage = copy_stage_ ^= 1;

@@ -47,6 +47,8 @@ enum {
   ASCEND_STEP_MATMUL,
   ASCEND_STEP_COPY,
   ASCEND_STEP_REDUCE,
+  // Divides each row of its first source by its root mean square, and multiplies it by the second.
+  ASCEND_STEP_NORM,
   // The rest are for a peer on another server. This is a copy from our heap to its heap.
   ASCEND_STEP_ROCE_PUT,
   // A signal that stays in its writer's heap, and the wait that fetches it from there.
@@ -122,6 +124,10 @@ typedef struct {
   // source. Its result may be the very region of a part, but must not otherwise overlap one.
   uint32_t parts, scales_rows, scales_cols, divisor;
   uint32_t reduction;
+  // What a norm adds to the mean square.
+  float eps;
+  // A step is read eight bytes at a time.
+  uint32_t padding;
 } AscendStep;
 
 // With B blocks, lane b is block b's AIC, and lanes B + b and 2B + b are its AIVs.

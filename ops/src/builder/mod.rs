@@ -190,6 +190,16 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// `dst` = each row of `src` over its root mean square, times `gamma`.
+    pub fn norm(&mut self, src: Region, gamma: Region, eps: f32, dst: Region) {
+        let shares = 2.0 * src.size_bytes() as f64 / self.profile.share_bytes as f64;
+        let lanes = self.share(Pool::Receive, shares);
+        for rows in Cut::new(src.height(), src.height(), lanes, 1).pieces() {
+            let (src, dst) = (src.rows(rows), dst.rows(rows));
+            self.push(Pool::Receive, Step::Norm { src, gamma, eps, dst });
+        }
+    }
+
     fn copy_on(&mut self, pool: Pool, src: Region, dst: Region) {
         for strip in self.strips(pool, dst, 1) {
             self.push(pool, Step::Copy { src: src.part(strip), dst: dst.part(strip) });

@@ -13,6 +13,7 @@ pub enum Value {
     Str(String),
     Int(i64),
     Ints(Vec<i64>),
+    Float(f64),
     Bool(bool),
     DType(DType),
 }
@@ -28,7 +29,7 @@ macro_rules! conversions {
 }
 conversions!(
     Tensor => Tensor, Indices => Indices, &str => Str, i64 => Int, &[i64] => Ints, bool => Bool,
-    DType => DType
+    DType => DType, f64 => Float
 );
 
 impl<T: Into<Self>> From<Option<T>> for Value {
@@ -91,6 +92,11 @@ impl Arguments {
     pub(crate) fn ints(&self, name: &str) -> &[i64] {
         let Value::Ints(values) = self.get(name) else { panic!("{name} is no list") };
         values
+    }
+
+    pub(crate) fn float(&self, name: &str) -> f64 {
+        let &Value::Float(value) = self.get(name) else { panic!("{name} is no float") };
+        value
     }
 
     pub(crate) fn bool(&self, name: &str) -> bool {

@@ -150,6 +150,8 @@ pub struct Problem {
     pub reduction: Option<Reduction>,
     /// The fewest chunks to cut each rank's rows into, or 0 to let the planner choose.
     pub turns: usize,
+    /// The bits of the `f32` that a norm adds to its mean square.
+    pub eps_bits: u32,
     /// This rank's routing, if the operator has one.
     pub routing: Option<Routing>,
     /// The bounds of a routing that the plan itself works out.
@@ -167,6 +169,7 @@ impl Problem {
             operands,
             reduction: None,
             turns: 0,
+            eps_bits: 0,
             routing: None,
             top_k: None,
             activation: None,

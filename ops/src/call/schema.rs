@@ -23,6 +23,7 @@ pub enum Kind {
     Str,
     Int,
     Ints,
+    Float,
     Bool,
     OptionalDType,
 }
@@ -40,6 +41,7 @@ impl Parameter {
                 "str" => Kind::Str,
                 "int" => Kind::Int,
                 "SymInt[]" => Kind::Ints,
+                "float" => Kind::Float,
                 "bool" => Kind::Bool,
                 "ScalarType?" => Kind::OptionalDType,
                 _ => unreachable!("no schema has a {kind}"),
@@ -53,6 +55,7 @@ impl Parameter {
         match self.kind {
             Kind::Str => self.default.trim_matches('"').into(),
             Kind::Int => self.default.parse().map_or(Value::None, Value::Int),
+            Kind::Float => self.default.parse().map_or(Value::None, Value::Float),
             Kind::Bool => Value::Bool(self.default == "True"),
             _ => Value::None,
         }

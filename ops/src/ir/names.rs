@@ -31,9 +31,9 @@ impl Step {
             Self::Matmul { .. } | Self::Table(TableStep::Matmul(_)) => "matmul",
             Self::Copy { .. } | Self::Table(_) if self.peer(rank).is_some() => "put",
             Self::Copy { .. } => "copy",
-            Self::Reduce { .. } | Self::Table(TableStep::Gate { .. } | TableStep::Sum { .. }) => {
-                "reduce"
-            }
+            Self::Reduce { .. }
+            | Self::Norm { .. }
+            | Self::Table(TableStep::Gate { .. } | TableStep::Sum { .. }) => "reduce",
             Self::Table(_) => "copy",
         }
     }

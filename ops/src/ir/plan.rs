@@ -131,6 +131,18 @@ pub enum Step {
         /// The result.
         dst: Region,
     },
+    /// `dst = src / sqrt(mean(src^2) + eps) * gamma` in fp32, where the mean is a row's. A row's
+    /// bits depend on no other row.
+    Norm {
+        /// Whole rows.
+        src: Region,
+        /// A row with a factor for each column.
+        gamma: Region,
+        /// What keeps a row of zeros finite.
+        eps: f32,
+        /// The result.
+        dst: Region,
+    },
     /// One that fills a table, or takes its rows from one.
     Table(TableStep),
 }
@@ -164,6 +176,7 @@ impl Step {
             Self::Wait(_) | Self::Signal(_) | Self::Table(_) => (0..0, [None; 2], none),
             Self::Matmul { a, b, epilogue, .. } => (0..0, [Some(a), Some(b)], epilogue),
             Self::Copy { src, .. } => (0..0, [Some(src), None], none),
+            Self::Norm { src, gamma, .. } => (0..0, [Some(src), Some(gamma)], none),
             Self::Reduce { parts, epilogue, .. } => (parts.iter(), [None; 2], epilogue),
         };
         let Epilogue { row_scales, col_scales, addend } = epilogue;
@@ -196,9 +209,10 @@ impl Step {
         match *self {
             Self::Wait(_) | Self::Signal(_) => None,
             Self::Table(step) => Some(step.dst()),
-            Self::Matmul { dst, .. } | Self::Copy { dst, .. } | Self::Reduce { dst, .. } => {
-                Some(dst)
-            }
+            Self::Matmul { dst, .. }
+            | Self::Copy { dst, .. }
+            | Self::Norm { dst, .. }
+            | Self::Reduce { dst, .. } => Some(dst),
         }
     }
 }

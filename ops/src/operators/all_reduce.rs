@@ -54,30 +54,38 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
 }
 
 pub(super) fn schedule(plan: &mut Builder, partials: &Partials) {
+    schedule_then(plan, partials, &mut |_, _| {});
+}
+
+/// What a planner does with each tile of the result, as soon as that is whole.
+pub(super) type Then<'a> = &'a mut dyn FnMut(&mut Builder, Block);
+
+pub(super) fn schedule_then(plan: &mut Builder, partials: &Partials, then: Then) {
     // Between two ranks one exchange moves no more data than two.
     let read_bytes = plan.ranks() * partials.out.size_bytes();
     // Two exchanges round the sum before its bias is added, and one does not.
     let may_choose = !plan.profile.batch_invariant || partials.bias.is_none();
     if plan.ranks() <= 2 || may_choose && read_bytes <= plan.profile.one_shot_bytes {
-        one_shot(plan, partials);
+        one_shot(plan, partials, then);
     } else {
-        two_shot(plan, partials);
+        two_shot(plan, partials, then);
     }
 }
 
 /// Every rank broadcasts each tile, and sums them all.
-fn one_shot(plan: &mut Builder, partials: &Partials) {
+fn one_shot(plan: &mut Builder, partials: &Partials, then: Then) {
     let (largest, tiles) = partials.tapered_tiles(plan, partials.out.block, &[Route::Broadcast]);
     let channel = plan.deep_channel(Route::Broadcast, largest, tiles.len());
     for (round, tile) in tiles.into_iter().enumerate() {
         let own = partials.produce(plan, tile, |plan| plan.stage(channel, round, tile));
         plan.broadcast(channel, round, own);
         partials.finish(plan, channel, round, own, tile);
+        then(plan, tile);
     }
 }
 
 /// Every rank owns a share of the result, and broadcasts each tile of it once it is summed.
-fn two_shot(plan: &mut Builder, partials: &Partials) {
+fn two_shot(plan: &mut Builder, partials: &Partials, then: Then) {
     let (ranks, Region { block: Block { rows, cols }, elem, .. }) = (plan.ranks(), partials.out);
     // Sharing by rows means a pass over the weight for each share, which short ones do not repay.
     let by_rows =
@@ -106,12 +114,14 @@ fn two_shot(plan: &mut Builder, partials: &Partials) {
             partials.combine(plan, parts, round, own, Epilogue::default(), sum);
             plan.broadcast(sums, round, sum);
             store(plan, partials, sum, tile_of(round, plan.rank));
+            then(plan, tile_of(round, plan.rank));
         }
         let Some(round) = turn.checked_sub(2 * lag) else { continue };
         for peer in plan.rotation().skip(1) {
             let sum = plan.receive(sums, round, peer, tile_of(round, peer));
             store(plan, partials, sum, tile_of(round, peer));
             plan.release(sums, round, peer);
+            then(plan, tile_of(round, peer));
         }
     }
 }

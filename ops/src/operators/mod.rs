@@ -10,6 +10,7 @@ pub mod grouped_matmul_alltoallv;
 pub mod kv_shuffle;
 pub mod matmul;
 pub mod matmul_allreduce;
+pub mod matmul_allreduce_rms_norm;
 pub mod matmul_alltoall;
 pub mod matmul_reduce_scatter;
 pub mod moe_combine;
@@ -25,6 +26,7 @@ pub static REGISTRY: &[&Operator] = &[
     &allgather_matmul::OPERATOR,
     &matmul_reduce_scatter::OPERATOR,
     &matmul_allreduce::OPERATOR,
+    &matmul_allreduce_rms_norm::OPERATOR,
     &matmul::OPERATOR,
     &all_gather::OPERATOR,
     &reduce_scatter::OPERATOR,

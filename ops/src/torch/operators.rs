@@ -126,6 +126,22 @@ impl Group {
         })
     }
 
+    /// `rms_norm(h, gamma, eps)` and `h`, which is the sum of all ranks' products plus `residual`.
+    /// The product's `comm_turn` and `out_kind` are not used.
+    pub fn matmul_allreduce_rms_norm(
+        &mut self,
+        product: Product<'_>,
+        residual: &Tensor,
+        gamma: &Tensor,
+        eps: f64,
+    ) -> Result<[Tensor; 2]> {
+        self.run(&matmul_allreduce_rms_norm::OPERATOR, || {
+            let given = Product { comm_turn: 0, out_kind: None, ..product }.describe()?;
+            let given = given.with("residual", describe("residual", residual)?);
+            Ok(given.with("gamma", describe("gamma", gamma)?).with("eps", eps))
+        })
+    }
+
     /// Sends row block `j` of `a` to rank `j`. Returns `g @ b + bias` and `g`, the arrivals side by
     /// side.
     pub fn alltoall_matmul(

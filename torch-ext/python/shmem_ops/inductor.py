@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from shmem_ops._layers import attempts
+from shmem_ops._layers import attempts, norm_fusion
 from shmem_ops._ops import local
 from shmem_ops._torch_compat.compiler import (
     CustomGraphPass,
@@ -49,11 +49,14 @@ class _Pass(InferenceAwarePass or CustomGraphPass):  # type: ignore[misc]
             if (fuse := _FUSIONS.get(collective.target)) and _is_ours(collective):
                 fuse(graph, collective, wait)
                 stable_topological_sort(graph)
+        norm_fusion.fuse(graph, _add, _erase_unused)
 
     def uuid(self) -> Any:
         others = [getattr(other, "uuid", lambda: None)() for other in self.earlier]
         return (
-            None if None in others else (get_hash_for_files((__file__, attempts.__file__)), *others)
+            None
+            if None in others
+            else (get_hash_for_files((__file__, attempts.__file__, norm_fusion.__file__)), *others)
         )
 
 

@@ -28,7 +28,7 @@ pub fn result_shapes<'py>(
                 let shape = vec![0; object.getattr("ndim")?.extract()?];
                 Tensor::meta(dtype(&object.getattr("dtype")?)?, &shape).into()
             }
-            Kind::Str | Kind::Ints => Value::None,
+            Kind::Str | Kind::Ints | Kind::Float => Value::None,
             Kind::Int => Value::Int(object.extract()?),
             Kind::Bool => Value::Bool(object.is_truthy()?),
             Kind::OptionalDType => dtype(&object)?.into(),

@@ -49,6 +49,7 @@ pub mod bridge {
         fn take_string(self: Pin<&mut Stack>, index: usize) -> Result<String>;
         fn take_int(self: Pin<&mut Stack>, index: usize) -> Result<i64>;
         fn take_ints(self: Pin<&mut Stack>, index: usize) -> Result<Vec<i64>>;
+        fn take_float(self: Pin<&mut Stack>, index: usize) -> Result<f64>;
         fn take_bool(self: Pin<&mut Stack>, index: usize) -> Result<bool>;
         /// Negative for `None`.
         fn take_optional_dtype(self: Pin<&mut Stack>, index: usize) -> Result<i32>;

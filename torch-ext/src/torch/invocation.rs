@@ -46,6 +46,7 @@ impl Invocation {
                 Kind::Str => Ok(Value::Str(stack.take_string(index)?)),
                 Kind::Int => Ok(Value::Int(stack.take_int(index)?)),
                 Kind::Ints => Ok(Value::Ints(stack.take_ints(index)?)),
+                Kind::Float => Ok(Value::Float(stack.take_float(index)?)),
                 Kind::Bool => Ok(Value::Bool(stack.take_bool(index)?)),
                 Kind::OptionalDType => match stack.take_optional_dtype(index)? {
                     ..0 => Ok(Value::None),
@@ -109,6 +110,7 @@ impl Invocation {
                 Value::Str(text) => text.into_bound_py_any(py)?,
                 Value::Int(int) => int.into_bound_py_any(py)?,
                 Value::Ints(ints) => ints.into_bound_py_any(py)?,
+                Value::Float(float) => float.into_bound_py_any(py)?,
                 Value::Bool(flag) => flag.into_bound_py_any(py)?,
                 Value::DType(dtype) => py.import("torch")?.getattr(dtype.name)?,
             };

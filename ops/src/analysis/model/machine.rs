@@ -154,6 +154,11 @@ impl<'a> Prices<'a> {
     /// How long a step takes if no link holds it up.
     pub fn step_s(&self, step: &Step) -> f64 {
         let machine = self.machine;
+        if let Step::Norm { src, gamma, .. } = *step {
+            // Two passes over each row, of which the second reads `gamma` too.
+            let read_bytes = 2 * src.size_bytes() + src.height() * gamma.size_bytes();
+            return read_bytes as f64 / machine.copy_bytes_per_s;
+        }
         let Step::Matmul { a, b, dst, .. } = *step else {
             let read_bytes: usize = step.reads(&self.plan.parts).map(|src| src.size_bytes()).sum();
             return read_bytes as f64 / machine.copy_bytes_per_s

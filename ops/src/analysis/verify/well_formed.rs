@@ -48,7 +48,10 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
             };
             return require(exists, "there is no such flag");
         }
-        Step::Matmul { dst, .. } | Step::Copy { dst, .. } | Step::Reduce { dst, .. } => dst,
+        Step::Matmul { dst, .. }
+        | Step::Copy { dst, .. }
+        | Step::Norm { dst, .. }
+        | Step::Reduce { dst, .. } => dst,
         Step::Table(step) => step.dst(),
     };
     require(on_cube == step.multiplies(), "it is on the wrong kind of core")?;
@@ -108,6 +111,9 @@ fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
         }
         Step::Reduce { parts, epilogue, .. } => {
             plan.parts[parts.iter()].iter().copied().all(like_dst) && fits(epilogue)
+        }
+        Step::Norm { src, gamma, .. } => {
+            like_dst(src) && fits(Epilogue { col_scales: Some(gamma), ..Epilogue::default() })
         }
         Step::Copy { src, .. } => like_dst(src) && src.elem == dst.elem,
         Step::Table(step) => super::table_steps::shapes_fit(&step),

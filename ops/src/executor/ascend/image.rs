@@ -105,6 +105,7 @@ fn lower(
             AscendStep { kind: ASCEND_STEP_ROCE_PUT, ..Default::default() }
         }
         Step::Copy { .. } => AscendStep { kind: ASCEND_STEP_COPY, ..Default::default() },
+        Step::Norm { eps, .. } => AscendStep { kind: ASCEND_STEP_NORM, eps, ..Default::default() },
         Step::Reduce {
             parts,
             reduction,

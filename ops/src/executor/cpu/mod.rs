@@ -4,6 +4,7 @@ mod collective;
 mod compute;
 mod framework;
 mod memory;
+mod norm;
 mod run;
 mod sort;
 mod table_steps;

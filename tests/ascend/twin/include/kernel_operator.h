@@ -140,6 +140,9 @@ inline void Div(Floats dst, Floats a, Floats b, int32_t count) {
 inline void Mul(Floats dst, Floats a, Floats b, int32_t count) {
   twin::Compute("Mul", twin::Math::kMultiply, dst.Vector(), a.Vector(), b.Vector(), 0, count);
 }
+inline void Sqrt(Floats dst, Floats a, int32_t count) {
+  twin::Compute("Sqrt", twin::Math::kSqrt, dst.Vector(), a.Vector(), a.Vector(), 0, count);
+}
 inline void Muls(Floats dst, Floats a, float factor, int32_t count) {
   twin::Compute("Muls", twin::Math::kScale, dst.Vector(), a.Vector(), a.Vector(), factor, count);
 }

@@ -99,7 +99,7 @@ struct Vector {
   Local at;
   Type type;
 };
-enum class Math { kCopy, kAdd, kMax, kMin, kDivide, kMultiply, kScale, kFill, kShift, kExp };
+enum class Math { kCopy, kAdd, kMax, kMin, kDivide, kMultiply, kSqrt, kScale, kFill, kShift, kExp };
 void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, double scalar,
              int64_t count);
 

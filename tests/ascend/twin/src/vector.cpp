@@ -77,6 +77,7 @@ void Compute(const char* name, Math math, Vector dst, Vector left, Vector right,
             value = Extreme(math, value, Widen(right.type, b, index));
           if (math == Math::kDivide) value /= Widen(right.type, b, index);
           if (math == Math::kMultiply) value *= Widen(right.type, b, index);
+          if (math == Math::kSqrt) value = std::sqrt(value);
           if (math == Math::kScale) value *= float(scalar);
           if (math == Math::kShift) value += float(scalar);
           if (math == Math::kExp) value = std::exp(value);

@@ -9,6 +9,9 @@ from shmem_ops._ops._operator import OPERATORS as OPERATORS
 from shmem_ops._ops.allgather_matmul import allgather_matmul as allgather_matmul
 from shmem_ops._ops.matmul_reduce_scatter import matmul_reduce_scatter as matmul_reduce_scatter
 from shmem_ops._ops.matmul_allreduce import matmul_allreduce as matmul_allreduce
+from shmem_ops._ops.matmul_allreduce_rms_norm import (
+    matmul_allreduce_rms_norm as matmul_allreduce_rms_norm,
+)
 from shmem_ops._ops.alltoall_matmul import alltoall_matmul as alltoall_matmul
 from shmem_ops._ops.matmul_alltoall import matmul_alltoall as matmul_alltoall
 from shmem_ops._ops.alltoallv_grouped_matmul import (

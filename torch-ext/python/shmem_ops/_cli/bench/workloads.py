@@ -90,7 +90,7 @@ def _floats(operator: str, case: Case, pipelined: Callable[..., Any]) -> Workloa
         workload.yardsticks = {"matmul": in_turn([partial(torch.matmul, whole, b) for b in all_b])}
         workload.yardsticks |= weights.packed_peers(whole, all_b)
         workload.flops = 2 * len(whole) * b.numel()
-        if not b.is_cpu and (vendor := rivals.vendor(operator, *operands)):
+        if not b.is_cpu and (vendor := rivals.vendor(operator, *operands[:2])):
             workload.yardsticks["vendor"] = vendor
     return workload
 
