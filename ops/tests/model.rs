@@ -25,6 +25,8 @@ fn ideal(machine: Machine) -> Machine {
         memory_bytes_per_s: 1e30,
         copy_bytes_per_s: 1e30,
         link_bytes_per_s: 1e30,
+        l0_bytes_per_s: 1e30,
+        load_latency_s: 0.0,
         scales_s: 0.0,
         signal_s: 0.0,
         flag_s: 0.0,

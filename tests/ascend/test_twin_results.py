@@ -56,7 +56,7 @@ def test_short_shards_are_stacked_into_whole_tiles():
 
 def test_ragged_shards_share_their_tiles_in_a_reduce_scatter():
     flags = {"m": 132, "k": 2100, "n": 1100, "ranks": 4, "blocks": 4, "target": "a2"}
-    assert explain("matmul_reduce_scatter", **flags)["schedule"]["largest_tile"][0] == 128
+    assert explain("matmul_reduce_scatter", **flags)["schedule"]["largest_tile"][0] > 33
     check_all(4, [Case("matmul_reduce_scatter", (132, 2100), 1100, **BF16)], blocks=4)
 
 

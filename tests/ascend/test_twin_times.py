@@ -24,7 +24,7 @@ SHAPES = [
     (512, 8192, 1024, "int8", 2),
     # A core's loads do, and with every core loading, the memory.
     (16, 4096, 1024, "bfloat16", 2),
-    (16, 2048, 5120, "bfloat16", 20),
+    (16, 8192, 5120, "bfloat16", 20),
     # The vector core that scales int8 tiles does.
     (512, 2048, 1024, "int8", 2),
     (1024, 512, 1024, "int8", 2),

@@ -6,6 +6,8 @@ use crate::ir::{Core, Elem, Lane, Plan, Region, Step};
 
 /// An NPU's cube multiplies squares of this many rows and columns, however few of them it needs.
 pub const FRACTAL_SIDE: usize = 16;
+/// It loads this much of each line of a factor at a time.
+const SLICE_BYTES: usize = 512;
 /// Its vector cores sum and scale this many elements at a time.
 const PIECE_ELEMS: usize = 5 << 10;
 
@@ -38,6 +40,10 @@ pub struct Machine {
     pub loads_are_hidden: bool,
     /// If so, the rate at which it stores a tile in the cache. It has room for only one.
     pub store_bytes_per_s: f64,
+    /// The rate at which it moves the right factor on from L1 to L0. The left goes twice as fast.
+    pub l0_bytes_per_s: f64,
+    /// How long after its last byte a load into L1 can be used.
+    pub load_latency_s: f64,
     /// One cube core's share of the memory's rate, for results and for what no core has read yet.
     pub memory_bytes_per_s: f64,
     /// On an NPU, how many such shares there are. The cubes that have work read with them all.
@@ -72,12 +78,15 @@ impl Machine {
         // The vendor's 162 and 128 bytes a cycle, at the clock that the arithmetic rate implies.
         load_bytes_per_s: 256e9,
         store_bytes_per_s: 202e9,
+        l0_bytes_per_s: 202e9,
+        // The twin's 400 cycles.
+        load_latency_s: 0.253e-6,
         loads_are_hidden: true,
         // The vendor's figure.
         memory_bytes_per_s: 1.2e12 / 20.0,
         memory_shares: 20,
-        // The twin's 400 cycles of latency and 120 of work, with two loads under way at a time.
-        scales_s: 0.165e-6,
+        // Fitted to the twin, which has two such loads under way at a time.
+        scales_s: 0.2e-6,
         // Assumed: what the vendor's kernel needs of a vector core at the shortest K.
         copy_bytes_per_s: 45e9,
         link_bytes_per_s: 11.93e9,
@@ -113,6 +122,8 @@ impl Machine {
         load_bytes_per_s: 7e9,
         loads_are_hidden: false,
         store_bytes_per_s: 0.0,
+        l0_bytes_per_s: 0.0,
+        load_latency_s: 0.0,
         roce_bytes_per_s: 0.0,
         roce_signal_s: 0.0,
         memory_bytes_per_s: 12e9,
@@ -178,7 +189,11 @@ impl<'a> Prices<'a> {
         let arithmetic_s = flops / (machine.flops_per_s * gain);
         let loads_s = (a_bytes + b_bytes) / machine.load_bytes_per_s;
         let core_s = if machine.loads_are_hidden {
-            arithmetic_s.max(loads_s) + self.exposed_store_s(a.elem, dst)
+            let use_s = arithmetic_s.max((a_bytes / 2.0 + b_bytes) / machine.l0_bytes_per_s);
+            // Each of L1's two stages is loaded, waited for and used before it is loaded again.
+            let slices = (a.width() * a.elem.size_bytes()).div_ceil(SLICE_BYTES) as f64;
+            let stages_s = (loads_s + slices * machine.load_latency_s + use_s) / 2.0;
+            use_s.max(loads_s).max(stages_s) + self.exposed_store_s(a.elem, dst)
         } else {
             arithmetic_s + loads_s
         };

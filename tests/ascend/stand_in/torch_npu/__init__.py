@@ -46,7 +46,7 @@ def _tensor_construct_from_storage(storage):
 
 
 _C = sys.modules["torch_npu._C"] = types.ModuleType("torch_npu._C")
-_C.__file__ = npu.library._name
+_C.__file__ = str(npu.library._name)
 _C._npu_getCurrentRawStreamNoWait = lambda index: npu.current_stream(index).stream_id
 _C._tensor_construct_from_storage = _tensor_construct_from_storage
 _C._construct_storage_from_data_pointer = torch._C._construct_storage_from_data_pointer
