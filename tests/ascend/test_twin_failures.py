@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
-from shmem_ops._runtime import fallback
+from shmem_ops._ops import _fallback
 from support import on_twin, ranks
 from support.cases import Case
 from support.kernel_sites import sites
@@ -102,8 +102,8 @@ def test_a_failed_known_answer_run_means_serial():
 def test_a_wrong_known_answer_means_serial():
     def disagree_with_the_kernel(rank):
         if rank == 1:
-            right = fallback.answers
-            fallback.answers = lambda *call: [x + 1 for x in right(*call)]
+            right = _fallback.answers
+            _fallback.answers = lambda *call: [x + 1 for x in right(*call)]
 
     check_serial(2, "failed its known-answer run", disagree_with_the_kernel)
 

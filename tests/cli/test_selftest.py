@@ -11,7 +11,8 @@ import torch
 
 import shmem_ops
 from shmem_ops._cli import rivals, selftest
-from shmem_ops._runtime import fallback, npu
+from shmem_ops._ops import _fallback
+from shmem_ops._runtime import npu
 from support import ranks
 from support.commands import shmem_ops as command
 from support.reference import DENSE
@@ -43,8 +44,8 @@ def test_the_report_says_that_the_twin_is_no_npu():
 def test_a_wrong_result_or_nothing_fused_does_not_pass(backend, cause):
     def body(rank):
         if rank == 1 and backend == "auto":
-            right = fallback.answers
-            fallback.answers = lambda group, operator, arguments: right(
+            right = _fallback.answers
+            _fallback.answers = lambda group, operator, arguments: right(
                 group, operator, arguments | ({"bias": None} if operator in DENSE else {})
             )
         report = io.StringIO()

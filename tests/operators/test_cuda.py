@@ -1,4 +1,4 @@
-"""The pipelined path on a device whose collectives run on a stream of their own. One GPU will do."""
+"""The pipelined path on a device whose collectives have a stream of their own. One GPU will do."""
 
 import os
 

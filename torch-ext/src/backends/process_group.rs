@@ -14,7 +14,7 @@ use crate::bootstrap::Member;
 use crate::torch::invocation::Invocation;
 use crate::torch::python::attached;
 
-const FALLBACK: &str = "shmem_ops._runtime.fallback";
+const FALLBACK: &str = "shmem_ops._ops._fallback";
 const HEADER: &str = "shmem_ops._runtime.header";
 
 /// Keeps in step the ranks of a group that has no other executor.

@@ -25,5 +25,5 @@ pub fn attached<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, Er
 pub fn lend<'py>(py: Python<'py>, tensor: &bridge::Tensor) -> PyResult<Bound<'py, PyAny>> {
     static TAKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     bridge::lend_to_python(tensor).map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
-    TAKE.import(py, "shmem_ops._runtime.fallback", "take_lent")?.call0()
+    TAKE.import(py, "shmem_ops._ops._fallback", "take_lent")?.call0()
 }

@@ -17,10 +17,10 @@ from torch import Tensor
 
 import shmem_ops
 from shmem_ops._cli import launch, rivals
-from shmem_ops._ops import OPERATORS
+from shmem_ops._ops import OPERATORS, _fallback
 from shmem_ops._ops import _cases as cases
 from shmem_ops._ops._rules import written
-from shmem_ops._runtime import fallback, groups, npu
+from shmem_ops._runtime import groups, npu
 from shmem_ops._torch_compat import schema
 
 Arguments = dict[str, Any]
@@ -85,7 +85,7 @@ def _check(operator: str, arguments: Arguments) -> tuple[str, str]:
     """How the call ran, or FAILED with what went wrong on the first rank where anything did."""
     # Each side gets its own copy of what it writes.
     caches = {name: arguments[name].clone() for name in written(operator)}
-    expected = fallback.answers(groups.resolve(""), operator, arguments | caches)
+    expected = _fallback.answers(groups.resolve(""), operator, arguments | caches)
 
     fused_before, flaw = shmem_ops.stats()[operator]["fused"], ""
     try:

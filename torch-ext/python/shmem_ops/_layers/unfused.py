@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from shmem_ops import _native, _torch_compat
-from shmem_ops._ops import local
+from shmem_ops._ops import _fallback, local
 from shmem_ops._ops._rules import library, shmem
-from shmem_ops._runtime import fallback
 from shmem_ops._torch_compat import modules
 
 DECLINED = "another rank cannot fuse a layer"
@@ -65,7 +64,7 @@ def note(operator: str, reason: str) -> None:
 
 def _note_serial(_anchor: Tensor | None, operator: str, reason: str) -> None:
     counts[operator] += 1
-    fallback.warn_once(reason)
+    _fallback.warn_once(reason)
 
 
 # An operator, so that it happens inside a compiled graph too. Dispatching takes a tensor.

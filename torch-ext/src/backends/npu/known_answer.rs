@@ -9,13 +9,13 @@ use shmem_ops::executor::ascend::AscendExecutor;
 use shmem_ops::operators;
 use shmem_ops::tensor::{DType, Device, Tensor};
 
-use super::framework::{TorchDevice, ask, helpers};
+use super::framework::{TorchDevice, ask};
 use crate::bootstrap::Member;
 
 /// The ranks have only just connected, so a run that takes longer has hung.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A `shmem_ops._runtime.npu.KnownAnswerRun`, which owns the tensors and knows the answers.
+/// A `shmem_ops._ops._known_answer.KnownAnswerRun`, which owns the tensors and knows the answers.
 struct KnownAnswerRun(Py<PyAny>);
 
 /// An argument's name, address, type, shape and strides.
@@ -28,7 +28,10 @@ pub fn run(
     device: Device,
 ) -> Result<Option<String>, String> {
     let arguments = (&member.handle, device.to_string());
-    let object = ask(|py| Ok(helpers(py)?.call_method1("KnownAnswerRun", arguments)?.unbind()))?;
+    let object = ask(|py| {
+        let module = py.import("shmem_ops._ops._known_answer")?;
+        Ok(module.call_method1("KnownAnswerRun", arguments)?.unbind())
+    })?;
     let calls: Vec<(String, Vec<Description>)> =
         ask(|py| object.call_method0(py, "calls")?.extract(py))?;
     let (run, timeout) = (&mut KnownAnswerRun(object), executor.timeout);
