@@ -8,9 +8,10 @@ import torch.distributed as dist
 
 import shmem_ops
 from support import ranks
-from support.quantised import weight
+from support.quantised import QuantisedLayer, weight
 from support.ranks import on_ranks
 from support.tensors import assert_same, transposed
+from support.top_k import Layer
 
 K, N, ROWS = 1100, 150, 90
 # Which rows share a call, its threads, its `comm_turn`, and its group's workspace in MiB.
@@ -36,6 +37,25 @@ def calls(dtype):
                 return out[0] if isinstance(out, tuple) else out
 
             yield (name, b.dtype, b.stride()), dense
+
+        def norm(x, group, _turns, b=b, scale=scale):
+            both = shmem_ops.matmul_allreduce_rms_norm(
+                x, b, x[..., :N], bias, group, bias, None, scale
+            )
+            return torch.cat(both, -1)
+
+        yield ("norm", b.dtype, b.stride()), norm
+    sizes = {"dtype": dtype, "width": K, "inner": 40, "is_transposed": True}
+    for layer in (Layer(**sizes), QuantisedLayer(**sizes)):
+        experts, total = layer.draw().arguments()[3:], len(layer.down)
+
+        def ffn(x, group, _turns, experts=experts, total=total):
+            tokens = x.flatten(0, 1)
+            weights, ids = tokens[:, :total].topk(3)
+            out = shmem_ops.moe_ffn(tokens, ids, weights, *experts[:2], group, *experts[2:])
+            return out.view_as(x)
+
+        yield layer, ffn
     yield "all_reduce", lambda x, group, _: shmem_ops.all_reduce(x, group, reduce_op="avg")
     yield "reduce_scatter", lambda x, group, _: shmem_ops.reduce_scatter(x, group)
 

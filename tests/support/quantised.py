@@ -1,6 +1,7 @@
 """Quantised weights, and calls on them that are checked against float64."""
 
 import itertools
+from dataclasses import dataclass
 
 import torch
 
@@ -8,6 +9,7 @@ import shmem_ops
 from support import reference
 from support.reference import DENSE
 from support.tensors import FLOATS, assert_same, contiguous, integers, transposed
+from support.top_k import Layer
 
 # M for each rank, K, N and the number of groups.
 SHAPES = [
@@ -65,3 +67,32 @@ def check_shapes(rank, world, shapes, dtypes=FLOATS):
         for (operator, a_shape, options), bits in itertools.product(calls, [8, 4]):
             how = (n, (bits, *next(forms)), next(dtypes), next(layouts))
             check(operator, rank, world, a_shape, *how, **options)
+
+
+@dataclass
+class QuantisedLayer(Layer):
+    """`forms` has one for `gate_up` and one for `down`, as in `check`, or `None` for floats."""
+
+    forms: tuple = ((4, 2, True), (8, 2, False))
+
+    def draw(self):
+        super().draw()
+        self.given, self.scales = [self.gate_up, self.down], [None, None]
+        for index, (name, form) in enumerate(zip(["gate_up", "down"], self.forms, strict=True)):
+            if form:
+                (total, k, n), (bits, *grouping) = self.given[index].shape, form
+                experts = [weight(bits, k, n, *grouping) for _ in range(total)]
+                values, scale, floats = map(torch.stack, zip(*experts, strict=True))
+                # A power of two, which keeps the scales exact and the sums near 1.
+                unit = 2.0 ** -(bits - 3 + k.bit_length() // 2)
+                dtype = self.dtype if index else torch.float32
+                self.given[index], self.scales[index] = values, (scale * unit).to(dtype)
+                setattr(self, name, floats * unit)
+        return self
+
+    def arguments(self):
+        scales = (own if own is None else self.own_experts(own) for own in self.scales)
+        return [*super().arguments()[:3], *map(self.own_experts, self.given), *scales]
+
+    def ffn(self, *arguments):
+        return super().ffn(*arguments[:5], None, *arguments[5:])

@@ -1,6 +1,7 @@
 """Top-k routings that every rank makes alike, and a dense reference for them in one process."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import pytest
 import torch
@@ -93,8 +94,9 @@ class Layer:
         whole = [
             own.double().requires_grad_() for own in (self.x, self.weights, self.gate_up, self.down)
         ]
-        x, ids, *others = (own.to(device) for own in self.arguments())
-        leaves = [own.requires_grad_(gradients) for own in (x, *others)]
+        x, ids, *others = (own if own is None else own.to(device) for own in self.arguments())
+        floats = [own.is_floating_point() for own in (x, *others[:3])]
+        leaves = [own.requires_grad_(gradients) for own in compress((x, *others), floats)]
         got, expected = (layer or self.ffn)(x, ids, *others), self.dense(*whole)
         assert got.dtype == self.dtype
         self.close(got, self.own(expected))
@@ -103,7 +105,8 @@ class Layer:
             ours = torch.autograd.grad(got, leaves, self.own(grad).to(device))
             theirs = torch.autograd.grad(expected, whole, grad.double())
             shares = [self.own, self.own, self.own_experts, self.own_experts]
-            for own, whole_grad, share in zip(ours, theirs, shares, strict=True):
+            wanted = compress(zip(theirs, shares, strict=True), floats)
+            for own, (whole_grad, share) in zip(ours, wanted, strict=True):
                 self.close(own, share(whole_grad))
 
     def check_exchanges(self):

@@ -23,16 +23,8 @@ pub enum Format {
 impl Weight {
     /// A whole weight, which is quantised if it has an operand of [`crate::ir::Role::GroupScales`].
     pub fn new(values: Region, group_scales: Option<Region>) -> Self {
-        let depth = values.height() * values.elem.weight_rows();
-        let format = group_scales.map_or(Format::Plain, |scales| {
-            Format::Grouped(GroupScales {
-                values: scales,
-                has_zeros: scales.width() > values.width(),
-                group_rows: (depth / scales.height().max(1)).max(1),
-                first_row: 0,
-            })
-        });
-        Self { values, format }
+        let grouped = |scales| Format::Grouped(GroupScales::new(scales, values));
+        Self { values, format: group_scales.map_or(Format::Plain, grouped) }
     }
 
     /// The part that meets these columns of `a`.

@@ -20,6 +20,13 @@ pub struct GroupScales {
 }
 
 impl GroupScales {
+    /// Those of a whole `weight`, which `values` holds in any of its forms.
+    pub fn new(values: Region, weight: Region) -> Self {
+        let depth = weight.height() * weight.elem.weight_rows();
+        let group_rows = (depth / values.height().max(1)).max(1);
+        Self { values, has_zeros: values.width() > weight.width(), group_rows, first_row: 0 }
+    }
+
     /// Those of some of the block's rows.
     pub fn rows(self, rows: Span) -> Self {
         let values = self.values.rows(self.covering(rows, self.group_rows));

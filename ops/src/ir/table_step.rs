@@ -5,6 +5,7 @@
 //! take a step to touch all of each region, and its proof holds for any contents.
 
 use super::epilogue::Epilogue;
+use super::group_scales::GroupScales;
 use super::plan::Step;
 use super::region::{Block, Region, Span};
 use super::top_k::{Activation, Tables};
@@ -92,6 +93,8 @@ pub struct Stacked {
     pub first: Region,
     /// How many rows and columns further on the next one is.
     pub step: [usize; 2],
+    /// The first expert's, if they are quantised. Each next one's are just below.
+    pub scales: Option<GroupScales>,
 }
 
 /// `dst[rows] = a[rows] @ b[e]`, for each group e with any rows.
@@ -120,9 +123,27 @@ impl Stacked {
         Region { block, ..self.first }
     }
 
+    /// That block's scales.
+    pub fn scales_of(self, expert: usize, cols: usize) -> Option<GroupScales> {
+        let mut scales = self.scales?;
+        let (block, each) = (scales.values.block, 1 + usize::from(scales.has_zeros));
+        scales.values.block = block.down(expert * block.rows.len).right(cols * each);
+        Some(scales)
+    }
+
     /// Some columns of each block.
     pub fn cols(self, cols: Span) -> Self {
-        Self { first: self.first.cols(cols), ..self }
+        let scales = self.scales.map(|scales| scales.cols(cols));
+        Self { first: self.first.cols(cols), scales, ..self }
+    }
+}
+
+impl GroupedMatmul {
+    /// The block of the weight that is furthest from the first, and its scales.
+    pub fn last_block(self) -> (Region, Option<GroupScales>) {
+        let expert = self.groups.width().saturating_sub(2);
+        let cols = self.gate.map_or(0, |gate| gate.1);
+        (self.b.of(expert, cols), self.b.scales_of(expert, cols))
     }
 }
 
@@ -134,7 +155,8 @@ impl RowMove {
 }
 
 impl TableStep {
-    /// The regions that it may read. Of a weight, they are the first and the last block.
+    /// The regions that it may read. Of a weight, they are the first and the last block, and the
+    /// last one's scales.
     pub fn reads(&self) -> [Option<Region>; 5] {
         match *self {
             Self::Load { ids: src, .. } | Self::Sort { choices: src, .. } => {
@@ -143,9 +165,9 @@ impl TableStep {
             Self::Move(RowMove { src, count, from, to, .. }) => {
                 [Some(src), Some(count), from, to, None]
             }
-            Self::Matmul(GroupedMatmul { a, b, gate, groups, .. }) => {
-                let last = b.of(groups.width().saturating_sub(2), gate.map_or(0, |gate| gate.1));
-                [Some(a), Some(b.first), Some(groups), Some(last), None]
+            Self::Matmul(product @ GroupedMatmul { a, b, groups, .. }) => {
+                let (last, scales) = product.last_block();
+                [Some(a), Some(b.first), Some(groups), Some(last), scales.map(|own| own.values)]
             }
             Self::Gate { gate, up, count, .. } => [Some(gate), Some(up), Some(count), None, None],
             Self::Sum { src, ids, weights, .. } => {
@@ -185,7 +207,7 @@ impl TableStep {
             Self::Matmul(GroupedMatmul { a, b, gate, usual: [groups, rows], dst, .. }) => {
                 let (a, dst, epilogue) = (top(a, rows), top(dst, rows), Epilogue::default());
                 let products = if gate.is_some() { 2 } else { 1 };
-                (Step::Matmul { a, b: b.first, scales: None, epilogue, dst }, groups * products)
+                (Step::Matmul { a, b: b.first, scales: b.scales, epilogue, dst }, groups * products)
             }
         }
     }

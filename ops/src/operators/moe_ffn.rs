@@ -4,18 +4,21 @@ use smallvec::smallvec;
 
 use super::shared::by_table::Sorted;
 use super::shared::collective::{OUT, X};
+use super::shared::quantised;
 use super::shared::top_k::{self, ARRIVALS, IDS, RETURNED, WEIGHTS};
 use crate::builder::Builder;
 use crate::call::checks::{self, require};
 use crate::call::{Arguments, Call, Context, Operator, Problem, Refusal, Sample, Shape};
 use crate::ir::{
-    Access, Activation, GroupedMatmul, MAX_PHASES, Operand, Profile, Region, Role, Span, Stacked,
-    Tables, TopK,
+    Access, Activation, GroupScales, GroupedMatmul, MAX_PHASES, Operand, Profile, Region, Role,
+    Span, Stacked, Tables, TopK,
 };
 use crate::tensor::{Tensor, View};
 
 const GATE_UP: Operand = Operand::input("gate_up", Role::Weight);
 const DOWN: Operand = Operand::input("down", Role::Weight);
+const GATE_UP_SCALE: Operand = Operand::input("gate_up_scale", Role::GroupScales);
+const DOWN_SCALE: Operand = Operand::input("down_scale", Role::GroupScales);
 /// The experts' inputs, and later their results. Each phase has a block of this and of the next two.
 const ROWS: Operand = Operand::rows("rows", Access::Partial);
 /// The first matmul's products, where a cube cannot apply the gate.
@@ -60,8 +63,8 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
         weights.shape,
         ids.shape
     );
-    check_weight(arguments, "gate_up", [experts, width, 2 * inner])?;
-    check_weight(arguments, "down", [experts, inner, width])?;
+    check_weight(arguments, ["gate_up", "x"], [experts, width, 2 * inner])?;
+    check_weight(arguments, ["down", "the gate"], [experts, inner, width])?;
     let activation = match arguments.str("activation") {
         "silu" => Activation::Silu,
         "gelu" => Activation::Gelu,
@@ -74,9 +77,14 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     let [out] = context.results()?;
 
     let (k, name, max_tokens) = (top_k.k, arguments.str("activation"), arguments.int("max_tokens"));
+    let scales = [(GATE_UP_SCALE, gate_up), (DOWN_SCALE, down)]
+        .map(|(operand, weight)| Some((operand, arguments.optional_tensor(operand.name)?, weight)));
+    let scales = scales.into_iter().flatten();
+    let scale_terms: String =
+        scales.clone().map(|(operand, scale, _)| format!("{}={scale}, ", operand.name)).collect();
     let terms = format_args!(
-        "x={dtype}[_, {width}], k={k}, gate_up={gate_up}, down={down}, activation={name}, \
-         max_tokens={max_tokens}"
+        "x={dtype}[_, {width}], k={k}, gate_up={gate_up}, down={down}, {scale_terms}\
+         activation={name}, max_tokens={max_tokens}"
     );
     let mut call = Call::new(&OPERATOR, x.device, terms);
     call.problem.activation = Some(activation);
@@ -85,6 +93,7 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     }
     call.bind(GATE_UP, stacked_view(gate_up));
     call.bind(DOWN, stacked_view(down));
+    scales.for_each(|(operand, scale, weight)| call.bind(operand, quantised::view(scale, weight)));
     let rows = Tables::most(top_k, MAX_PHASES, |tables| tables.phases * tables.phase_rows());
     for (operand, shape) in [
         (ARRIVALS, [ranks * top_k.tokens, width]),
@@ -99,13 +108,26 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     Ok(call)
 }
 
-fn check_weight(arguments: &Arguments, name: &str, shape: [usize; 3]) -> Result<(), Refusal> {
-    let (x, weight) = (arguments.tensor("x"), arguments.tensor(name));
+/// Checks the weight called `name` and its scale. Each expert multiplies rows called `rows_name`.
+fn check_weight(
+    arguments: &Arguments,
+    [name, rows_name]: [&str; 2],
+    [experts, k, n]: [usize; 3],
+) -> Result<(), Refusal> {
+    let (x, weight, scale_name) =
+        (arguments.tensor("x"), arguments.tensor(name), format!("{name}_scale"));
+    let scale = arguments.optional_tensor(&scale_name);
+    let rows = quantised::stored_rows((name, weight), scale.is_some(), (rows_name, x.dtype), k)?;
+    let shape = [experts, rows, n];
     require!(
         weight.shape[..] == shape,
         "{name} has shape {:?}, but must be {shape:?}, to fit x and the columns of gate_up",
         weight.shape
     );
+    checks::same_device(name, weight, "x", x)?;
+    if let Some(scale) = scale.filter(|_| quantised::is_quantised(weight, x.dtype)) {
+        return quantised::check(&scale_name, scale, weight, x.dtype);
+    }
     require!(
         weight.dtype == x.dtype,
         "{name} has dtype {}, but must be {} like x",
@@ -113,11 +135,11 @@ fn check_weight(arguments: &Arguments, name: &str, shape: [usize; 3]) -> Result<
         x.dtype
     );
     require!(
-        arguments.optional_tensor(&format!("{name}_scale")).is_none(),
-        "{name}_scale was given, but must be None for a {} weight",
+        scale.is_none(),
+        "{scale_name} was given, but must be None for a {} weight",
         weight.dtype
     );
-    checks::same_device(name, weight, "x", x)
+    Ok(())
 }
 
 /// The experts one below the other, or side by side if each is transposed. Either way the usual
@@ -133,14 +155,13 @@ fn stacked_view(weight: &Tensor) -> View {
 }
 
 /// The experts of a [`stacked_view`], each of which has `cols` columns.
-fn stacked(all: Region, experts: usize, cols: usize) -> Stacked {
-    match all.width() == cols {
-        true => Stacked {
-            first: all.rows(Span::to(all.height() / experts)),
-            step: [all.height() / experts, 0],
-        },
-        false => Stacked { first: all.cols(Span::to(cols)), step: [0, cols] },
-    }
+fn stacked(all: Region, scales: Option<Region>, experts: usize, cols: usize) -> Stacked {
+    let top = |all: Region| all.rows(Span::to(all.height() / experts));
+    let (first, step) = match all.width() == cols {
+        true => (top(all), [all.height() / experts, 0]),
+        false => (all.cols(Span::to(cols)), [0, cols]),
+    };
+    Stacked { first, step, scales: scales.map(|all| GroupScales::new(top(all), first)) }
 }
 
 /// Enough to hide the link, but none so short that it is all latency or rereads the weights.
@@ -172,8 +193,9 @@ fn planner(plan: &mut Builder, problem: &Problem) {
     let [rows, products, hidden] = [ROWS, PRODUCTS, HIDDEN].map(|own| plan.intermediate(own));
     let (experts, inner, len) = (top_k.experts, hidden.width(), layout.phase_rows());
     let of = |all: Region, phase| all.rows(Span { start: phase * len, len });
-    let gates = stacked(plan.operand(GATE_UP), experts, 2 * inner).cols(Span::to(inner));
-    let down = stacked(plan.operand(DOWN), experts, x.width());
+    let gates = stacked(plan.operand(GATE_UP), plan.optional(GATE_UP_SCALE), experts, 2 * inner)
+        .cols(Span::to(inner));
+    let down = stacked(plan.operand(DOWN), plan.optional(DOWN_SCALE), experts, x.width());
     let gate = problem.activation.map(|activation| (activation, inner));
     let usual_rows = (top_k.ranks * top_k.usual_pair_slots()).div_ceil(phases).max(1);
     let active = experts.div_ceil(phases).min(usual_rows);

@@ -33,9 +33,9 @@ pub fn shapes_fit(step: &TableStep) -> bool {
                 && has_rows(to, dst)
         }
         TableStep::Matmul(GroupedMatmul { a, b, groups, dst, .. }) => {
-            (a.height(), a.width(), b.first.width())
-                == (dst.height(), b.first.height(), dst.width())
-                && a.elem == b.first.elem
+            let is_plain = (a.width(), a.elem) == (b.first.height(), b.first.elem);
+            (a.height(), b.first.width()) == size(dst)
+                && b.scales.map_or(is_plain, |scales| scales.fit(a, b.first))
                 && is_table(groups, groups.width().max(2))
         }
         TableStep::Gate { gate, up, count, dst, .. } => {

@@ -28,10 +28,7 @@ pub unsafe fn compute(step: &Step, parts: &[Region], memory: &Memory<'_>, engine
             let [addend, cols, rows] = take_epilogue(epilogue);
             let tile = Tile { a: reads[0], b: reads[1], addend, c: dst };
             match scales {
-                Some(ir::GroupScales { has_zeros, group_rows, first_row, .. }) => {
-                    let scales = GroupScales { values: reads[2], has_zeros, group_rows, first_row };
-                    engine.matmul_quantised(tile, scales);
-                }
+                Some(scales) => engine.matmul_quantised(tile, kernel_scales(scales, reads[2])),
                 None if a.elem == Elem::I8 => engine.matmul_int8(tile, Scales { rows, cols }),
                 None => engine.matmul(tile),
             }
@@ -51,6 +48,12 @@ pub unsafe fn compute(step: &Step, parts: &[Region], memory: &Memory<'_>, engine
         }
         _ => shmem_cpu::copy(reads[0], dst),
     }
+}
+
+/// `scales` as the kernels take them, given where their values are.
+pub fn kernel_scales(scales: ir::GroupScales, values: Mat<'_>) -> GroupScales<'_> {
+    let ir::GroupScales { has_zeros, group_rows, first_row, .. } = scales;
+    GroupScales { values, has_zeros, group_rows, first_row }
 }
 
 fn reduce(parts: &[Mat], reduction: Reduction, elem: Elem, addend: Option<Mat>, dst: MatMut) {

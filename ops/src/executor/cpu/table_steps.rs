@@ -1,8 +1,11 @@
 //! Runs the steps that fill tables or take their rows from them. An index outside its region panics.
 
+use std::ops::Range;
+
 use shmem_cpu::{Axis, Engine, Mat, MatMut, Tile};
 use shmem_symm::Error;
 
+use super::compute::kernel_scales;
 use super::memory::Memory;
 use super::sort::sort;
 use crate::ir::{Activation, Buffer, Elem, GroupedMatmul, Region, RowMove, Span, TableStep};
@@ -136,13 +139,23 @@ unsafe fn multiply(
             if has_failed() {
                 return;
             }
-            let up = b.of(expert, gate.map_or(0, |gate| gate.1));
-            let regions = [a.rows(rows), b.of(expert, 0), up, dst.rows(rows)];
-            let [a, b, up, dst] = regions.map(|region| memory.locate(region));
+            let [a, dst] = [a, dst].map(|region| memory.locate(region.rows(rows)));
             // SAFETY: the same, and `Region::rows` has checked that these are parts of them.
-            let (a, b, up, c) = unsafe { (a.read(), b.read(), up.read(), dst.write()) };
-            let Some((activation, _)) = gate else {
-                engine.matmul(Tile { a, b, addend: None, c });
+            let (a, c) = unsafe { (a.read(), dst.write()) };
+            let product = |shift: usize, cols: Range<usize>, c: MatMut<'_>| {
+                let b = b.cols(Span { start: cols.start, len: cols.len() });
+                let (values, scales) =
+                    (memory.locate(b.of(expert, shift)), b.scales_of(expert, shift));
+                // SAFETY: weights and their scales are inputs, which nobody writes.
+                unsafe {
+                    let tile = Tile { a, b: values.read(), addend: None, c };
+                    let Some(scales) = scales else { return engine.matmul(tile) };
+                    let values = memory.locate(scales.values);
+                    engine.matmul_quantised(tile, kernel_scales(scales, values.read()));
+                }
+            };
+            let Some((activation, up_cols)) = gate else {
+                product(0, 0..b.first.width(), c);
                 continue;
             };
             let activation = match activation {
@@ -150,10 +163,7 @@ unsafe fn multiply(
                 Activation::Gelu => shmem_cpu::Activation::Gelu,
                 Activation::Relu => shmem_cpu::Activation::Relu,
             };
-            shmem_cpu::gated(activation, c, |half, cols, c| {
-                let b = [b, up][half].block(0..b.rows().len(), cols);
-                engine.matmul(Tile { a, b, addend: None, c });
-            });
+            shmem_cpu::gated(activation, c, |half, cols, c| product(half * up_cols, cols, c));
         }
     }
 }

@@ -59,22 +59,11 @@ impl<'a> Dense<'a> {
         );
         let k = a.shape[a.shape.len() - 1].saturating_mul(depth_shards);
         let is_quantised = self.is_quantised();
+        let rows = quantised::stored_rows(("b", b), b_scale.is_some(), ("a", a.dtype), k)?;
         require!(
-            !is_quantised || b_scale.is_some(),
-            "b has dtype {}, but must be {} like a, unless it is quantised and has a b_scale",
-            b.dtype,
-            a.dtype
-        );
-        let byte_rows = if is_quantised { b.dtype.elem.weight_rows() } else { 1 };
-        require!(
-            k.is_multiple_of(byte_rows),
-            "a has {k} columns, but must have an even number, as each byte of b holds two rows"
-        );
-        require!(
-            b.shape.len() == 2 && b.shape[0] == k / byte_rows,
-            "b has shape {:?}, but must be [{}, N] to multiply a of shape {:?}",
+            b.shape.len() == 2 && b.shape[0] == rows,
+            "b has shape {:?}, but must be [{rows}, N] to multiply a of shape {:?}",
             b.shape,
-            k / byte_rows,
             a.shape
         );
         require!(

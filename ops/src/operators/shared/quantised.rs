@@ -10,6 +10,32 @@ pub fn is_quantised(weight: &Tensor, rows: DType) -> bool {
     rows.is_float() && matches!(weight.dtype.elem, Elem::I8 | Elem::U8)
 }
 
+/// How many rows `weight` must have to meet the `k` columns of the rows called `rows_name`. If it is
+/// quantised, it must have a scale.
+pub fn stored_rows(
+    (name, weight): (&str, &Tensor),
+    has_scale: bool,
+    (rows_name, rows): (&str, DType),
+    k: usize,
+) -> Result<usize, Refusal> {
+    if !is_quantised(weight, rows) {
+        return Ok(k);
+    }
+    require!(
+        has_scale,
+        "{name} has dtype {}, but must be {rows} like {rows_name}, unless it is quantised and has a \
+         {name}_scale",
+        weight.dtype
+    );
+    let byte_rows = weight.dtype.elem.weight_rows();
+    require!(
+        k.is_multiple_of(byte_rows),
+        "{rows_name} has {k} columns, but must have an even number, as each byte of {name} holds two \
+         rows"
+    );
+    Ok(k / byte_rows)
+}
+
 /// Checks the scale called `name` of a quantised `weight`, whose shape is `[..., K, N]` but for the
 /// packing. Any leading dimensions count experts, and the scale has them too.
 pub fn check(name: &str, scale: &Tensor, weight: &Tensor, rows: DType) -> Result<(), Refusal> {

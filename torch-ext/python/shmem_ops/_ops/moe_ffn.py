@@ -1,5 +1,6 @@
 """A whole expert-parallel layer of gated MLPs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn import functional
 from shmem_ops._ops import _cases, _experts, _rules, _top_k, _top_k_cases, local
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator
+from shmem_ops._ops._quantised import QuantisedWeight
 from shmem_ops._ops._rules import Call, Named, shmem
 from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of, resolve
@@ -21,6 +23,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "gelu": (functional.gelu, _aten.gelu_backward),
     "relu": (functional.relu, lambda grad, x: _aten.threshold_backward(grad, x, 0)),
 }
+_wide_matmul = functools.partial(local.matmul, out_dtype=torch.float32)
 _TENSORS = ("x", "expert_ids", "weights", "gate_up", "down", "gate_up_scale", "down_scale")
 
 
@@ -61,10 +64,27 @@ def moe_ffn(
     return out
 
 
-def _expert(call: Call, name: str, expert: int) -> Tensor:
+def _expert(call: Call, name: str, expert: int) -> Tensor | QuantisedWeight:
     """One expert's weight."""
     weight: Tensor = getattr(call, name)[expert]
-    return weight
+    scale = getattr(call, f"{name}_scale")
+    return weight if scale is None else QuantisedWeight(weight, scale[expert])
+
+
+def _product(
+    rows: Tensor, weight: Tensor | QuantisedWeight, multiply: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    return multiply(rows, weight) if isinstance(weight, Tensor) else weight.product(rows)
+
+
+def _input_gradient(grad: Tensor, weight: Tensor | QuantisedWeight, dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, Tensor):
+        return local.matmul(grad, weight.t(), out_dtype=dtype)
+    return weight.input_gradient(grad.to(dtype))
+
+
+def _trains(call: Call, weight: Tensor) -> bool:
+    return call.trains_experts and weight.is_floating_point()
 
 
 def _gradient(call: Call, grad: Tensor) -> Named:
@@ -88,7 +108,7 @@ _rules.library.define(
 def _empty_gradients(call: Call) -> tuple[Tensor, ...]:
     """The experts' are laid out like them, so that autograd can keep them without a copy."""
     pair = (call.gate_up, call.down)
-    experts = (torch.empty_like(own) if call.trains_experts else own.new_empty(0) for own in pair)
+    experts = (torch.empty_like(own) if _trains(call, own) else own.new_empty(0) for own in pair)
     return call.x.new_empty(call.x.shape), call.weights.new_empty(call.weights.shape), *experts
 
 
@@ -112,22 +132,23 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     for expert, count in enumerate(counts.tolist()):
         own = slice(end, end := end + count)
         if not count:
-            for stacked in grad_experts if call.trains_experts else ():
+            for stacked in filter(len, grad_experts):
                 stacked[expert].zero_()
             continue
         rows, grad = pairs[own].tensor_split(2, 1)
         gate_up, down = (_expert(call, name, expert) for name in ("gate_up", "down"))
-        gate, up = local.matmul(rows, gate_up, out_dtype=torch.float32).tensor_split(2, 1)
-        active, grad_hidden = activate(gate), local.matmul(grad, down.t(), out_dtype=torch.float32)
+        gate, up = _product(rows, gate_up, _wide_matmul).tensor_split(2, 1)
+        active, grad_hidden = activate(gate), _input_gradient(grad, down, torch.float32)
         hidden = active * up
         slopes[own] = (grad_hidden * hidden).sum(1, keepdim=True)
         grad_hidden *= factors[own]
         grad_both = torch.cat([slope_of(grad_hidden * up, gate), grad_hidden * active], 1).to(
             x.dtype
         )
-        grad_rows[own] = local.matmul(grad_both, gate_up.t())
-        if call.trains_experts:
+        grad_rows[own] = _input_gradient(grad_both, gate_up, x.dtype)
+        if _trains(call, call.gate_up):
             _store_outer(grad_experts[0][expert], rows, grad_both)
+        if _trains(call, call.down):
             _store_outer(grad_experts[1][expert], (hidden * factors[own]).to(x.dtype), grad)
     grad_x = _top_k.sum_slots(grad_rows, handle, call.group, len(x))
     grad_weights = _top_k.sum_slots(slopes.where(is_slot, 0), handle, call.group, len(x))
@@ -143,8 +164,9 @@ def _on_process_group(call: Call, collectives: Collectives, out: Tensor) -> None
     rows, activate = choices.dispatch(call.x), _ACTIVATIONS[call.activation][0]
     for expert, own in enumerate(rows.split(choices.counts.tolist())):
         if len(own):
-            gate, up = (own @ _expert(call, "gate_up", expert)).float().tensor_split(2, 1)
-            torch.mm((activate(gate) * up).to(own.dtype), _expert(call, "down", expert), out=own)
+            gate_up, down = (_expert(call, name, expert) for name in ("gate_up", "down"))
+            gate, up = _product(own, gate_up, torch.mm).float().tensor_split(2, 1)
+            own.copy_(_product((activate(gate) * up).to(own.dtype), down, torch.mm))
     out.copy_(choices.combine(rows, call.weights))
 
 
