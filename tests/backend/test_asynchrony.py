@@ -1,13 +1,18 @@
 """Asynchronous calls return at once, go on by themselves, and keep their order."""
 
+import os
+import subprocess
+import sys
 import threading
 import time
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 
 import shmem_ops
 from support import network, ranks
@@ -98,3 +103,57 @@ def test_blocking_calls_start_no_thread():
             time.sleep(0.01)
 
     ranks.run(2, body, backend="shmem", deadline_s=30)
+
+
+def test_a_queued_call_waits_for_a_functional_result_and_keeps_its_memory():
+    def body(rank):
+        other = dist.new_group()
+        for group in (None, other):
+            dist.all_reduce(torch.ones(1), group=group)
+        time.sleep(0.2 * rank)
+        pending = functional.all_reduce(torch.ones(3), "sum", dist.group.WORLD)
+        dist.all_reduce(pending, group=other, async_op=True).wait()
+        assert pending.tolist() == [4] * 3
+
+        if rank == 1:
+            replaced.wait()
+        work = dist.all_reduce(x := torch.ones(1 << 20), async_op=True)
+        if rank == 0:
+            storage, x.data = weakref.ref(x.untyped_storage()), torch.zeros(1)
+            assert storage() is not None
+            replaced.mark()
+        work.wait()
+        assert x[0] == 2 * rank
+        ranks.assert_all_fused()
+
+    replaced = SharedEvent()
+    ranks.run(2, body, backend="shmem")
+
+
+def test_a_queued_call_on_gloo_fills_inference_tensors():
+    @torch.inference_mode()
+    def body(rank):
+        out = torch.empty(2, 3)
+        dist.all_gather(list(out), torch.full([3], float(rank)), async_op=True).wait()
+        assert out.tolist() == [[0] * 3, [1] * 3] and ranks.used("serial") == {"all_gather": 1}
+
+    ranks.run(2, body, backend="shmem", env={"BACKEND": "serial"})
+
+
+def test_a_program_that_ends_finishes_its_queued_calls(tmp_path):
+    program = """if True:
+    import sys, time, torch, torch.distributed as dist, shmem_ops
+    rank = int(sys.argv[1])
+    dist.init_process_group("shmem", init_method=sys.argv[2], rank=rank, world_size=2)
+    dist.all_reduce(torch.ones(1))
+    time.sleep(1.5 * rank)
+    work = dist.broadcast(x := torch.full([1 << 22], 7.0 - rank), 0, async_op=True)
+    assert rank == 0 or (work.wait() and x.eq(7).all())
+    """
+    store, env = (tmp_path / "store").as_uri(), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    programs = [subprocess.Popen([sys.executable, "-c", program, r, store], env=env) for r in "01"]
+    try:
+        assert [own.wait(120) for own in programs] == [0, 0]
+    finally:
+        for own in programs:
+            own.kill()

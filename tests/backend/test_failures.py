@@ -140,3 +140,14 @@ def test_ctrl_c_ends_a_wait(is_async):
         done.mark()
 
     ranks.run(2, body, backend="shmem")
+
+
+def test_a_call_with_too_many_messages_is_refused_and_the_group_goes_on():
+    def body(_rank):
+        # Its pages are never touched.
+        with raises_soon("the call is too large", 30):
+            dist.all_reduce(torch.empty(6 << 30, dtype=torch.uint8))
+        dist.all_reduce(x := torch.ones(1))
+        assert x == 4
+
+    ranks.run(4, body, backend="shmem", env={"WORKSPACE_MB": 1})

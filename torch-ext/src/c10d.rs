@@ -100,9 +100,15 @@ pub fn start_collective(
     for side in [1, 2] {
         held.extend(call.get_item(side)?.extract::<Vec<Py<PyAny>>>()?);
     }
-    let own = Arc::clone(&group);
-    // SAFETY: the queue holds the tensors, and the program must not touch them until it has waited.
-    let job = move || unsafe { run(&own, name, &mut checked, timeout) }.map(drop);
+    // A program may give a tensor other memory while its call is queued.
+    let storage = |x: &Py<PyAny>| x.call_method0(call.py(), intern!(call.py(), "untyped_storage"));
+    let (storages, own): (Vec<_>, _) =
+        (held.iter().flat_map(storage).collect(), Arc::clone(&group));
+    let job = move || {
+        let _storages = storages;
+        // SAFETY: the memory is held, and the program must not touch it until it has waited.
+        unsafe { run(&own, name, &mut checked, timeout) }.map(drop)
+    };
     let ticket = submit(&group, held, job)?;
     refusal.map_or(Ok(Some(ticket)), Err)
 }
@@ -147,6 +153,12 @@ pub fn announce_serial(py: Python<'_>, group: &str, name: &str) -> PyResult<()> 
 pub fn queued(py: Python<'_>, group: &str) -> PyResult<(Vec<Py<PyAny>>, Ticket)> {
     let (queue, process) = (Arc::clone(&find(group)?.queue), Process::current());
     Ok((queue.tensors(py), Ticket { process, end: queue.end(), queue, failure: Arc::default() }))
+}
+
+/// Makes the calls that this thread runs use no other thread.
+#[pyfunction]
+pub fn mark_background() {
+    IS_BACKGROUND.set(true);
 }
 
 /// Sets the longest wait for a peer, for the group's later calls.

@@ -24,8 +24,8 @@ mod _native {
     use crate::bootstrap::Member;
     #[pymodule_export]
     use crate::c10d::{
-        Ticket, announce_serial, fused_collectives, queued, run_collective, run_function,
-        set_timeout, start_collective, start_function,
+        Ticket, announce_serial, fused_collectives, mark_background, queued, run_collective,
+        run_function, set_timeout, start_collective, start_function,
     };
     use crate::dispatch::kernels::KERNELS;
     #[pymodule_export]

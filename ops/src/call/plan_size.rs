@@ -3,6 +3,7 @@
 use shmem_symm::Error;
 
 use super::operator::Problem;
+use crate::collectives::Collective;
 use crate::ir::{Access, Matrix, Profile};
 
 /// The most messages and tiles in one rank's plan, which then takes a second or two to make.
@@ -19,10 +20,17 @@ impl Problem {
         let (matmul, moved) =
             halves.as_ref().map_or((self, self), |own| (&own.matmul, &own.communication));
         let ranks = profile.ranks as f64;
-        let message_bytes = match profile.ranks {
-            1 => f64::INFINITY,
-            _ => (profile.bank_bytes as f64 / (6.0 * ranks)).min(profile.chunk_bytes as f64),
-        };
+        let message_bytes = rough_message_bytes(profile);
+        if let Some(top_k) = self.top_k {
+            // Weights do not travel, and a step that follows a table is cut only by columns.
+            let rows = self.operands.0[0].1;
+            let row_bytes = rows.cols as f64 * rows.elem.size_bytes() as f64;
+            let pair_bytes =
+                2.0 * top_k.pair_slots as f64 * row_bytes + 4.0 * top_k.choice_words() as f64;
+            let floats = self.operands.0.iter().filter(|entry| entry.1.elem.is_float());
+            let widest = floats.map(|entry| entry.1.cols).max().unwrap_or(0);
+            return ranks * pair_bytes / message_bytes + widest as f64 / profile.max_tile[1] as f64;
+        }
         // Only the rows that a routing names are touched.
         let most_rows = self.routing.as_ref().map_or(f64::INFINITY, |routing| {
             let spans = routing.sends.iter().chain(&routing.receives).flatten();
@@ -48,12 +56,32 @@ impl Problem {
         if self.operands.0.iter().all(|entry| entry.1.size_bytes() <= SMALL_BYTES) {
             return Ok(());
         }
-        match self.rough_pieces(&profile()) {
-            ..=MAX_PIECES => Ok(()),
-            pieces => Err(Error::TooLarge(format!(
-                "it would take about {pieces:.0} messages and tiles, but may take at most \
-                 {MAX_PIECES}: split it, or raise SHMEM_OPS_WORKSPACE_MB if that is small"
-            ))),
-        }
+        check_pieces(self.rough_pieces(&profile()))
+    }
+}
+
+impl Collective {
+    /// The same for a collective.
+    pub(crate) fn check_plan_size(&self, profile: &Profile) -> Result<(), Error> {
+        let sides = self.lens_elems.iter().map(|lens| lens.iter().map(|&len| len as f64).sum());
+        let size_bytes = sides.fold(0.0, f64::max) * self.elem.size_bytes() as f64;
+        check_pieces(size_bytes / rough_message_bytes(profile))
+    }
+}
+
+fn rough_message_bytes(profile: &Profile) -> f64 {
+    match profile.ranks {
+        1 => f64::INFINITY,
+        ranks => (profile.bank_bytes / (6 * ranks)).min(profile.chunk_bytes) as f64,
+    }
+}
+
+fn check_pieces(pieces: f64) -> Result<(), Error> {
+    match pieces {
+        ..=MAX_PIECES => Ok(()),
+        _ => Err(Error::TooLarge(format!(
+            "it would take about {pieces:.0} messages and tiles, but may take at most \
+             {MAX_PIECES}: split it, or raise SHMEM_OPS_WORKSPACE_MB if that is small"
+        ))),
     }
 }

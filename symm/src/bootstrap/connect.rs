@@ -87,7 +87,7 @@ impl Rendezvous<'_> {
         let mut heaps = match self.open_heaps(&socket, &peers, &hosts)? {
             Ok(heaps) => heaps,
             Err(error) => {
-                let failure: Entry<()> = Err(format!("cannot set up its shared memory: {error}"));
+                let failure: Entry<bool> = Err(format!("cannot set up its shared memory: {error}"));
                 return Err(self.gather("outcome", failure).expect_err("this rank has failed"));
             }
         };

@@ -19,7 +19,7 @@ use crate::torch::interrupt;
 const WATCH_EVERY: Duration = Duration::from_millis(50);
 
 thread_local! {
-    /// Whether this is a queue's own thread.
+    /// Whether this thread runs calls behind the program's back, and so must leave it torch's pool.
     pub static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -188,7 +188,7 @@ impl Drop for Head<'_> {
         if has_waiters {
             self.0.moved.notify_all();
         }
-        if has_job && !IS_BACKGROUND.get() {
+        if has_job {
             self.0.job_is_due.notify_one();
         }
     }

@@ -26,13 +26,14 @@ pub struct Planned {
 }
 
 impl Planned {
-    fn new(collective: &Collective, team: &Team, threads: usize) -> Self {
+    fn new(collective: &Collective, team: &Team, threads: usize) -> Result<Self> {
         let usual = Profile::cpu(team.size(), team.bank_bytes(), threads, 0);
         let profile = Profile { chunk_bytes: CHUNK_BYTES, depth: DEPTH, ..usual }
             .across(team.hosts(), team.link_bytes_per_s());
+        collective.check_plan_size(&profile)?;
         let least_loan_bytes = if team.makes_loans() { LEAST_LOAN_BYTES } else { usize::MAX };
         let plan = collective.plan(&profile, team.rank(), least_loan_bytes);
-        Self { fingerprint: collective.to_string(), plan, profile }
+        Ok(Self { fingerprint: collective.to_string(), plan, profile })
     }
 }
 
@@ -47,15 +48,10 @@ impl CpuExecutor {
         request: &mut Request,
         framework: &dyn CpuFramework,
     ) -> Result<()> {
-        let key = (request.collective.clone(), framework.thread_count());
-        let planned = self.collectives.get(&key).cloned().unwrap_or_else(|| {
-            let planned = Arc::new(Planned::new(&key.0, &self.team, key.1));
-            let size_bytes = planned.plan.size_bytes() + size_of_val(&*planned.plan.operands.0);
-            if size_bytes <= PLAN_CACHE_BYTES {
-                self.collectives.insert(key, Arc::clone(&planned), size_bytes);
-            }
-            planned
-        });
+        let planned = match self.planned(&request.collective, framework.thread_count()) {
+            Ok(planned) => planned,
+            Err(error) => return self.team.refuse(&error.to_string()).and(Err(error)),
+        };
         let Planned { fingerprint, plan, profile } = &*planned;
         let (team, trace) = (&mut self.team, &mut self.runner.trace);
         Trace::begin(trace, fingerprint);
@@ -84,6 +80,19 @@ impl CpuExecutor {
         }
         Trace::end(trace, result.as_ref().err());
         result
+    }
+
+    fn planned(&mut self, collective: &Collective, threads: usize) -> Result<Arc<Planned>> {
+        let key = (collective.clone(), threads);
+        if let Some(planned) = self.collectives.get(&key) {
+            return Ok(Arc::clone(planned));
+        }
+        let planned = Arc::new(Planned::new(collective, &self.team, threads)?);
+        let size_bytes = planned.plan.size_bytes() + size_of_val(&*planned.plan.operands.0);
+        if size_bytes <= PLAN_CACHE_BYTES {
+            self.collectives.insert(key, Arc::clone(&planned), size_bytes);
+        }
+        Ok(planned)
     }
 }
 

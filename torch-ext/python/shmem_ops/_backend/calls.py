@@ -1,6 +1,9 @@
 """Decides how each of a group's calls runs: at once or queued, and as a plan or on Gloo."""
 
+import atexit
 import contextlib
+import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +29,7 @@ NAMES = (
 _FINISHED = FinishedWork()
 # Empty until there has been a group.
 _serial_calls: Counter[str] = Counter()
+_open: weakref.WeakSet["Calls"] = weakref.WeakSet()
 
 
 def counts() -> dict[str, tuple[int, int]]:
@@ -38,14 +42,14 @@ class Calls:
 
     def __init__(self, name: str, gloo: dist.ProcessGroup) -> None:
         self.name, self._gloo = name, gloo
-        self._completer = ThreadPoolExecutor(1, "shmem-ops-futures")
-        self._latest: _native.Ticket | None = None
+        self._completer = ThreadPoolExecutor(1, "shmem-ops-futures", _native.mark_background)
+        _open.add(self)
         _serial_calls.update(dict.fromkeys(NAMES, 0))
 
     def start(self, call: Call, opts: Any, method: str, *arguments: Any) -> dist.Work:
         """Makes a call, which on Gloo is ``method(*arguments, opts)``."""
         is_usual = not (opts.asyncOp or profiler._is_profiler_enabled)
-        if is_usual and _native.run_collective(self.name, call, None):
+        if is_usual and _native.run_collective(self.name, call, _timeout(opts)):
             return _FINISHED
         return self.start_with([call], call, opts, method, *arguments)
 
@@ -54,13 +58,14 @@ class Calls:
     ) -> dist.Work:
         """The same for a call that takes any number of ``plans``. With none, it is for Gloo."""
         name, tensors = call[0], call[1] + call[2]
-        timeout = opts.timeout if opts.timeout.days >= 0 else None
+        timeout, is_inference = _timeout(opts), torch.is_inference_mode_enabled()
 
         def on_gloo() -> Any:
             return compat.collective(self._gloo, method)(*arguments, opts)
 
         def run() -> None:
-            self._run(name, plans, timeout, on_gloo)
+            with torch.inference_mode(is_inference), torch.no_grad():
+                self._run(name, plans, timeout, on_gloo)
 
         with _recorded(name):
             ticket = None
@@ -72,8 +77,9 @@ class Calls:
             if not opts.asyncOp:
                 _native.run_function(self.name, run)
                 return _FINISHED
-            self._latest = ticket or _native.start_function(self.name, run, tensors)
-        work = QueuedWork(self._latest, call[2] or call[1], self._completer)
+            if not ticket:
+                ticket = _native.start_function(self.name, run, [*map(compat.awaited, tensors)])
+        work = QueuedWork(ticket, call[2] or call[1], self._completer)
         compat.register_work(call[2], work)
         return work
 
@@ -96,11 +102,17 @@ class Calls:
 
     def close(self, waits: bool) -> None:
         """Refuses later calls. The queued ones either finish, or fail."""
-        if waits and self._latest:
-            self._latest.wait(None)
+        if waits:
+            self.drain()
+        _open.discard(self)
         _native.release(self.name)
         self._completer.shutdown(wait=False)
-        self.name, self._latest = f"{self.name} (destroyed)", None
+        self.name = f"{self.name} (destroyed)"
+
+    def drain(self) -> None:
+        # The group is gone in a fork, and once it has been closed.
+        with contextlib.suppress(RuntimeError):
+            _native.queued(self.name)[1].wait(None)
 
     def _run(
         self, name: str, plans: list[Call], timeout: timedelta | None, on_gloo: Callable[[], Any]
@@ -111,8 +123,7 @@ class Calls:
         if plans and is_planned and all(self._run_plan(call, timeout) for call in plans):
             return
         _native.announce_serial(self.name, name)
-        with torch.no_grad():
-            on_gloo().wait()
+        on_gloo().wait()
         _serial_calls[name] += 1
 
     def _run_plan(self, call: Call, timeout: timedelta | None) -> bool:
@@ -127,6 +138,19 @@ class Calls:
             if output.is_conj() or output.is_neg():
                 output.detach().copy_(values)
         return True
+
+
+@atexit.register
+def _drain_all() -> None:
+    """Peers may need the calls that are queued, unless the program is ending with an error."""
+    if not hasattr(sys, "last_value"):
+        for calls in list(_open):
+            calls.drain()
+
+
+def _timeout(opts: Any) -> timedelta | None:
+    timeout: timedelta = opts.timeout
+    return timeout if timeout.days >= 0 else None
 
 
 def _recorded(name: str) -> contextlib.AbstractContextManager[Any]:

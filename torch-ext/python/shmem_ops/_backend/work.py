@@ -74,7 +74,8 @@ class QueuedWork(FinishedWork):
             start: Future[Any] = torch.futures.Future()
             self._future = start.then(lambda _: twin.result())
             # A callback may wait for the future that it asks for, and so hold up its own thread.
-            if self.is_completed() or vars(_completing):
+            # And no executor takes work once the main thread has returned.
+            if self.is_completed() or vars(_completing) or not threading.main_thread().is_alive():
                 start.set_result(None)
             else:
                 self._completer.submit(_complete, start)

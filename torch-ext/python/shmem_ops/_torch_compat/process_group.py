@@ -76,10 +76,14 @@ def has_no_data(x: Any) -> bool:
     return isinstance(x, Tensor) and (x.is_meta or is_fake(x))
 
 
+def awaited(x: Any) -> Any:
+    """The values of a functional collective's result. Only the thread that made it can wait."""
+    return x.trigger_wait() if type(x).__name__ == "AsyncCollectiveTensor" else x
+
+
 def resolved(x: Any) -> Any:
-    """The values of a functional collective's result, or of a lazily conjugated or negated view."""
-    if type(x).__name__ == "AsyncCollectiveTensor":
-        x = x.trigger_wait()
+    """The same, or the values of a lazily conjugated or negated view."""
+    x = awaited(x)
     return x.resolve_conj().resolve_neg() if type(x) is Tensor else x
 
 
