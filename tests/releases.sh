@@ -25,6 +25,6 @@ for name in ${ONLY:-oldest newest}; do
   uv pip install --quiet --python "$python" --upgrade --no-deps "$megatron"
   echo "== $name: $("$python" --version)"
   uv pip freeze --quiet --python "$python" | grep -E '^(torch|transformers|megatron-core)[= ]' || true
-  PYTHONPATH=torch-ext/python "$python" -m pytest tests/integrations \
+  PYTHONPATH=torch-ext/python "$python" -m pytest tests/integrations tests/backend/test_training.py \
     --ignore tests/integrations/test_examples.py -k 'not twin' "$@"
 done

@@ -85,11 +85,13 @@ def test_megatron_trains_to_the_stock_losses():
     variants = [
         (gated | {"moe_shared_expert_intermediate_size": 8, "moe_aux_loss_coeff": 0.1}, "moe_ffn"),
         (gated | {"moe_expert_capacity_factor": 0.6}, "moe_ffn"),
+        (gated | {"recompute_granularity": "selective", "recompute_modules": ["moe"]}, "moe_ffn"),
+        (gated | {"hooked_rank": 1}, "moe_dispatch"),
         ({"add_bias_linear": False}, "moe_dispatch"),
         (gated | {"moe_expert_capacity_factor": 1, "moe_pad_expert_input_to_capacity": True}, None),
     ]
 
-    def run(options):
+    def run(hooked_rank=None, **options):
         torch.manual_seed(0)
         config = TransformerConfig(
             **{
@@ -104,25 +106,30 @@ def test_megatron_trains_to_the_stock_losses():
             **options,
         )
         model = GPTModel(config, get_gpt_layer_local_spec(num_experts=4), 32, 6)
+        if dist.get_rank() == hooked_rank:
+            model.decoder.layers[0].mlp.experts.register_forward_hook(lambda *_: None)
         torch.manual_seed(dist.get_rank())
         for name, own in model.named_parameters():
             if "local_experts" in name:
                 torch.nn.init.normal_(own, std=0.2)
         tokens, future = torch.randint(32, (2, 6)), torch.ones(1, 1, 6, 6).triu(1).bool()
         positions = torch.arange(6).expand(2, -1)
-        return train(model, lambda model: model(tokens, positions, future, labels=tokens).mean())
+        routings = []
+        model.decoder.layers[0].mlp.router.register_forward_hook(lambda *_: routings.append(1))
+        trained = train(model, lambda model: model(tokens, positions, future, labels=tokens).mean())
+        return trained, len(routings)
 
     def body(_rank):
         megatron_gpt.allow_cpus()
         allow_experts_on_cpus()
         parallel_state.initialize_model_parallel(expert_model_parallel_size=2)
-        expected = [run(options) for options, _ in variants]
+        expected = [run(**options) for options, _ in variants]
         shmem_ops.megatron.patch()
         for (options, operator), stock in zip(variants, expected, strict=True):
             before = shmem_ops.stats()[operator or "moe_ffn"]
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "shmem-ops.*moe_pad_expert_input_to_capacity")
-                assert_close(run(options), stock, rtol=1e-4, atol=1e-5)
+                assert_close(run(**options), stock, rtol=1e-4, atol=1e-5)
             path = "fused" if operator else "serial"
             assert shmem_ops.stats()[operator or "moe_ffn"][path] >= before[path] + 3
         assert ranks.used("serial") == {"moe_ffn": 3}
@@ -132,6 +139,7 @@ def test_megatron_trains_to_the_stock_losses():
 
 def allow_experts_on_cpus():
     """Megatron's dispatcher copies its counts to the host on a CUDA stream."""
+    from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils
     from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
@@ -144,5 +152,7 @@ def allow_experts_on_cpus():
     # Its router needs the name even without Transformer Engine.
     moe_utils.te_general_gemm = None
     torch.cuda.Stream = lambda: None
+    # Its checkpoints save the device's random state.
+    random._get_cuda_rng_state = random._set_cuda_rng_state = lambda *_, **__: None
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = to_host
     torch._dynamo.config.disable = True

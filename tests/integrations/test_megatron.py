@@ -1,5 +1,6 @@
 """Megatron-core's own layers, before and after `shmem_ops.megatron.patch()`."""
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -8,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+from torch.overrides import BaseTorchFunctionMode
 from torch.testing import assert_close
 
 import megatron_gpt
@@ -201,3 +203,18 @@ def test_a_megatron_that_has_moved_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, layers.__name__, None)
     with pytest.raises(ImportError, match=r"supports megatron-core 0\.12"):
         shmem_ops.megatron.patch()
+
+
+def test_a_function_mode_on_one_rank_takes_every_rank_down_megatrons_path():
+    options = [{}, {"sequence_parallel": True}, {"in_full": True}]
+
+    def body(rank):
+        start(2)
+        expected = [step(*pair(**option)) for option in options]
+        shmem_ops.megatron.patch()
+        warnings.simplefilter("ignore")
+        with BaseTorchFunctionMode() if rank == 0 else contextlib.nullcontext():
+            assert_close([step(*pair(**option)) for option in options], expected)
+        assert ranks.calls("serial") == 6
+
+    ranks.run(2, body, timeout_s=20)

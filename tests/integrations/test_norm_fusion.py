@@ -67,9 +67,13 @@ def test_training_ranks_that_differ_and_what_only_looks_like_it():
         gamma = torch.randn(6, requires_grad=True)
         inputs = x, weight, residual, gamma, bias, bias + 1 if rank else None
         shmem_ops.inductor.enable()
-        got, expected = torch.compile(program, fullgraph=True)(*inputs), program(*inputs)
-        assert_close(got, expected)
-        assert_close(*(torch.autograd.grad(sum(all).sum(), gamma) for all in (got, expected)))
+        compiled, expected = torch.compile(program, fullgraph=True), program(*inputs)
+        with torch.no_grad():
+            assert_close(compiled(*inputs), expected)
         assert (ranks.used()[NORM], ranks.used()["matmul_allreduce"]) == (2, 3)
+        # This backward pass keeps the sums from before the residual, so those have to be made.
+        assert_close(got := compiled(*inputs), expected)
+        assert_close(*(torch.autograd.grad(sum(all).sum(), gamma) for all in (got, expected)))
+        assert (ranks.used()[NORM], ranks.used()["matmul_allreduce"]) == (2, 8)
 
     ranks.run(2, body, deadline_s=300)

@@ -1,6 +1,8 @@
 """Particular things that programs do to a model, which the styles must take as torch's do."""
 
+import contextlib
 import copy
+import functools
 import gc
 import itertools
 import threading
@@ -327,3 +329,63 @@ def test_between_hosts_the_weights_gradient_is_computed_on_another_thread():
 
     assert ranks.run(2, body, enter=Loopback(1, 1).enter) == [True, True]
     assert ranks.run(2, body) == [False, False]
+
+
+def test_a_model_changes_type_while_its_last_loss_is_alive():
+    def body(_rank):
+        model, x = split(mlp()), torch.ones(4, 8, requires_grad=True)
+        (loss := model(x).sum()).backward()
+        assert_close(model.bfloat16()(x.bfloat16()).sum().float(), loss, rtol=0.05, atol=0.1)
+        ranks.assert_all_fused()
+
+    ranks.run(2, body)
+
+
+@pytest.mark.parametrize("habit", ["counts FLOPs", "retains a gradient", "removes a hook"])
+def test_what_one_rank_does_around_a_shared_gather(habit):
+    def gradients(styles, is_odd):
+        block, x = split_block(styles.PrepareModuleInput, styles), torch.ones(32, 2, 8)
+        with contextlib.ExitStack() as during_forward:
+            if is_odd and habit == "counts FLOPs":
+                during_forward.enter_context(FlopCounterMode(display=False))
+            elif is_odd and habit == "retains a gradient":
+                stock_forward = block.forward
+                block.forward = lambda x: (x.retain_grad(), stock_forward(x))[1]
+            elif is_odd:
+                during_forward.enter_context(block.down.register_forward_hook(lambda *_: None))
+            run = functools.partial(checkpoint, block, use_reentrant=False)
+            loss = (run if habit == "removes a hook" else block)(x.requires_grad_()).sin().sum()
+        loss.backward()
+        return [whole(own.grad) for own in (x, *block.parameters())]
+
+    def body(rank):
+        warnings.simplefilter("ignore")
+        assert_close(gradients(ours, rank == 0), gradients(stock, False))
+        assert ranks.calls("fused")
+
+    ranks.run(2, body, timeout_s=20)
+
+
+def test_flops_behind_a_shared_gather_count_once():
+    def body(_rank):
+        block, x = split_block(), torch.ones(32, 2, 8, requires_grad=True)
+        with pytest.warns(RuntimeWarning), FlopCounterMode(display=False) as counter:
+            block(x)
+        weights = [layer.weight.to_local() for layer in (block.gate, block.up, block.down)]
+        assert counter.get_total_flops() == 2 * 32 * 4 * sum(own.numel() for own in weights)
+
+    ranks.run(2, body)
+
+
+def test_column_layers_of_two_types_behind_one_gather():
+    def body(_rank):
+        block, x = split_block(), torch.ones(2, 2, 8)
+        block.up.bfloat16()
+        block.forward = lambda x: (block.gate(x), block.up(x.bfloat16()).float())
+        with pytest.warns(RuntimeWarning, match="differ in type"):
+            got = block(x)
+        reference = split_block(stock.PrepareModuleInput, stock)
+        reference.forward = lambda x: (reference.gate(x), reference.up(x))
+        assert_close(got, reference(x), rtol=0.05, atol=0.05)
+
+    ranks.run(2, body)

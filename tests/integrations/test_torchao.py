@@ -77,6 +77,10 @@ def test_a_weight_that_changes_is_converted_again_and_its_copy_is_freed_with_it(
                 for model in models:
                     change(model[2].weight)
                 assert_close(*(model(x) + 0 for model in models), rtol=1e-4, atol=1e-4)
+        with torch.no_grad():
+            other = split_and_quantised(stock, CONFIGS["int4"], Replicate())
+            models[0].load_state_dict(other.state_dict())
+            assert_close(models[0](x) + 0, other(x) + 0, rtol=1e-4, atol=1e-4)
         ranks.assert_all_fused()
         packed = weakref.ref(quantised.operands(models[0][2].weight).scale)
         del models, model

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from shmem_ops._layers import frameworks, linear, megatron_experts, unfused
 from shmem_ops._ops import local
-from shmem_ops._ops._linear_backward import Exchange
+from shmem_ops._ops._linear_backward import Exchange, is_differentiated
 
 __all__ = ["patch"]
 
@@ -174,34 +174,64 @@ def _fused(product: _Call, x: Tensor, exchange: Exchange, collective: _Call) -> 
     weight, bias = product.arguments["weight"], product.arguments["bias"]
     place = None if exchange is Exchange.NONE else collective.place()
     reason = product.obstacle or collective.obstacle or unfused.operand_obstacle(x, weight, bias)
-    if reason:
-        if place is not None:
-            unfused.note(_OPERATORS[exchange], reason)
-        return None
-    exchange, group = (Exchange.NONE, "") if place is None else (exchange, place.group)
     sink = _Sink(
         weight,
         product.arguments["gradient_accumulation_fusion"],
         product.arguments.get("grad_output_buffer"),
         product.arguments.get("wgrad_deferral_limit") or 0,
     )
-    return linear.linear(x, weight, bias, exchange, group, sink.take, sink.defers)
+    if place is None:
+        return (
+            None
+            if reason
+            else linear.linear(x, weight, bias, Exchange.NONE, "", sink.take, sink.defers)
+        )
+    fused = functools.partial(
+        linear.linear, x, weight, bias, exchange, place.group, sink.take, sink.defers
+    )
+    out = _on_all_ranks(x, place, reason, fused, exchange is Exchange.SUM_INPUT_GRADIENT)
+    if out is None:
+        unfused.note(_OPERATORS[exchange], reason or unfused.DECLINED)
+    return out
+
+
+def _on_all_ranks(
+    x: Tensor,
+    place: linear.Place,
+    obstacle: str | None,
+    fused: Callable[[], Tensor],
+    only_later: bool,
+) -> Tensor | None:
+    """``fused()`` unless any rank has an obstacle. It may send nothing until its backward pass."""
+    if only_later and not is_differentiated(x):
+        return None if obstacle else fused()
+    if obstacle:
+        unfused.decline(x, place.group)
+        return None
+    return unfused.unless_declined(x, place.group if only_later else None, fused)
 
 
 def _gather(call: _Call) -> Any:
-    x, place = call.arguments["input_"], call.place()
-    if call.obstacle or place is None or unfused.operand_obstacle(x, x, None):
-        return call.run_stock()
-    return linear.gather_features(x, place)
+    x = call.arguments["input_"]
+    out = _move_features(linear.gather_features, x, call)
+    return call.run_stock() if out is None else out
 
 
 def _split(call: _Call) -> Any:
-    row, place = call.arguments["input_"], call.place()
+    row = call.arguments["input_"]
     if not isinstance(row, _RowInput):
         return call.run_stock()
-    if call.obstacle or place is None or unfused.operand_obstacle(row.x, row.x, None):
-        return _RowInput(call.run_stock(input_=row.x))
-    return _RowInput(linear.split_features(row.x, place))
+    out = _move_features(linear.split_features, row.x, call)
+    return _RowInput(call.run_stock(input_=row.x) if out is None else out)
+
+
+def _move_features(
+    move: Callable[[Tensor, linear.Place], Tensor], x: Tensor, call: _Call
+) -> Tensor | None:
+    if (place := call.place()) is None:
+        return None
+    obstacle = call.obstacle or unfused.operand_obstacle(x, x, None)
+    return _on_all_ranks(x, place, obstacle, lambda: move(x, place), move is linear.split_features)
 
 
 @dataclass

@@ -21,8 +21,9 @@ _INDIFFERENT = (
     __name__,
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel.style",
-    "torch.utils.module_tracker",
 )
+# Nor does `FlopCounterMode`'s, but it hooks a block's gathered input.
+_INDIFFERENT_ON_LAYERS = (*_INDIFFERENT, "torch.utils.module_tracker")
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,14 @@ def install_on_block(module: nn.Module, mesh: DeviceMesh, style: Any, key: int |
         if isinstance(x, Tensor) and not isinstance(x, DTensor):
             x = DTensor.from_local(x, mesh, [given], run_check=False)
         if layers := _readers(block, x, place):
-            reason = _observer(block, pre_hook_id)
+            reason = _observer(block, pre_hook_id, _INDIFFERENT)
             for layer in layers:
                 reason = reason or sharded.layout_obstacle(layer, layer._shmem_style.layout, x)
                 reason = reason or _layer_obstacle(layer, x)
                 if not reason and quantised.is_torchao(layer.weight):
                     reason = "quantised layers share a gather"
+                if not reason and layer.weight.dtype != layers[0].weight.dtype:
+                    reason = "layers that share a gather differ in type"
             if reason:
                 unfused.decline(x, place.group)
             else:
@@ -131,17 +134,22 @@ def _layer_obstacle(module: Any, x: Tensor) -> str | None:
     installed: _Installed = module._shmem_style
     if "forward" in module.__dict__:
         return "a layer's forward method has been replaced"
-    return _observer(module, installed.pre_hook_id) or sharded.module_obstacle(
-        module, installed.layout, x
-    )
+    return _observer(
+        module, installed.pre_hook_id, _INDIFFERENT_ON_LAYERS
+    ) or sharded.module_obstacle(module, installed.layout, x)
 
 
-def _observer(module: nn.Module, pre_hook_id: int) -> str | None:
+def _observer(module: nn.Module, pre_hook_id: int, indifferent: tuple[str, ...]) -> str | None:
     """What would see the DTensors that torch's styles pass, which the fused path never makes."""
+    is_watched = False
     for hook in modules.hooks_after(module, pre_hook_id):
-        if not (getattr(hook, "__module__", None) or "").startswith(_INDIFFERENT):
-            return "a hook watches a layer"
-    return None
+        is_watched |= not (getattr(hook, "__module__", None) or "").startswith(indifferent)
+    # A checkpoint must be recomputed on the path that it took, though the hook has gone since.
+    if not torch.compiler.is_compiling() and modules.saved_tensors_hooks():
+        if not modules.is_in_backward():
+            vars(module)["_shmem_was_watched"] = is_watched
+        is_watched |= vars(module).get("_shmem_was_watched", False)
+    return "a hook watches a layer" if is_watched else None
 
 
 def _with_whole_shape(module: Any, layout: sharded.Layout, x: Any) -> Any:

@@ -17,6 +17,7 @@ from torch.nn import functional
 from shmem_ops._layers import unfused
 from shmem_ops._ops import local
 from shmem_ops._ops._rules import shmem
+from shmem_ops._torch_compat import modules
 
 _ACTIVATIONS = {functional.silu: "silu", functional.gelu: "gelu", functional.relu: "relu"}
 # Options that change how tokens reach their experts.
@@ -46,7 +47,11 @@ def _fusing(stock: Callable[..., Any]) -> Callable[..., Any]:
         if reason := _obstacle(self, hidden_states, others):
             unfused.note("moe_ffn", reason)
             return stock(self, hidden_states, *args, **kwargs)
-        return _forward(self, hidden_states, kwargs.get("padding_mask")), None
+        run = functools.partial(_forward, self, padding_mask=kwargs.get("padding_mask"))
+        if getattr(self, "moe_layer_recompute", False):
+            checkpoint = importlib.import_module("megatron.core.tensor_parallel").checkpoint
+            return checkpoint(run, False, hidden_states), None
+        return run(hidden_states), None
 
     vars(forward)["_shmem_ops"] = True
     return forward
@@ -75,17 +80,26 @@ def _forward(layer: Any, hidden: Tensor, padding_mask: Tensor | None) -> Tensor:
     # A token that the router has dropped has fewer choices.
     is_slot, ids = is_chosen.float().topk(config.moe_router_topk)
     weights, ids = probs.gather(1, ids).float(), ids.where(is_slot > 0, -1)
+    out = None
+    # Hooks may differ between ranks.
     if stacked := _gated_weights(layer.experts, config, x):
-        activation = _ACTIVATIONS[config.activation_func]
-        out: Tensor = shmem.moe_ffn.default(x, ids, weights, *stacked, group, activation=activation)
+        options = {"group": group, "activation": _ACTIVATIONS[config.activation_func]}
+        fused = functools.partial(shmem.moe_ffn.default, x, ids, weights, *stacked, **options)
+        out = unfused.unless_declined(x, None, fused)
     else:
+        unfused.decline(x, group)
+    if out is None:
         rows, counts, handle = shmem.moe_dispatch.default(x, ids, config.num_moe_experts, group)
         takes_probs = "permuted_probs" in inspect.signature(layer.experts.forward).parameters
         ones = [probs.new_ones(len(rows))] if takes_probs else []
         y, bias = layer.experts(rows, counts.cpu(), *ones)
         out = shmem.moe_combine.default(y if bias is None else y + bias, weights, handle, group)
     out = out.view_as(hidden)
-    return out + layer.shared_experts(hidden) if layer.use_shared_expert else out
+    if not layer.use_shared_expert:
+        return out
+    # Releases that can recompute them have a method for it.
+    shared: Tensor = getattr(layer, "shared_experts_compute", layer.shared_experts)(hidden)
+    return out + shared
 
 
 def _gated_weights(experts: Any, config: Any, x: Tensor) -> list[Tensor]:
@@ -97,7 +111,7 @@ def _gated_weights(experts: Any, config: Any, x: Tensor) -> list[Tensor]:
         or (config.bias_activation_fusion and config.activation_func is functional.gelu)
         or any(getattr(config, option, None) for option in _EXPERT_OPTIONS)
         # The distributed optimizer gathers parameters in such hooks.
-        or any(own._forward_pre_hooks or own._forward_hooks for own in experts.modules())
+        or any(map(modules.has_hooks, experts.modules()))
         or any(unfused.operand_obstacle(x, own, None) for own in experts.parameters())
     ):
         return []

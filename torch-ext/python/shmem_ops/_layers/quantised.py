@@ -69,7 +69,7 @@ def _convert(weight: Any) -> _Converted:
     values = weight.qdata
     names = ["scale", "zero_point", "scale_and_zero"]
     sources = [x for name in names if (x := getattr(weight, name, None)) is not None]
-    versions = [modules.version(y) for x in (values, *sources) for y in (x, _own(x))]
+    versions = [modules.version(y) for x in (weight, values, *sources) for y in (x, _own(x))]
     known: _Converted | None = _converted.get(values)
     if not known or known.versions != versions or [*map(id, known.sources)] != [*map(id, sources)]:
         with torch.inference_mode(False), torch.no_grad():

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -181,11 +182,12 @@ def _refuse_later_writes(out: Any, weight: Tensor, input: Tensor, layout: Layout
     """Autograd checks the local tensors that we save, and so misses a write to a DTensor."""
     if modules.saved_tensors_hooks() or out.dtype != weight.dtype:
         return
-    saved = [weight] if input.requires_grad else []
+    # torch cannot swap a parameter, as `Module.to` does, while there is a weak reference to it.
+    saved: list[Callable[[], Any]] = [lambda: weight] if input.requires_grad else []
     is_copied = layout.columnwise and layout.given(input).is_shard()
     if weight.requires_grad and isinstance(input, DTensor) and not is_copied:
-        saved.append(input)
-    versions = [(weakref.ref(x), modules.version(x)) for x in saved]
+        saved.append(weakref.ref(input))
+    versions = [(reference, modules.version(reference())) for reference in saved]
 
     def check(_grads: Any) -> None:
         for reference, version in versions:

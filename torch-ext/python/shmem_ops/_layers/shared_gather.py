@@ -8,6 +8,7 @@ Dynamo cannot follow that, so it leaves both functions for AOTAutograd to run.
 """
 
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from shmem_ops import all_gather, reduce_scatter
-from shmem_ops._layers import linear
+from shmem_ops._layers import linear, unfused
 from shmem_ops._ops import local
 from shmem_ops._ops._linear_backward import Exchange, is_differentiated, linear_backward
 from shmem_ops._ops._rules import autocasted
@@ -109,6 +110,9 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_x: DTensor | None, *grads: Any) -> tuple[Tensor | None, ...]:
         term = None if grad_x is None else _own_term(grad_x)
+        if term is not None:
+            # A peer whose gathered input had no other use has to sum as this rank does.
+            unfused.decline(term, ctx.group)
         found: list[Tensor | None] = [None] * len(ctx.trains)
         if not (used := [index for index, grad in enumerate(grads) if grad is not None]):
             total = None if term is None else reduce_scatter(term, ctx.group, scatter_dim=ctx.dim)
@@ -121,7 +125,8 @@ class _Gather(torch.autograd.Function):
 
         x, *weights = ctx.saved_tensors
         grad = linear.joined([grads[index] for index in used], -1)
-        total, _ = linear_backward(
+        backward = functools.partial(
+            linear_backward,
             Exchange.GATHER_INPUT,
             ctx.group,
             grad,
@@ -129,8 +134,13 @@ class _Gather(torch.autograd.Function):
             None if weights[0] is None else linear.joined([weights[index] for index in used], 0),
             parameter_gradients,
             dim=ctx.dim,
-            grad_gathered=term,
         )
+        total = None
+        if term is None and weights[0] is not None:
+            total = unfused.unless_declined(grad, None, lambda: backward()[0])
+            term = grad.new_zeros(())
+        if total is None:
+            total = backward(grad_gathered=term)[0]
         for index in used:
             if ctx.trains[2 * index + 1]:
                 found[2 * index + 1] = local.rows(grads[index]).sum(0)

@@ -34,7 +34,9 @@ def decline(x: Tensor, group: str) -> None:
         _native.take_turn(group, declines=True)
 
 
-def unless_declined(x: Tensor, group: str | None, fused: Callable[[], Tensor]) -> Tensor | None:
+def unless_declined(
+    x: Tensor, group: str | None, fused: Callable[[], Tensor | None]
+) -> Tensor | None:
     """``fused()``, or ``None`` if a peer declines. Give the ``group`` if it makes no call on it."""
     if not _can_tell_peers(x):
         return fused()

@@ -52,6 +52,11 @@ def hooks_after(module: nn.Module, pre_hook_id: int) -> list[Hook]:
     return hooks
 
 
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def has_function_mode() -> bool:
     """Whether a `TorchFunctionMode` sees each call, other than the one for a default device."""
     return not torch.compiler.is_compiling() and any(
@@ -68,6 +73,10 @@ def has_dispatch_mode() -> bool:
 def is_faking() -> bool:
     """Whether a `FakeTensorMode` is active."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def version(x: Tensor) -> int:
