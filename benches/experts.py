@@ -62,6 +62,10 @@ def torch_matmuls(dtype):
     matmuls = {"mm": (lambda b: b, torch.mm)}
     if dtype != torch.float32:
         matmuls["fp32"] = (lambda b: b.float(), lambda a, b: torch.mm(a.float(), b).to(dtype))
+        matmuls["packed32"] = (
+            lambda b: onednn._reorder_linear_weight(b.t().float()),
+            lambda a, b: onednn._linear_pointwise(a.float(), b, None, "none", [], "").to(dtype),
+        )
     if dtype != torch.bfloat16 or onednn._is_mkldnn_bf16_supported():
         matmuls["packed"] = (
             lambda b: onednn._reorder_linear_weight(b.t()),
@@ -83,8 +87,8 @@ def against_rivals(options):
             )
             for name, (pack, matmul) in torch_matmuls(down.dtype).items()
         }
-        trials = timing.race({name: partial(own, quickest) for name, own in layers.items()}, 1)
-        matmul = min(trials, key=trials.get)
+        trials = timing.race({name: partial(own, quickest) for name, own in layers.items()}, 3)
+        matmul = min(trials, key=lambda name: statistics.median(trials[name]))
         calls = {"fused": partial(shmem_ops.moe_ffn, *choices, gate_up, down)}
         calls |= {name: partial(layers[matmul], own) for name, own in exchanges.items()}
         calls["same"] = partial(layer, *choices, gate_up, down, quickest, local.matmul)
@@ -96,7 +100,7 @@ def against_rivals(options):
         speedups.append(ratios[best])
         columns = "".join(f"  x {name} {ratio:.2f}" for name, ratio in ratios.items())
         fused_ms = statistics.median(times["fused"]) * 1e3
-        launch.say(f"{label}{fused_ms:8.2f} ms  {matmul:7}{columns}  worst round {worst:.2f}")
+        launch.say(f"{label}{fused_ms:8.2f} ms  {matmul:9}{columns}  worst round {worst:.2f}")
     assert not shmem_ops.stats()["moe_ffn"]["serial"]
     launch.say(
         f"x best: geometric mean {statistics.geometric_mean(speedups):.2f}, "

@@ -22,12 +22,21 @@ def fused_on_twin(world, body, env=lambda _rank: {}):
     ("world", "servers", "dtype"), [(2, 1, torch.float16), (3, 2, torch.bfloat16)]
 )
 def test_results_and_mistakes(world, servers, dtype):
-    def body(_rank):
+    def body(rank):
         for layer in varied(dtype):
             layer.check_exchanges()
             layer.check()
         Layer(dtype=dtype).check(gradients=True)
         check_bad_ids(dtype, 6, ["token 3 .* does not exist", "expert -2", "expert 1 twice"])
+        x, ids, weights, *_ = (layer := Layer(dtype=dtype).draw()).arguments()
+        with pytest.raises(RuntimeError, match=r"max_tokens|refused"):
+            shmem_ops.moe_ffn(*layer.arguments(), max_tokens=1)
+        rows, _, handle = shmem_ops.moe_dispatch(x, ids, world * layer.experts)
+        with pytest.raises(RuntimeError, match="rank 1 refused"):
+            shmem_ops.moe_combine(rows[: 0 if rank == 1 else None], weights, handle)
+        with pytest.raises(RuntimeError, match="does not exist"):
+            shmem_ops.moe_combine(rows, weights, handle + 1000)
+        layer.check()
 
     fused_on_twin(world, body, lambda rank: {"HOST": rank % servers})
 

@@ -74,7 +74,9 @@ fn planner(plan: &mut Builder, problem: &Problem) {
     let (y, out) = (plan.operand(Y), plan.operand(OUT));
     let sorted = Sorted::new(plan, layout, y.height());
     if y.width() > 0 {
-        sorted.combine(plan, |_| y, out);
+        let messages = sorted.open_return(plan);
+        sorted.give_back(plan, messages, 0, y);
+        sorted.sum(plan, out);
     }
 }
 

@@ -202,16 +202,26 @@ fn planner(plan: &mut Builder, problem: &Problem) {
     let usual = [active, usual_rows.div_ceil(active)];
 
     let messages = sorted.open_dispatch(plan, x, 2);
+    // On an NPU the lanes that unpack results also apply the gates. Were all results planned last,
+    // none would be unpacked before the last gate.
+    let (returns, lag) =
+        (sorted.open_return(plan), if plan.profile.cube_adds { phases } else { 1 });
+    let give_back =
+        |plan: &mut Builder, phase| sorted.give_back(plan, returns, phase, of(rows, phase));
     for phase in 0..phases {
         let [rows, products, hidden] = [rows, products, hidden].map(|all| of(all, phase));
         let groups = sorted.groups(phase);
         sorted.dispatch(plan, messages, phase, x, rows);
+        if let Some(earlier) = phase.checked_sub(lag) {
+            give_back(plan, earlier);
+        }
         let first = GroupedMatmul { a: rows, b: gates, gate, groups, usual, dst: hidden };
         plan.grouped_matmul(first, products);
         let second = GroupedMatmul { a: hidden, b: down, gate: None, dst: rows, ..first };
         plan.grouped_matmul(second, products);
     }
-    sorted.combine(plan, |phase| of(rows, phase), out);
+    (phases - lag..phases).for_each(|phase| give_back(plan, phase));
+    sorted.sum(plan, out);
 }
 
 /// H is K, and I is N.

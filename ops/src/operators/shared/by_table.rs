@@ -110,40 +110,46 @@ impl Sorted {
         plan.rotation().skip(1).for_each(|peer| expand(plan, peer, from(peer)));
     }
 
-    /// Returns each phase's `results` to their tokens' ranks, and sums this rank's into `out`.
-    pub fn combine(self, plan: &mut Builder, results: impl Fn(usize) -> Region, out: Region) {
-        let (returned, me) = (plan.intermediate(RETURNED), plan.rank);
+    /// Opens the channel for experts' results, in the rest of the bank.
+    pub fn open_return(self, plan: &mut Builder) -> Messages {
+        let returned = plan.intermediate(RETURNED);
+        self.open(plan, returned, self.layout.list_slots(), 1)
+    }
+
+    /// Returns a phase's `results` to their tokens' ranks.
+    pub fn give_back(self, plan: &mut Builder, by: Messages, phase: usize, results: Region) {
+        let (returned, me) = (plan.operand(RETURNED), plan.rank);
         let all = Span::to(self.layout.list_slots());
-        let by = self.open(plan, returned, all.len, 1);
-        for phase in 0..self.layout.phases {
-            for (index, (round, Block { rows: part, cols })) in by.of(phase).enumerate() {
-                for peer in plan.rotation().skip(1) {
-                    let (list, src) = (self.list(Incoming, peer, phase), results(phase).cols(cols));
-                    let from = list.indices(Table::Rows, part);
-                    plan.send_rows(
-                        by.channel,
-                        round,
-                        peer,
-                        RowMove { from, ..list.slots(part, src, src) },
-                    );
-                }
-                if index == 0 {
-                    let list = self.list(Incoming, me, phase);
-                    let [from, to] = [Table::Rows, Table::Slots].map(|own| list.indices(own, all));
-                    let own = list.slots(all, results(phase), returned);
-                    plan.move_rows(RowMove { from, to, ..own }, returned);
-                }
-                for peer in plan.rotation().skip(1) {
-                    let src =
-                        plan.receive(by.channel, round, peer, Block::sized(part.len, cols.len));
-                    let (list, dst) = (self.list(Outgoing, peer, phase), returned.cols(cols));
-                    let to = list.indices(Table::Slots, part);
-                    plan.move_rows(RowMove { to, ..list.slots(part, src, dst) }, returned);
-                    plan.release(by.channel, round, peer);
-                }
+        for (index, (round, Block { rows: part, cols })) in by.of(phase).enumerate() {
+            for peer in plan.rotation().skip(1) {
+                let (list, src) = (self.list(Incoming, peer, phase), results.cols(cols));
+                let from = list.indices(Table::Rows, part);
+                plan.send_rows(
+                    by.channel,
+                    round,
+                    peer,
+                    RowMove { from, ..list.slots(part, src, src) },
+                );
+            }
+            if index == 0 {
+                let list = self.list(Incoming, me, phase);
+                let [from, to] = [Table::Rows, Table::Slots].map(|own| list.indices(own, all));
+                let own = list.slots(all, results, returned);
+                plan.move_rows(RowMove { from, to, ..own }, returned);
+            }
+            for peer in plan.rotation().skip(1) {
+                let src = plan.receive(by.channel, round, peer, Block::sized(part.len, cols.len));
+                let (list, dst) = (self.list(Outgoing, peer, phase), returned.cols(cols));
+                let to = list.indices(Table::Slots, part);
+                plan.move_rows(RowMove { to, ..list.slots(part, src, dst) }, returned);
+                plan.release(by.channel, round, peer);
             }
         }
-        plan.weighted_sum(returned, self.ids(me), plan.operand(WEIGHTS), out);
+    }
+
+    /// Sums the results that have come back for each of this rank's tokens.
+    pub fn sum(self, plan: &mut Builder, out: Region) {
+        plan.weighted_sum(plan.operand(RETURNED), self.ids(plan.rank), plan.operand(WEIGHTS), out);
     }
 
     fn open(
@@ -154,7 +160,8 @@ impl Sorted {
         exchanges: usize,
     ) -> Messages {
         let limit_elems = plan.message_elems(&vec![Route::Unicast; exchanges], like);
-        let cols = Cut::new(like.width(), limit_elems, 1, plan.profile.granule);
+        let width = if list_rows == 0 { 0 } else { like.width() };
+        let cols = Cut::new(width, limit_elems, 1, plan.profile.granule);
         let rows = Cut::new(list_rows, limit_elems / cols.longest().max(1), 1, 1);
         let message = Matrix { rows: rows.longest(), cols: cols.longest(), elem: like.elem };
         let rounds = self.layout.phases * rows.count * cols.count;

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from shmem_ops._ops import _cases, _experts, _rules, _top_k, _top_k_cases, local
 from shmem_ops._ops._cases import Case, Shape
-from shmem_ops._ops._operator import Operator
+from shmem_ops._ops._operator import Operator, count_flops
 from shmem_ops._ops._quantised import QuantisedWeight
 from shmem_ops._ops._rules import Call, Named, shmem
 from shmem_ops._runtime.collectives import Collectives
@@ -126,7 +126,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     routing = (call.expert_ids, len(call.down) * resolve(call.group).size, call.group)
     pairs, counts, handle = shmem.moe_dispatch(torch.cat([x, call.grad], 1), *routing)
     is_slot = _top_k.slots_of_rows(handle, call.group, len(pairs))
-    factors = shmem.moe_dispatch(call.weights, *routing)[0].where(is_slot, 0).sum(1, keepdim=True)
+    factors = shmem.moe_dispatch(call.weights.float(), *routing)[0]
+    factors = factors.where(is_slot, 0).sum(1, keepdim=True)
     grad_rows, slopes = x.new_empty(len(pairs), x.shape[1]), torch.empty_like(factors).float()
     grad_experts, end = _empty_gradients(call)[2:], 0
     for expert, count in enumerate(counts.tolist()):
@@ -210,3 +211,14 @@ Operator(
     roundings=3,
     explain_flags=["experts"],
 ).register()
+
+# The first matmul again, both inputs' gradients, and perhaps both weights'.
+count_flops(
+    "_moe_ffn_backward",
+    lambda call, out: (
+        (5 + 3 * call.trains_experts)
+        * call.expert_ids.shape[1]
+        * out.numel()
+        * call.gate_up.shape[2]
+    ),
+)
