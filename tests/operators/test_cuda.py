@@ -1,5 +1,6 @@
 """The pipelined path on a device whose collectives have a stream of their own. One GPU will do."""
 
+import itertools
 import os
 
 import pytest
@@ -53,16 +54,18 @@ def test_every_operator_matches_the_stock_calls(backend):
 @pytest.mark.parametrize("world", [2, 3])
 def test_chunks_of_queued_calls_are_exact_and_so_are_their_gradients(world):
     def body(rank):
-        pending = []
-        for name in DENSE * 3:
-            for turns in (0, 4):
-                shapes = {"a": (world * 512, 256), "b": (256, 2048)}
-                calls = [{k: integers(*v) for k, v in shapes.items()} for _ in range(world)]
-                own = mapped(lambda x: x.cuda().requires_grad_(), calls[rank])
-                got = tree_leaves(getattr(shmem_ops, name)(**own, comm_turn=turns))[0]
-                got.sum().backward()
-                pending.append((name, calls, got.detach(), own["a"].grad, own["b"].grad))
-        # Nothing has waited for the device so far, so memory was reused with work in flight.
+        shapes, inputs, pending = {"a": (world * 512, 256), "b": (256, 2048)}, [], []
+        for name, turns in itertools.product(DENSE * 3, (0, 4)):
+            calls = [{k: integers(*v) for k, v in shapes.items()} for _ in range(world)]
+            own = mapped(lambda x: x.cuda().requires_grad_(), calls[rank])
+            inputs.append((name, turns, calls, own))
+        shmem_ops.all_reduce(torch.ones(1, device="cuda"))
+        # The host runs ahead of a busy device, so memory is reused with work in flight.
+        torch.cuda._sleep(10**9)
+        for name, turns, calls, own in inputs:
+            got = tree_leaves(getattr(shmem_ops, name)(**own, comm_turn=turns))[0]
+            got.sum().backward()
+            pending.append((name, calls, got.detach(), own["a"].grad, own["b"].grad))
         for name, calls, got, *grads in pending:
             calls = [mapped(lambda x: x.cuda().requires_grad_(), call) for call in calls]
             results = [getattr(reference, name)(calls, r)[0] for r in range(world)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::protocol::control::State;
 use crate::protocol::wait;
 use crate::team::fabric::Fabric;
-use crate::transport::{Message, Operation, Reply};
+use crate::transport::{Message, Operation, Reply, Transport};
 use crate::{Error, Result, Runs, Segment, Update, WaitPolicy, Word};
 
 /// An operation in progress on a rank on another host.
@@ -117,6 +117,7 @@ fn wait_for(
     expired: impl Fn(Duration) -> Error,
 ) -> Result<()> {
     let (fabric, after) = (live(fabric)?, policy.timeout);
+    let _waiting = fabric.transport.as_ref().map(Transport::waiting);
     let watch = |waited: Duration| {
         let interrupt = (policy.interrupted)().then_some(Error::Interrupted);
         let expiry = || (waited >= after).then(|| expired(after));

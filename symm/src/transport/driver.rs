@@ -21,6 +21,8 @@ use crate::Retries;
 
 /// How long a rank that leaves tries to deliver its last messages.
 const DRAIN_WITHIN: Duration = Duration::from_millis(500);
+/// Headers and acknowledgements are smaller than this, and say nothing of the link's rate.
+const CONTROL_BYTES: usize = 4 << 10;
 
 pub struct Driver {
     links: BTreeMap<usize, Link>,
@@ -111,9 +113,9 @@ impl Driver {
         if self.links.is_empty() || self.receiver.is_armed() {
             return;
         }
-        let (mut has_new_sockets, mut received_bytes) = (false, 0);
+        let (mut has_new_sockets, mut has_message, mut received_bytes) = (false, false, 0);
         self.receiver.progress(&mut |header, payload| {
-            received_bytes += payload.len();
+            (has_message, received_bytes) = (true, received_bytes + payload.len());
             // What is meant for a team that had this port before has another token.
             let Ok(envelope) = postcard::from_bytes::<Envelope>(header) else { return };
             let link = self.links.get_mut(&envelope.sender);
@@ -133,7 +135,8 @@ impl Driver {
             }
         });
         // Over RDMA no kernel collects what comes.
-        if !self.has_rdma {
+        let is_control = has_message && received_bytes < CONTROL_BYTES;
+        if !self.has_rdma && !is_control {
             self.moderator.note_received(received_bytes, Instant::now());
         }
         if has_new_sockets {
