@@ -55,7 +55,9 @@ def _scale(wide: Tensor, eps: float) -> Tensor:
 def _on_process_group(call: Call, collectives: Collectives, normed: Tensor, hidden: Tensor) -> None:
     dtype = call.a.dtype if call.a.is_floating_point() else hidden.dtype
     total = normed if normed.dtype == dtype else normed.new_empty(normed.shape, dtype=dtype)
-    multiply_and_reduce(Call(**vars(call), reduce_op="sum", comm_turn=0), collectives, total)
+    multiply_and_reduce(
+        Call(**vars(call) | {"reduce_op": "sum", "comm_turn": 0}), collectives, total
+    )
     torch.add(total, call.residual, out=hidden)
     normed.copy_(rms_norm(hidden, call.gamma, call.eps))
 
