@@ -171,6 +171,22 @@ def test_calls_join_the_task_queue_or_else_empty_it(has_queue):
     on_stand_in.run(2, body)
 
 
+def test_a_launch_that_the_task_queue_drops_is_not_waited_for():
+    def body(_rank):
+        library, x = torch.npu.library, ones(3)
+        assert shmem_ops.all_reduce(x).tolist() == [2] * 3
+        # Long enough for the stand-in's earlier threads to end.
+        time.sleep(0.2)
+        library.stand_in_delay_task_queue(60_000)
+        shmem_ops.all_reduce(x)
+        library.stand_in_stop_task_queue()
+        start_s = time.monotonic()
+        dist.destroy_process_group()
+        assert 1 <= time.monotonic() - start_s < 60
+
+    on_stand_in.run(2, body)
+
+
 def test_a_failed_replay_is_raised_by_the_next_call():
     def body(rank):
         x, graph = ones(3), torch.npu.NPUGraph()

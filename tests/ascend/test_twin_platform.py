@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
-from support import exchanges, int8, on_twin, ranks
+from support import exchanges, int8, norm, on_twin, ranks
 from support.cases import Case, every_operator
 from support.on_twin import BF16, GOOD, call
 from support.tensors import contiguous
+from support.top_k import Layer
 
 SDMA = {"NPU_ENGINE": "sdma"}
 
@@ -77,6 +78,14 @@ def test_every_operator_over_sdma(hosts, blocks):
             exchanges.expert_calls(torch.full((world, world, 2), 150), 130, 130, torch.float16)
         )
         int8.check_shapes(rank, world, [(130, 260, 140)])
+        norm.check((140,), 8, 256, torch.bfloat16)
+        (layer := Layer(dtype=torch.bfloat16)).check_exchanges()
+        layer.check()
+        caches, table = torch.arange(6e4 * 3).view(2, 3, -1), [[1, 0], [0, 1], [-1, 0]][:world]
+        mine = caches + rank
+        shmem_ops.kv_shuffle(*mine, torch.tensor(table), *torch.tensor([[0, 1], [1, 2]]))
+        assert torch.equal(mine[:, 1:], caches[:, :2] if rank == 1 else caches[:, 1:] + rank)
+        assert all(paths["fused"] for paths in shmem_ops.stats().values())
         ranks.assert_all_fused()
 
     on_twin.run(world, body, blocks=blocks, env=lambda rank: {**SDMA, "HOST": hosts[rank]})

@@ -39,25 +39,25 @@ def test_plans_that_the_cost_model_has_tuned():
 
 
 def test_short_shards_are_stacked_into_whole_tiles():
-    flags = {"m": 160, "k": 4100, "n": 130, "ranks": 4, "blocks": 6, "target": "a2"}
-    for options in ({}, {"bias": True}, {"dtype": "int8"}):
-        found = explain("allgather_matmul", **flags, **options)
+    flags = {"m": 160, "k": 4100, "n": 300, "ranks": 4, "blocks": 6, "target": "a2"}
+    for options in ({}, {"bias": True}, {"dtype": "int8", "k": 8200, "n": 70}):
+        found = explain("allgather_matmul", **flags | options)
         assert found["correctness"]["verdict"] == "passed"
-        assert found["schedule"]["largest_tile"][0] > 40
+        assert found["schedule"]["largest_tile"][0] == 128
 
     def body(rank):
         for bias in (False, True):
-            Case("allgather_matmul", (40, 4100), 130, **BF16, bias=bias).check()
-        int8.check("allgather_matmul", rank, 4, (40,), 4100, 130, (0, 0), transposed)
+            Case("allgather_matmul", (40, 4100), 300, **BF16, bias=bias).check()
+        int8.check("allgather_matmul", rank, 4, (40,), 8200, 70, (0, 0), transposed)
         ranks.assert_all_fused()
 
     on_twin.run(4, body, blocks=6)
 
 
 def test_ragged_shards_share_their_tiles_in_a_reduce_scatter():
-    flags = {"m": 132, "k": 2100, "n": 1100, "ranks": 4, "blocks": 4, "target": "a2"}
-    assert explain("matmul_reduce_scatter", **flags)["schedule"]["largest_tile"][0] > 33
-    check_all(4, [Case("matmul_reduce_scatter", (132, 2100), 1100, **BF16)], blocks=4)
+    flags = {"m": 132, "k": 4100, "n": 600, "ranks": 4, "blocks": 4, "target": "a2"}
+    assert explain("matmul_reduce_scatter", **flags)["schedule"]["largest_tile"][0] == 128
+    check_all(4, [Case("matmul_reduce_scatter", (132, 4100), 600, **BF16)], blocks=4)
 
 
 def test_an_a3_group_larger_than_an_a2_server():

@@ -12,6 +12,7 @@ from support.cases import Case, every_operator
 from support.exchanges import check_each, random_counts
 from support.on_twin import BF16, GOOD, call, check_serial
 from support.tensors import contiguous
+from support.top_k import Layer
 
 
 def on_servers(servers, **variables):
@@ -36,6 +37,8 @@ def test_every_operator(servers, blocks):
         check_each(exchanges.expert_calls(counts, 100, 90, torch.float16))
         norm.check((19,), 8, 130, torch.bfloat16)
         int8.check_shapes(rank, world, [(3, 40, 21)])
+        (layer := Layer(dtype=torch.bfloat16)).check_exchanges()
+        layer.check()
 
         caches = torch.arange(6 * 30_000.0).view(2, 3, -1)
         mine, table = caches + rank, [[1, 0], [0, 1], [-1, 0], [-1, 0]][:world]

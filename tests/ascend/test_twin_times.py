@@ -25,10 +25,15 @@ SHAPES = [
     # A core's loads do, and with every core loading, the memory.
     (16, 4096, 1024, "bfloat16", 2),
     (16, 8192, 5120, "bfloat16", 20),
+    (16, 2048, 5120, "bfloat16", 20),
+    # Half of the cubes have no tile.
+    (16, 8192, 1280, "bfloat16", 20),
     # The vector core that scales int8 tiles does.
     (512, 2048, 1024, "int8", 2),
     (1024, 512, 1024, "int8", 2),
 ]
+# The model's fixed cost of a call includes the host's part, so both leave out that of this one.
+SMALLEST = (16, 16, 16, "bfloat16", 2)
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +49,9 @@ def launches(tmp_path_factory):
             assert shmem_ops.matmul_allreduce(a, b.t(), None, None, *scales).eq(k).all()
         ranks.assert_all_fused()
 
-    for blocks, run in itertools.groupby(SHAPES, lambda shape: shape[-1]):
+    for blocks, run in itertools.groupby(shapes := [*SHAPES, SMALLEST], lambda shape: shape[-1]):
         on_twin.run(1, functools.partial(body, list(run)), blocks=blocks)
-    return dict(zip(SHAPES, map(json.loads, path.read_text().splitlines()), strict=True))
+    return dict(zip(shapes, map(json.loads, path.read_text().splitlines()), strict=True))
 
 
 @pytest.mark.parametrize(("shape", "least"), [(SHAPES[0], 0.9), (SHAPES[1], 0.8)])
@@ -56,14 +61,15 @@ def test_large_tiles_keep_the_cube_busy(launches, shape, least):
     assert least <= busy <= 1
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_cost_model_agrees(launches, shape):
-    m, k, n, dtype, blocks = shape
+def modelled_cycles(m, k, n, dtype, blocks):
     flags = {"m": m, "k": k, "n": n, "dtype": dtype, "ranks": 1, "blocks": blocks, "target": "a2"}
     times = explain("matmul_allreduce", **flags, no_verify=True)["performance"]
-    machine = times["machine"]
-    cycles = (
-        (times["fused_us"] * 1e-6 - machine["launch_s"]) * machine["flops_per_s"] / FLOPS_PER_CYCLE
-    )
-    print(f"cost model over twin at {shape}: {cycles / launches[shape]['cycles']:.3f}")
-    assert cycles == pytest.approx(launches[shape]["cycles"], rel=0.1)
+    return times["fused_us"] * 1e-6 * times["machine"]["flops_per_s"] / FLOPS_PER_CYCLE
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_cost_model_agrees(launches, shape):
+    model = modelled_cycles(*shape) - modelled_cycles(*SMALLEST)
+    twin = launches[shape]["cycles"] - launches[SMALLEST]["cycles"]
+    print(f"cost model over twin at {shape}: {model / twin:.3f}")
+    assert model == pytest.approx(twin, rel=0.1)

@@ -105,17 +105,17 @@ pub mod npu {
 
     /// How many of the device's launches have been captured in graphs.
     #[pyfunction]
-    fn captures(index: i32) -> PyResult<u64> {
-        library(false).and_then(|library| library.captures(index)).map_err(PyRuntimeError::new_err)
+    fn captures(py: Python<'_>, index: i32) -> PyResult<u64> {
+        // An operator ahead of ours in torch_npu's task queue may need the interpreter.
+        let count = || library(false)?.captures(index);
+        py.detach(count).map_err(PyRuntimeError::new_err)
     }
 
     /// Gives a graph with such launches its place in their order. `stream` is an `aclrtStream`.
     #[pyfunction]
-    fn before_replay(index: i32, stream: usize) -> PyResult<()> {
+    fn before_replay(py: Python<'_>, index: i32, stream: usize) -> PyResult<()> {
         // SAFETY: it is torch_npu's current stream.
-        let order = |library: shmem_ops::executor::ascend::Library| unsafe {
-            library.before_replay(index, stream as _)
-        };
-        library(false).and_then(order).map_err(PyRuntimeError::new_err)
+        let order = || unsafe { library(false)?.before_replay(index, stream as _) };
+        py.detach(order).map_err(PyRuntimeError::new_err)
     }
 }

@@ -2,11 +2,11 @@
 // that queue comes after the operators that make its inputs, and the caller waits for none of them.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <functional>
-#include <memory>
 #include <mutex>
 #include <utility>
 
@@ -25,50 +25,59 @@ class TaskQueue {
     // Each stream may have a queue of its own.
     if (last_stream_.exchange(stream.handle) != stream.handle || !stream.enqueue) AwaitSubmitted();
     if (!stream.enqueue) return launch();
-    using Enqueue = void (*)(const std::string& name, const std::function<int()>&, bool waits);
-    // torch_npu destroys a task long after it has run, or drops it unrun after an error.
-    const auto task = [launch = std::move(launch), place = std::make_shared<Place>(*this)] {
+    // Launches must enter the queue in the order of their numbers.
+    const std::lock_guard held(submitting_);
+    enqueue_ = reinterpret_cast<Enqueue>(stream.enqueue);
+    const uint64_t number = ++entered_;
+    Join(number, [this, number, launch = std::move(launch)] {
       launch();
-      place->Leave();
-      return 0;
-    };
-    reinterpret_cast<Enqueue>(stream.enqueue)("shmem_ops", task, false);
+      LeaveThrough(number);
+    });
   }
 
   // Waits until every launch so far is in its stream.
   void AwaitSubmitted() {
     // Longer than an operator ahead of ours takes to compile.
-    constexpr std::chrono::minutes kLimit(10);
-    std::unique_lock held(mutex_);
-    if (!left_.wait_for(held, kLimit, [&] { return queued_ == 0; })) {
-      throw std::runtime_error("torch_npu's task queue has held a launch for 10 minutes");
+    constexpr int kLimitS = 600;
+    const uint64_t last = entered_;
+    for (int waited_s = 0; !HasLeftWithin(std::chrono::seconds(1), last); ++waited_s) {
+      if (waited_s == kLimitS) {
+        throw std::runtime_error("torch_npu's task queue has held a launch for 10 minutes");
+      }
+      // A queue that is stopped drops its tasks without a word, but refuses new ones.
+      Join(last, [] {});
     }
   }
 
  private:
-  class Place {
-   public:
-    explicit Place(TaskQueue& queue) : queue_(queue) {
-      const std::lock_guard held(queue_.mutex_);
-      ++queue_.queued_;
+  using Enqueue = void (*)(const std::string& name, const std::function<int()>&, bool waits);
+
+  // If the queue refuses the task, it has dropped the launches up to `last` too.
+  void Join(uint64_t last, std::function<void()> task) {
+    try {
+      enqueue_.load()("shmem_ops", [task = std::move(task)] { return task(), 0; }, false);
+    } catch (...) {
+      LeaveThrough(last);
+      throw;
     }
-    Place(const Place&) = delete;
-    ~Place() { Leave(); }
+  }
 
-    void Leave() {
-      const std::lock_guard held(queue_.mutex_);
-      if (!std::exchange(has_left_, true)) --queue_.queued_;
-      queue_.left_.notify_all();
-    }
+  void LeaveThrough(uint64_t number) {
+    const std::lock_guard held(mutex_);
+    left_through_ = std::max(left_through_, number);
+    left_.notify_all();
+  }
 
-   private:
-    TaskQueue& queue_;
-    bool has_left_ = false;
-  };
+  bool HasLeftWithin(std::chrono::seconds time, uint64_t number) {
+    std::unique_lock held(mutex_);
+    return left_.wait_for(held, time, [&] { return left_through_ >= number; });
+  }
 
-  std::mutex mutex_;
+  std::mutex submitting_, mutex_;
   std::condition_variable left_;
-  uint64_t queued_ = 0;
+  std::atomic<uint64_t> entered_ = 0;
+  uint64_t left_through_ = 0;
+  std::atomic<Enqueue> enqueue_ = nullptr;
   std::atomic<void*> last_stream_ = nullptr;
 };
 

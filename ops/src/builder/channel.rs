@@ -185,7 +185,8 @@ impl Builder<'_> {
             }
             place
         };
-        for peer in self.rotation().skip(1) {
+        // Each peer reads in its own rotation, so the one before us is the first to want it.
+        for peer in self.rotation().rev().take(self.ranks() - 1) {
             let source =
                 if self.is_remote(peer) { copy_for(self, self.rank, message) } else { message };
             let stage = copy_for(self, peer, source);

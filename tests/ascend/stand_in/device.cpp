@@ -76,6 +76,7 @@ void EmptyTaskQueue() {
 
 // How long torch_npu's thread leaves a launch in the queue.
 std::atomic<int> queue_delay_ms = 2;
+bool is_queue_stopped = false;
 
 void Synchronize() {
   EmptyTaskQueue();
@@ -97,7 +98,8 @@ struct Allocator : c10::Allocator {
     if (spare.empty() || is_captured) {
       aclmdlRICaptureMode mode = ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
       ACL(aclmdlRICaptureThreadExchangeMode(&mode));
-      ACL(aclrtMalloc(&data, size_bytes, ACL_MEM_MALLOC_HUGE_FIRST));
+      // torch_npu rounds up to 512 bytes. A scalar unit needs only the rest of its cache line.
+      ACL(aclrtMalloc(&data, (size_bytes + 63) / 64 * 64, ACL_MEM_MALLOC_HUGE_FIRST));
       ACL(aclmdlRICaptureThreadExchangeMode(&mode));
     } else {
       data = spare.back();
@@ -357,6 +359,7 @@ struct OpCommand {
 void OpCommand::RunOpApiV2(const std::string&, const std::function<int()>& launch, bool sync) {
   TORCH_CHECK(!sync, "not modelled");
   const std::lock_guard held(mutex);
+  TORCH_CHECK(!is_queue_stopped, "FORCE STOP");
   task_queue.push_back([launch] { TORCH_CHECK(launch() == 0); });
   std::thread([delay = std::chrono::milliseconds(queue_delay_ms)] {
     std::this_thread::sleep_for(delay);
@@ -381,6 +384,13 @@ void stand_in_set_device(int index) {
 
 void stand_in_empty_task_queue() { EmptyTaskQueue(); }
 void stand_in_delay_task_queue(int delay_ms) { queue_delay_ms = delay_ms; }
+
+// As `stop_device` does. The tasks are neither run nor destroyed.
+void stand_in_stop_task_queue() {
+  const std::lock_guard held(mutex);
+  new std::vector(std::exchange(task_queue, {}));
+  is_queue_stopped = true;
+}
 
 int stand_in_queued_tasks() {
   const std::lock_guard held(mutex);

@@ -184,7 +184,7 @@ impl<'a> Prices<'a> {
         // Stages are reused too soon to leave the cache.
         let result_bytes = if dst.in_heap().is_some() { 0.0 } else { dst_bytes };
         let read_bytes = a_bytes * b.width() as f64 / all_cols as f64 + b_bytes * self.first_loads;
-        let memory_s =
+        let mut memory_s =
             read_bytes / self.read_bytes_per_s + result_bytes / machine.memory_bytes_per_s;
         let arithmetic_s = flops / (machine.flops_per_s * gain);
         let loads_s = (a_bytes + b_bytes) / machine.load_bytes_per_s;
@@ -193,6 +193,8 @@ impl<'a> Prices<'a> {
             // Each of L1's two stages is loaded, waited for and used before it is loaded again.
             let slices = (a.width() * a.elem.size_bytes()).div_ceil(SLICE_BYTES) as f64;
             let stages_s = (loads_s + slices * machine.load_latency_s + use_s) / 2.0;
+            // One pipe loads both what is cached and what is not.
+            memory_s += (a_bytes + b_bytes - read_bytes).max(0.0) / machine.load_bytes_per_s;
             use_s.max(loads_s).max(stages_s) + self.exposed_store_s(a.elem, dst)
         } else {
             arithmetic_s + loads_s

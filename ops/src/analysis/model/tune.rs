@@ -169,12 +169,13 @@ fn orders(_: &Problem, profile: &Profile) -> Vec<Profile> {
     vec![Profile { sends_ahead: true, ..profile.clone() }]
 }
 
-/// The same number of sending lanes for each peer.
+/// The same number of sending lanes for each peer. Or so few that peers take turns, which lets the
+/// first messages through a shared port sooner.
 fn splits(_: &Problem, profile: &Profile) -> Vec<Profile> {
     let (workers, peers) = (profile.send_lanes + profile.receive_lanes, profile.ranks - 1);
     let split =
         |send_lanes| Profile { send_lanes, receive_lanes: workers - send_lanes, ..profile.clone() };
-    let counts = [1, 2, 4].map(|each| each * peers).into_iter();
+    let counts = [peers, 2 * peers, 4 * peers, peers.min(3), peers.min(2)].into_iter();
     counts
         .filter(|&count| (1..workers).contains(&count) && count != profile.send_lanes)
         .map(split)

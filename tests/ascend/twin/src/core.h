@@ -46,6 +46,8 @@ struct KernelRun {
   int clock_speed;
   std::chrono::milliseconds op_timeout;
   std::string times_path;
+  // How many cubes have work, and so share the memory's rate. It is 0 until the first load.
+  uint64_t working_cubes = 0;
   // The cycle at which each line that a scalar unit has published reaches memory.
   std::map<uint64_t, uint64_t> line_cycles;
   // Where each of the cubes' loads so far has started.
@@ -112,6 +114,7 @@ struct Core {
   void Start(KernelRun& launch);
   // Does one thing that can be done now, and says whether there was one.
   bool Advance();
+  bool IsWaiting() const { return bool(condition_); }
   bool IsDone() const { return returned && retired == issued; }
   // Whether the scalar unit has seen the end of all the pipe's instructions.
   bool IsQuiet(pipe_t pipe) const { return known[PIPE_S][pipe] == issued[pipe]; }

@@ -24,11 +24,27 @@ uint64_t LoadCycles(Space space, uint64_t fractals) {
          (space == Space::kL0A ? timing::kL0ABytesPerCycle : timing::kL0BBytesPerCycle);
 }
 
+// Lets every other cube get as far as a wait, a load or its end, and counts those that go on.
+uint64_t WorkingCubes(Core& core) {
+  KernelRun& run = *core.run;
+  if (run.times_path.empty()) return 1;
+  const auto count = [&](bool or_running) {
+    return uint64_t(std::count_if(run.cores.begin(), run.cores.end(), [&](const Core* own) {
+      return own->IsCube() && !own->returned && (or_running || own->IsWaiting());
+    }));
+  };
+  if (run.working_cubes == 0) {
+    core.Await("the other cubes", [&] { return run.working_cubes || count(false) == count(true); });
+  }
+  if (run.working_cubes == 0) run.working_cubes = count(true);
+  return run.working_cubes;
+}
+
 uint64_t GlobalLoadCycles(Core& core, Global src, Footprint bytes) {
   const uint64_t from_l2 = timing::CopyCycles(bytes.row_bytes, bytes.stride_bytes, bytes.rows);
   if (Resolve(src.address, 1).heaps || !core.run->loaded.insert(src.address).second) return from_l2;
-  const uint64_t blocks = core.run->cores.size() / kCoresPerBlock;
-  return std::max(from_l2, timing::FirstLoadCycles(bytes.rows * bytes.row_bytes, blocks));
+  const uint64_t size_bytes = bytes.rows * bytes.row_bytes;
+  return std::max(from_l2, timing::FirstLoadCycles(size_bytes, WorkingCubes(core)));
 }
 
 // An Mmad with one of these waits until L0C is empty. With the second, it then marks its result as

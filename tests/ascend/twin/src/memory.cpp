@@ -57,10 +57,13 @@ Backing Resolve(uint64_t address, uint64_t size_bytes) {
   if (address - SpaceStart() >= kSpaceBytes) {
     return {reinterpret_cast<uint8_t*>(address), nullptr, 0};
   }
-  const std::lock_guard held(mutex);
+  std::unique_lock held(mutex);
   const auto after = allocations.upper_bound(address);
-  Require(after != allocations.begin(), "an address outside any device allocation");
-  auto& [start, allocation] = *std::prev(after);
+  const auto found = after == allocations.begin() ? allocations.end() : std::prev(after);
+  // A fault stops a core without unwinding it, so no lock may be held then.
+  held.unlock();
+  Require(found != allocations.end(), "an address outside any device allocation");
+  auto& [start, allocation] = *found;
   const uint64_t offset_bytes = address - start;
   Require(offset_bytes + size_bytes <= allocation.size_bytes, "an address outside ",
           allocation.heaps ? "the symmetric heap" : "any device allocation");

@@ -24,10 +24,10 @@ constexpr uint64_t kIssueCycles = 10, kCachedLoadCycles = 2;
 // Assumed: the latency of global memory, and of a flag between cores.
 constexpr uint64_t kLatencyCycles = 400;
 
-// The first load of part of a tensor comes from memory. A device's cubes share its rate, which is
-// that of an A2's twenty shares.
-inline uint64_t FirstLoadCycles(uint64_t size_bytes, uint64_t blocks) {
-  return size_bytes * blocks / (20 * kMemoryBytesPerCycle);
+// The first load of part of a tensor comes from memory. The cubes that have work share its rate,
+// which is that of an A2's twenty shares.
+inline uint64_t FirstLoadCycles(uint64_t size_bytes, uint64_t cubes) {
+  return size_bytes * cubes / (20 * kMemoryBytesPerCycle);
 }
 
 // Other loads are taken to hit L2. Rows that are not aligned to 512 bytes move at 70% of the rate.
