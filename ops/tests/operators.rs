@@ -124,6 +124,18 @@ fn adjacent_blocks_take_few_steps_in_whatever_order_they_are_listed() {
 }
 
 #[test]
+fn scattered_blocks_take_few_steps_too() {
+    let blocks = Indices::new(&[2048], (0..2048).map(|index| 2 * index).collect());
+    let sample = kv_shuffle::OPERATOR.sample(&Sample::new([4096, 16, 0], DType::F32, 2)).unwrap();
+    let arguments = sample.with("src_blocks", blocks.clone()).with("dst_blocks", blocks);
+    for profile in [Profile::cpu(2, 1 << 19, 2, 0), Profile::a2(2, 1 << 19, 4)] {
+        let plans = plans(&kv_shuffle::OPERATOR, &profile, |_| arguments.clone());
+        assert!(plans.iter().flat_map(|plan| &plan.lanes).all(|lane| lane.steps.len() < 100));
+        assert_eq!(verify(&[plans], &profile), Ok(()));
+    }
+}
+
+#[test]
 fn a_matmul_that_does_not_wait_for_its_arrivals_is_rejected() {
     let profile = Profile::cpu(2, 1 << 19, 1, 0);
     let (names, calls) = every_operator(&profile, [4, 4, 4], 2, || 3);

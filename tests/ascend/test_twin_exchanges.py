@@ -6,7 +6,7 @@ import torch
 import shmem_ops
 from support import int8, on_twin, ranks
 from support.exchanges import check_each, expert_calls, random_counts, run
-from support.kv_shuffle import check_blocks
+from support.kv_shuffle import check_blocks, check_scattered
 from support.tensors import contiguous, transposed
 
 SMALLEST = {"WORKSPACE_MB": 1}
@@ -53,6 +53,7 @@ def test_counts_on_which_two_ranks_disagree_raise_on_all_three():
 
 def test_blocks_land_where_they_are_named():
     fused_on_twin(5, check_blocks)
+    fused_on_twin(2, check_scattered)
 
 
 def test_a_kv_shuffle_that_one_rank_refuses_writes_nothing():

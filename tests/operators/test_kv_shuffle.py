@@ -1,10 +1,13 @@
 """`kv_shuffle` writes the blocks that it names and no others, or nothing at all."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import shmem_ops
-from support.kv_shuffle import check_blocks
+from support.faults import status_bytes
+from support.kv_shuffle import check_blocks, check_scattered
 from support.ranks import on_both_paths, on_ranks
 from support.tensors import assert_same
 
@@ -26,6 +29,27 @@ def test_runs_of_adjacent_blocks_may_differ_between_the_partners():
         assert_same(caches, [expected] * 2, rank)
 
     on_ranks(2, body, env={"WORKSPACE_MB": 1})
+
+
+@pytest.mark.parametrize("hosts", ["aa", "ab"])
+def test_scattered_blocks(hosts):
+    on_ranks(2, check_scattered, env=lambda rank: {"WORKSPACE_MB": 1, "HOST": hosts[rank]})
+
+
+def test_scattered_blocks_take_little_memory():
+    def body(rank):
+        caches, blocks = (
+            torch.full((2, 200_000, 32), float(rank)),
+            torch.randperm(200_000)[:100_000],
+        )
+        shmem_ops.all_reduce(caches[0, 0])
+        Path("/proc/self/clear_refs").write_text("5")
+        before_bytes = status_bytes("VmRSS")
+        shmem_ops.kv_shuffle(*caches, torch.tensor([[1, 0], [0, 1]]), blocks.flip(0), blocks)
+        assert status_bytes("VmHWM") - before_bytes < 32 << 20
+        assert caches.sum() == rank * 100_000 * 64
+
+    on_ranks(2, body)
 
 
 # The rank that errs, what it passes, and what all ranks' errors must say.

@@ -31,3 +31,15 @@ def check_blocks(rank):
             if receives:
                 expected[dst] = before[partner][index].float()[src]
             assert_same(cache.float(), expected, (rank, k_block))
+
+
+def check_scattered(rank, count=700, width=330):
+    """Too many runs for a step each: on both of two ranks, on the sender, and on the receiver."""
+    spread, adjacent = torch.randperm(3 * count)[:count], torch.arange(count)
+    start = torch.arange(3.0 * count * width).view(-1, width)
+    for src, dst in [(spread.flip(0), spread), (spread, adjacent), (adjacent, 2 * adjacent)]:
+        caches, expected = [start + rank, (start + rank)[:, :7]], start + rank
+        if rank == 1:
+            expected[dst] = start[src]
+        shmem_ops.kv_shuffle(*caches, torch.tensor([[1, 0], [0, 1]]), src, dst)
+        assert_same(caches, [expected, expected[:, :7]], rank)

@@ -215,6 +215,8 @@ pub struct Call {
     pub views: SmallVec<[View; 5]>,
     /// What each pair of ranks must agree on before anything moves.
     pub(crate) pair_counts: Option<PairCounts>,
+    /// The memory of its [`crate::ir::Role::HostTable`], if it has one.
+    pub(crate) host_table: Vec<i32>,
 }
 
 impl Call {
@@ -225,7 +227,14 @@ impl Call {
         fmt::write(&mut fingerprint, format_args!("{}({terms}) on {}", operator.name, device.kind))
             .expect("a string takes any text");
         let problem = Problem::new(operator, &[]);
-        Self { fingerprint, device, problem, views: SmallVec::new(), pair_counts: None }
+        Self {
+            fingerprint,
+            device,
+            problem,
+            views: SmallVec::new(),
+            pair_counts: None,
+            host_table: Vec::new(),
+        }
     }
 
     /// Checks that all pairs of ranks agree on their routing, which must come before anything moves.
@@ -235,6 +244,12 @@ impl Call {
         gather: impl FnOnce(&[u8]) -> shmem_symm::Result<Vec<u8>>,
     ) -> shmem_symm::Result<()> {
         self.pair_counts.as_ref().map_or(Ok(()), |counts| counts.validate(gather))
+    }
+
+    pub(crate) fn bind_host_table(&mut self, operand: Operand, words: Vec<i32>) {
+        self.host_table = words;
+        let data = self.host_table.as_mut_ptr().cast();
+        self.bind(operand, View::row(data, Elem::I32, self.host_table.len()));
     }
 
     pub(crate) fn bind(&mut self, operand: Operand, view: View) {

@@ -45,6 +45,8 @@ pub enum Role {
     ColScales,
     /// The whole of a quantised weight's [`super::GroupScales`].
     GroupScales,
+    /// A table that the call has made in the host's memory. A device takes a copy.
+    HostTable,
 }
 
 impl Operand {

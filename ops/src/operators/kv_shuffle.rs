@@ -1,7 +1,5 @@
 //! `kv_shuffle`: moves blocks of a KV cache between pairs of ranks.
 
-use std::collections::HashSet;
-
 use super::shared::routed;
 use crate::builder::Builder;
 use crate::call::checks::{self, require};
@@ -19,6 +17,9 @@ const CACHES: [Operand; 2] =
 const IDLE: i64 = -1;
 const SEND: i64 = 0;
 const RECEIVE: i64 = 1;
+
+/// With more runs than this, their steps would cost more than a table that names every block.
+const MAX_RUNS: usize = 256;
 
 /// A sample lists its blocks one by one, for each rank.
 const MAX_SAMPLE_BLOCKS: usize = 1 << 16;
@@ -59,16 +60,23 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     let nothing = vec![Vec::new(); context.ranks];
     let mut routing = Routing { sends: nothing.clone(), receives: nothing, experts: Vec::new() };
     let mut by_peer = vec![[PairCount::default(); 2]; context.ranks];
-    let [partner, role] = table[context.rank];
+    let ([partner, role], mut row_list) = (table[context.rank], None);
     if let Ok(partner) = usize::try_from(partner) {
         // Both partners take the blocks in the order in which they land, so that neighbours merge.
         let mut order: Vec<_> = (0..dst_blocks.values.len()).collect();
         order.sort_by_key(|&index| dst_blocks.values[index]);
-        if role == SEND {
-            routing.sends[partner] = runs("src_blocks", src_blocks, &order, blocks)?;
-        } else {
-            routing.receives[partner] = runs("dst_blocks", dst_blocks, &order, blocks)?;
-            check_distinct(dst_blocks)?;
+        let (name, list, spans) = match role {
+            SEND => ("src_blocks", src_blocks, &mut routing.sends[partner]),
+            _ => ("dst_blocks", dst_blocks, &mut routing.receives[partner]),
+        };
+        *spans = runs(name, list, &order, blocks)?;
+        if role == RECEIVE {
+            check_distinct(dst_blocks, &order)?;
+        }
+        if spans.len() > MAX_RUNS && i32::try_from(blocks.max(order.len())).is_ok() {
+            let numbers = order.iter().map(|&index| list.values[index] as i32);
+            row_list = Some([order.len() as i32].into_iter().chain(numbers).collect());
+            *spans = vec![Span::to(order.len())];
         }
         by_peer[partner][role as usize] =
             PairCount::new(src_blocks.values.len(), [&src_blocks.values, &dst_blocks.values]);
@@ -86,6 +94,9 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     let mut call = Call::new(&OPERATOR, k_cache.device, terms);
     call.bind(CACHES[0], View::new(k_cache, 1, None));
     call.bind(CACHES[1], View::new(v_cache, 1, None));
+    if let Some(words) = row_list {
+        call.bind_host_table(routed::ROW_LIST, words);
+    }
     call.problem.routing = Some(routing);
     let arguments = ["src_blocks and dst_blocks"; 2];
     call.pair_counts = Some(PairCounts { unit: "blocks", arguments, by_peer });
@@ -163,10 +174,11 @@ fn runs(name: &str, list: &Indices, order: &[usize], blocks: usize) -> Result<Ve
     Ok(runs)
 }
 
-fn check_distinct(list: &Indices) -> Result<(), Refusal> {
-    let mut seen = HashSet::new();
-    list.values.iter().try_for_each(|&block| {
-        require!(seen.insert(block), "dst_blocks has block {block} twice, but must name each once");
+/// `order` sorts the list.
+fn check_distinct(list: &Indices, order: &[usize]) -> Result<(), Refusal> {
+    order.windows(2).try_for_each(|pair| {
+        let [block, next] = [pair[0], pair[1]].map(|index| list.values[index]);
+        require!(block != next, "dst_blocks has block {block} twice, but must name each once");
         Ok(())
     })
 }

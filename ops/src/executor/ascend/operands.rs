@@ -59,6 +59,14 @@ pub fn locate(
         if view.matrix().size_bytes() == 0 {
             continue;
         }
+        if operand.role == Role::HostTable {
+            let bytes: Vec<_> =
+                call.host_table.iter().flat_map(|word| word.to_ne_bytes()).collect();
+            let (address, stride_elems) =
+                (framework.upload(&bytes)? as u64, view.cols.count() as u64);
+            operands[index] = sys::AscendOperand { address, stride_elems, ..Default::default() };
+            continue;
+        }
         // Only vector lanes read a bias, and they can load the same row again and again.
         let by_rows = stride_elems(&view.rows, &view.cols, operand.role == Role::Addend)
             // A column of scales is loaded as one run.

@@ -6,7 +6,11 @@
 
 use crate::builder::{Builder, Cut, Route};
 use crate::call::Problem;
-use crate::ir::{Block, Matrix, Region, Span};
+use crate::ir::{Block, Matrix, Operand, Region, Role, RowMove, Span};
+
+/// A count, and that many row numbers. A rank that has it sends or receives those rows, for which its
+/// routing has one span of places in the list. A message then takes one step, however scattered.
+pub const ROW_LIST: Operand = Operand::input("row_list", Role::HostTable);
 
 /// Moves rows of `src` to rows of `dst`, as one of `exchanges` that share the rest of the bank.
 pub fn exchange(plan: &mut Builder, problem: &Problem, src: Region, dst: Region, exchanges: usize) {
@@ -24,13 +28,20 @@ pub fn exchange(plan: &mut Builder, problem: &Problem, src: Region, dst: Region,
     let message = Matrix { rows, cols, elem: src.elem };
     let channel = plan.channel(Route::Unicast, message, most_messages * strips.count);
 
+    let list = plan.optional(ROW_LIST);
     let rounds =
         (0..most_messages).flat_map(|index| strips.pieces().map(move |cols| (index, cols)));
     for (round, (index, cols)) in rounds.enumerate() {
+        let whole_dst = dst;
         let (src, dst, me) = (src.cols(cols), dst.cols(cols), plan.rank);
         let size = |pieces: &[Piece]| Block::sized(pieces[pieces.len() - 1].slot.end(), cols.len);
         for peer in plan.rotation().skip(1) {
             let Some(pieces) = sends[peer].get(index) else { continue };
+            if let Some(list) = list {
+                let (rows, from) = listed(list, pieces[0].rows, src, src);
+                plan.send_rows(channel, round, peer, RowMove { from, ..rows });
+                continue;
+            }
             let message = plan.outbox(channel, round, peer, size(pieces));
             pieces
                 .iter()
@@ -45,12 +56,25 @@ pub fn exchange(plan: &mut Builder, problem: &Problem, src: Region, dst: Region,
         for peer in plan.rotation().skip(1) {
             let Some(pieces) = receives[peer].get(index) else { continue };
             let message = plan.receive(channel, round, peer, size(pieces));
-            pieces
-                .iter()
-                .for_each(|piece| plan.copy(message.rows(piece.slot), dst.rows(piece.rows)));
+            if let Some(list) = list {
+                let (rows, to) = listed(list, pieces[0].rows, message, dst);
+                plan.move_rows(RowMove { to, ..rows }, whole_dst);
+            } else {
+                pieces
+                    .iter()
+                    .for_each(|piece| plan.copy(message.rows(piece.slot), dst.rows(piece.rows)));
+            }
             plan.release(channel.lasting(receives[peer].len() * strips.count), round, peer);
         }
     }
+}
+
+/// A move of the rows at `places` in a [`ROW_LIST`], and the table of their numbers.
+fn listed(list: Region, places: Span, src: Region, dst: Region) -> (RowMove, Option<Region>) {
+    let (count, skipped, most_rows) = (list.cols(Span::to(1)), places.start, places.len);
+    let usual_rows = most_rows;
+    let rows = RowMove { src, from: None, to: None, count, skipped, most_rows, usual_rows, dst };
+    (rows, Some(list.cols(places.shifted(1))))
 }
 
 /// Adjacent rows of an operand, and the rows of a message that carry them.

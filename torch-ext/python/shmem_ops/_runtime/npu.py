@@ -145,4 +145,4 @@ def contiguous_copy(
 
 
 def upload(data: bytes, device: str) -> Tensor:
-    return torch.tensor(list(data), dtype=torch.uint8, device=device)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device, copy=True)
