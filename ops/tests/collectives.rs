@@ -75,7 +75,8 @@ proptest! {
         cases in prop::collection::vec(cases(), 3),
     ) {
         let hosts = labels.map_or(profile.hosts, |labels| Hosts::new(&labels[..profile.ranks]));
-        let bank_bytes = profile.bank_bytes * if labels.is_some() { 4 } else { 1 };
+        // A reduction to a root has two channels with a ring for each rank.
+        let bank_bytes = profile.bank_bytes * if labels.is_some() { 4 } else { 2 };
         let profile = Profile { shared_memory: true, hosts, bank_bytes, ..profile };
         let calls: Vec<_> = cases.iter().map(|case| case.plans(&profile)).collect();
         prop_assert_eq!(verify(&calls, &profile), Ok(()));
