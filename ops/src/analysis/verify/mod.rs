@@ -244,7 +244,7 @@ impl Proof<'_> {
                 let mut clock = cursor.toward(host);
                 let now = clock.tick(cursor.id + 1 + host, place);
                 self.read(src, now, &clock)?;
-                self.write(dst, now, &clock)?;
+                self.write(dst, false, now, &clock)?;
                 cursor.puts.insert(host, clock);
             }
             _ => {
@@ -261,7 +261,7 @@ impl Proof<'_> {
                 for region in reads {
                     self.read(region, now, &cursor.clock)?;
                 }
-                self.write(dst, now, &cursor.clock)?;
+                self.write(dst, matches!(step, Step::Table(_)), now, &cursor.clock)?;
             }
         }
         Ok(true)
@@ -289,7 +289,14 @@ impl Proof<'_> {
         }
     }
 
-    fn write(&mut self, region: Region, now: Timestamp, clock: &Clock) -> Result<(), Violation> {
+    /// A step that `follows_table` names more than it writes, and so may name the same again.
+    fn write(
+        &mut self,
+        region: Region,
+        follows_table: bool,
+        now: Timestamp,
+        clock: &Clock,
+    ) -> Result<(), Violation> {
         let rank = now.place.rank;
         self.runs(region, rank).try_for_each(|bytes| match region.buffer {
             Buffer::Heap(stage) => self.heaps[stage.rank].write(bytes, now, clock),
@@ -300,6 +307,7 @@ impl Proof<'_> {
                 let log = self.operands.entry((rank, index)).or_default();
                 match self.plans[rank].operands.0[index].0.access {
                     Access::Partial => log.write(bytes, now, clock),
+                    Access::Update if follows_table => log.write(bytes, now, clock),
                     _ => log.produce(bytes, now, clock),
                 }
             }

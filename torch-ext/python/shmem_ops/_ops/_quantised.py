@@ -60,7 +60,7 @@ class QuantisedWeight(NamedTuple):
         if q.dtype == torch.uint8:
             q = torch.stack([q & 15, q >> 4], -1).flatten(1).to(torch.int8) - 8
         groups = scale.shape[1]
-        q = q.unflatten(1, (groups, q.shape[1] // max(1, groups))).float()
+        q = torch.unflatten(q, 1, (groups, q.shape[1] // max(1, groups))).float()
         if scale.dim() == 2:
             return q.mul_(scale[..., None]).flatten(1).t()
         return q.mul_(scale[..., :1]).add_(scale[..., 1:]).flatten(1).t()

@@ -62,7 +62,7 @@ def _stream_with_all_work(index: int) -> int:
 def _enqueue_address() -> int:
     """The name holds the signature, so a release that changes that gives 0."""
     function = getattr(ctypes.CDLL(torch_npu()._C.__file__), _ENQUEUE, None)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.cast(function or 0, ctypes.c_void_p).value or 0
 
 
 def hccl_backend(group: dist.ProcessGroup) -> Any:

@@ -61,7 +61,8 @@ def packed_peers(a: Tensor, weights: Sequence[Tensor]) -> dict[str, Contender]:
     peers = [onednn, *[zentorch] * bool(importlib.util.find_spec("zentorch"))]
     if len(a) > MOST_ROWS or not a.is_cpu:
         return {}
-    expected, found = a.float() @ weights[0].float(), {}
+    expected = a.float() @ weights[0].float()
+    found: dict[str, Contender] = {}
     for peer in peers:
         found |= _checked(peer.__name__, peer, weights, expected)
     return found
