@@ -26,6 +26,8 @@ WORKLOAD = [
     Case("allgather_matmul", (300, 0), 40, **BF16),
 ]
 INT8, SCALES = torch.ones(12, 8, dtype=torch.int8), torch.ones(12)
+# In more strips than there are stages to unpack them into.
+INT4 = [torch.ones(2, 8, **BF16), torch.ones(4, 1100, dtype=torch.uint8)]
 EXPERTS = [torch.ones(3, 16, **BF16), torch.tensor([[0, 1]] * 3), torch.ones(3, 2)]
 EXPERTS += [torch.ones(1, 16, 32, **BF16), torch.ones(1, 16, 16, **BF16)]
 
@@ -55,6 +57,7 @@ def verdicts(mutants, groups=1, servers=1, engine="mte", only=None):
                 for case in WORKLOAD:
                     case.check(group, seed=1)
                 shmem_ops.matmul_allreduce(INT8, INT8.t(), group, None, SCALES, SCALES, comm_turn=3)
+                shmem_ops.matmul_allreduce(*INT4, group, b_scale=torch.ones(1, 1100, 2))
                 shmem_ops.moe_ffn(*EXPERTS, group, max_tokens=3)
                 norm.check((2,), 8, 100, torch.bfloat16, group=group)
             except RuntimeError as error:

@@ -24,6 +24,8 @@ FAULTS = {
     "UB misaligned": "AIV 0.*misaligned address 16 in UB",
     "L0 misaligned": "AIC.*misaligned address .* in L0A",
     "too many rows": "AIV 0.*blockCount is 4096, outside its range",
+    "half a byte of int4": "AIV 0.*an odd count of int4",
+    "gathered too early": "AIV 0.*GatherMask reads byte 0 of UB, which pipe V may still be writing",
     "one-row Mmad": "AIC.*m is 1, outside its range",
     "put on a cube": "AIC.*no pipe MTE3",
     "event set twice": "AIV 0.*MTE2_MTE3 0 is set twice",

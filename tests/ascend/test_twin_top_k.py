@@ -9,15 +9,6 @@ from support import on_stand_in, on_twin, ranks
 from support.top_k import Layer, check_bad_ids, varied
 
 
-def fused_on_twin(world, body, env=lambda _rank: {}):
-    def seeded(rank):
-        torch.manual_seed(0)
-        body(rank)
-        ranks.assert_all_fused()
-
-    on_twin.run(world, seeded, env=lambda rank: {"WORKSPACE_MB": 1, **env(rank)})
-
-
 @pytest.mark.parametrize(
     ("world", "servers", "dtype"), [(2, 1, torch.float16), (3, 2, torch.bfloat16)]
 )
@@ -38,7 +29,7 @@ def test_results_and_mistakes(world, servers, dtype):
             shmem_ops.moe_combine(rows, weights, handle + 1000)
         layer.check()
 
-    fused_on_twin(world, body, lambda rank: {"HOST": rank % servers})
+    on_twin.run_fused(world, body, lambda rank: {"HOST": rank % servers})
 
 
 def test_several_phases_tiles_and_messages():
@@ -47,7 +38,7 @@ def test_several_phases_tiles_and_messages():
         Layer(tokens=(140, 30), dtype=torch.bfloat16, **sizes).check()
         Layer(tokens=(150, 3), dtype=torch.bfloat16, routing="one", **sizes).check()
 
-    fused_on_twin(2, body)
+    on_twin.run_fused(2, body)
 
 
 @pytest.mark.npu

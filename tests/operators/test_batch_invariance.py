@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shmem_ops
-from support import ranks
+from support import on_twin, ranks
 from support.quantised import QuantisedLayer, weight
 from support.ranks import on_ranks
 from support.tensors import assert_same, transposed
@@ -23,10 +23,10 @@ BATCHES = [
 ]
 
 
-def calls(dtype):
-    """Functions of `(x, group, comm_turn)`, where `x` is `[world, rows, K]`."""
-    b, bias = torch.randn(N, K).to(dtype).t(), torch.randn(N).to(dtype)
-    int4, int8 = (weight(bits, K, N)[0] for bits in (4, 8))
+def calls(dtype, k=K):
+    """Functions of `(x, group, comm_turn)`, where `x` is `[world, rows, k]`."""
+    b, bias = torch.randn(N, k).to(dtype).t(), torch.randn(N).to(dtype)
+    int4, int8 = (weight(bits, k, N)[0] for bits in (4, 8))
     weights = [(b, None), (b.contiguous(), None)]
     weights += [(transposed(int4), torch.randn(5, N, 2)), (transposed(int8), torch.randn(N))]
     for b, scale in weights:
@@ -45,7 +45,7 @@ def calls(dtype):
             return torch.cat(both, -1)
 
         yield ("norm", b.dtype, b.stride()), norm
-    sizes = {"dtype": dtype, "width": K, "inner": 40, "is_transposed": True}
+    sizes = {"dtype": dtype, "width": k, "inner": 40, "is_transposed": True}
     for layer in (Layer(**sizes), QuantisedLayer(**sizes)):
         experts, total = layer.draw().arguments()[3:], len(layer.down)
 
@@ -69,19 +69,35 @@ def groups():
     return found
 
 
+def check_batches(x, named_calls, batches):
+    by_mib = groups()
+    for name, call in named_calls:
+        whole = call(x, by_mib[64], 0)
+        for rows, threads, turns, mib in batches:
+            torch.set_num_threads(threads)
+            assert_same(call(x[:, rows], by_mib[mib], turns), whole[:, rows], (name, rows))
+            torch.set_num_threads(1)
+
+
 @pytest.mark.parametrize(("world", "dtype"), [(2, torch.float32), (3, torch.bfloat16)])
 def test_a_row_has_the_same_bits_in_any_batch(world, dtype):
     def body(rank):
         torch.manual_seed(rank)
-        by_mib, x = groups(), torch.randn(world, ROWS, K).to(dtype)
-        for name, call in calls(dtype):
-            whole = call(x, by_mib[64], 0)
-            for rows, threads, turns, mib in BATCHES:
-                torch.set_num_threads(threads)
-                assert_same(call(x[:, rows], by_mib[mib], turns), whole[:, rows], (name, rows))
-                torch.set_num_threads(1)
+        check_batches(torch.randn(world, ROWS, K).to(dtype), calls(dtype), BATCHES)
 
     on_ranks(world, body, env={"BATCH_INVARIANT": 1})
+
+
+def test_so_it_has_on_the_twin():
+    """The whole batch is so large that an all-reduce of it would take other exchanges."""
+
+    def body(rank):
+        torch.manual_seed(rank)
+        k, dtype = 160, torch.bfloat16
+        fused = [own for own in calls(dtype, k) if not isinstance(own[0], QuantisedLayer)]
+        check_batches(torch.randn(3, 200, k).to(dtype), fused, BATCHES[:2])
+
+    on_twin.run_fused(3, body, lambda _rank: {"BATCH_INVARIANT": 1})
 
 
 @pytest.mark.parametrize("is_on", [False, True])

@@ -22,6 +22,17 @@ def run(world, body, *, blocks=3, seed=0, soc="Ascend910B4", env=None, **setting
     return ranks.run(world, on_device, env=variables, **settings)
 
 
+def run_fused(world, body, env=lambda _rank: {}, **settings):
+    """The same in the smallest workspace, with one seed on all ranks. Every call must run fused."""
+
+    def seeded(rank):
+        torch.manual_seed(0)
+        body(rank)
+        ranks.assert_all_fused()
+
+    run(world, seeded, env=lambda rank: {"WORKSPACE_MB": 1, **env(rank)}, **settings)
+
+
 def check_all(world, cases, **settings):
     """Checks the cases one after another, on one group, and that each ran fused."""
     cases = list(cases)

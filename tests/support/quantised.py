@@ -35,14 +35,16 @@ def weight(bits, k, n, groups=None, has_zeros=False, dtype=torch.float32):
     return b, b_scale.to(dtype), floats
 
 
-def check(operator, rank, world, a_shape, n, form, dtype, layout=transposed, **options):
-    """Compares element by element. `form` is the bits, the groups and whether there are zeros."""
+def check(
+    operator, rank, world, a_shape, n, form, dtype, layout=transposed, is_rounded=False, **options
+):
+    """Compares element by element. `form` is the bits, the groups and whether there are zeros.
+    Weights are exact unless `is_rounded`, to `dtype`."""
     bits, groups, has_zeros = form
     weights = [weight(bits, a_shape[-1], n, groups, has_zeros) for _ in range(world)]
     bias = integers(n)
-    calls = [
-        {"a": integers(*a_shape).double(), "b": w[2], "bias": bias, **options} for w in weights
-    ]
+    floats = [w[2].to(dtype).double() if is_rounded else w[2] for w in weights]
+    calls = [{"a": integers(*a_shape).double(), "b": b, "bias": bias, **options} for b in floats]
     # Partial results cross in the output type, but a float32 one hides the difference.
     out_dtype = dtype if operator == "allgather_matmul" else torch.float32
     expected = getattr(reference, operator)(calls, rank)[0].to(out_dtype)
@@ -56,7 +58,7 @@ def check(operator, rank, world, a_shape, n, form, dtype, layout=transposed, **o
     assert_same(got, expected, (operator, a_shape, n, form, dtype, layout, options))
 
 
-def check_shapes(rank, world, shapes, dtypes=FLOATS):
+def check_shapes(rank, world, shapes, dtypes=FLOATS, **settings):
     dtypes = itertools.cycle(dtypes)
     layouts = itertools.cycle([transposed, contiguous, transposed, transposed, contiguous])
     for m, k, n, groups in shapes:
@@ -66,7 +68,7 @@ def check_shapes(rank, world, shapes, dtypes=FLOATS):
         forms = itertools.cycle([(None, False), (groups, True), (groups, False)])
         for (operator, a_shape, options), bits in itertools.product(calls, [8, 4]):
             how = (n, (bits, *next(forms)), next(dtypes), next(layouts))
-            check(operator, rank, world, a_shape, *how, **options)
+            check(operator, rank, world, a_shape, *how, **options, **settings)
 
 
 @dataclass

@@ -10,6 +10,7 @@
 #include "shmem.h"
 #include "signals.h"
 #include "table_steps.h"
+#include "unpack.h"
 
 namespace shmem_ops {
 
@@ -54,6 +55,8 @@ __aicore__ inline void MoveData(const AscendStep& step, const Lane& lane, Signal
     Transfer(Roce::kPut, dst.address, src.address, elems * dst.elem_bytes, dst.rank);
   } else if (step.kind == ASCEND_STEP_NORM) {
     RowNorm(mover).Run(step, dst, src, regions[2]);
+  } else if (step.kind == ASCEND_STEP_UNPACK) {
+    Unpacker(mover, step, regions).Run();
   } else if (!SuitsSdma(lane, step, dst, src)) {
     mover.Run(step, regions);
   } else if (!PutBySdma(lane, step, dst, src)) {

@@ -35,8 +35,12 @@ class Lane {
     const auto region = ReadConstant<AscendRegion>(args.program.regions, region_index);
     Matrix matrix{0,    region.stride_elems, region.elem, region.elem_bytes, region.rank, false,
                   false};
-    if (region.operand == ASCEND_IN_HEAP) {
+    if (region.operand == ASCEND_IN_HEAP || region.unpacked_rows > 0) {
       matrix.address = args.heap.banks + call % kBanks * args.heap.bank_bytes + region.offset_bytes;
+      if (region.unpacked_rows > 0 && args.call.operands[region.operand].column_major) {
+        matrix.stride_elems = region.unpacked_rows;
+        matrix.column_major = true;
+      }
     } else {
       const AscendOperand& operand = args.call.operands[region.operand];
       matrix.address = operand.address;

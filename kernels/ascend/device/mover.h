@@ -14,6 +14,13 @@
 
 namespace shmem_ops {
 
+// Vector instructions overlap. This makes the one that writes `result` wait for those before it.
+template <class Tensor>
+__forceinline__ __aicore__ const Tensor& Then(const Tensor& result) {
+  AscendC::PipeBarrier<PIPE_V>();
+  return result;
+}
+
 class DataMover {
  public:
   __aicore__ DataMover(OnChip& chip, uint32_t rank)
@@ -58,6 +65,7 @@ class DataMover {
   // Steps with arithmetic of their own, which use the same buffers and events.
   friend class RowNorm;
   friend class TableSteps;
+  friend class Unpacker;
 
   using Event = AscendC::HardEvent;
   using Bytes = AscendC::LocalTensor<uint8_t>;
@@ -162,7 +170,8 @@ class DataMover {
   }
 
   // Multiplies the sum by `factors`, whose address advances by `across` 32-byte blocks for each
-  // block of a row, and by `down` for each row.
+  // block of a row, and by `down` for each row. With kAdds, it adds them instead.
+  template <bool kAdds = false>
   __aicore__ void Scale(const Piece& piece, const Floats& factors, uint8_t across, uint8_t down) {
     constexpr uint32_t kRepeatElems = kRepeatBlocks * kBlockFloats;
     const uint8_t pitch_blocks = piece.pitch_elems / kBlockFloats;
@@ -172,7 +181,11 @@ class DataMover {
     for (uint32_t col = 0; col < piece.cols; col += kRepeatElems) {
       const Floats strip = FloatsAt(kSum)[col];
       const uint64_t cols = Smaller(piece.cols - col, kRepeatElems);
-      AscendC::Mul(strip, strip, factors[col * across], cols, piece.rows, strides);
+      if constexpr (kAdds) {
+        AscendC::Add(strip, strip, factors[col * across], cols, piece.rows, strides);
+      } else {
+        AscendC::Mul(strip, strip, factors[col * across], cols, piece.rows, strides);
+      }
     }
   }
 
@@ -180,14 +193,23 @@ class DataMover {
     return ub_[offset_bytes].ReinterpretCast<float>();
   }
 
-  // Loads a piece of `src` as fp32.
-  __aicore__ void Widen(const Floats& wide, const Matrix& src, const Piece& piece) {
-    const int32_t stage = input_stage_ ^= 1, elems = piece.rows * piece.pitch_elems;
+  // Loads a piece of `src` into an input buffer, which vector instructions may read until released.
+  __aicore__ Bytes Fetch(const Matrix& src, const Piece& piece) {
+    const int32_t stage = input_stage_ ^= 1;
     const Bytes input = ub_[kInput + stage * kSumBytes];
     AscendC::WaitFlag<Event::V_MTE2>(stage);
     Move<Direction::kIn>(input, src, piece);
     AscendC::SetFlag<Event::MTE2_V>(stage);
     AscendC::WaitFlag<Event::MTE2_V>(stage);
+    return input;
+  }
+
+  __aicore__ void ReleaseInput() { AscendC::SetFlag<Event::V_MTE2>(input_stage_); }
+
+  // Loads a piece of `src` as fp32.
+  __aicore__ void Widen(const Floats& wide, const Matrix& src, const Piece& piece) {
+    const int32_t elems = piece.rows * piece.pitch_elems;
+    const Bytes input = Fetch(src, piece);
     AscendC::PipeBarrier<PIPE_V>();
     constexpr auto kExact = AscendC::RoundMode::CAST_NONE;
     if (src.elem == ASCEND_ELEM_F16) {
@@ -199,7 +221,7 @@ class DataMover {
     } else {
       AscendC::Muls(wide, input.ReinterpretCast<float>(), 1.0F, elems);
     }
-    AscendC::SetFlag<Event::V_MTE2>(stage);
+    ReleaseInput();
   }
 
   // Rounds fp32 values into a piece of `dst`.

@@ -165,12 +165,6 @@ class TableSteps {
     return {0, col, 1, cols, RoundUp(cols, DataMover::kBlockBytes)};
   }
 
-  // Vector instructions overlap. This makes the one that writes `result` wait for those before it.
-  __aicore__ static const Floats& Then(const Floats& result) {
-    AscendC::PipeBarrier<PIPE_V>();
-    return result;
-  }
-
   DataMover& mover_;
   const Arguments& args_;
   const AscendStep& step_;

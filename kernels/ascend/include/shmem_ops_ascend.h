@@ -49,6 +49,10 @@ enum {
   ASCEND_STEP_REDUCE,
   // Divides each row of its first source by its root mean square, and multiplies it by the second.
   ASCEND_STEP_NORM,
+  // Turns up to a tile's columns of a quantised weight, its first source, into floats. Unless that
+  // is int8, a byte holds two rows, of one group. The second source has `scales_cols` values for
+  // each group and column. A group has `depth` rows, and the block starts `index` into its first.
+  ASCEND_STEP_UNPACK,
   // The rest are for a peer on another server. This is a copy from our heap to its heap.
   ASCEND_STEP_ROCE_PUT,
   // A signal that stays in its writer's heap, and the wait that fetches it from there.
@@ -108,7 +112,9 @@ typedef struct {
   uint64_t offset_bytes, stride_elems;
   uint32_t operand;
   uint32_t rank;
-  uint32_t elem, elem_bytes;
+  uint16_t elem, elem_bytes;
+  // If not 0, it is a stage of this height, which is column-major if `operand` is.
+  uint32_t unpacked_rows;
 } AscendRegion;
 
 typedef struct {

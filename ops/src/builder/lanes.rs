@@ -6,12 +6,13 @@ use super::relay;
 use crate::ir::{Core, Event, Flag, Lane, Profile, Step};
 
 /// Lanes that share a job. Sending has its own, so that it never queues behind a wait for a peer's
-/// data.
+/// data, and so has unpacking.
 #[derive(Clone, Copy)]
 pub enum Pool {
     Cube,
     Send,
     Receive,
+    Unpack,
 }
 
 pub struct Lanes {
@@ -20,29 +21,42 @@ pub struct Lanes {
     /// The highest count of each flag that each lane is known to be past.
     seen: Vec<HashMap<Flag, u32>>,
     /// How many lanes each pool has.
-    counts: [usize; 3],
+    counts: [usize; 4],
     /// How many steps each pool has been dealt.
-    dealt: [usize; 3],
+    dealt: [usize; 4],
     /// How much work each cube lane has been dealt, where a lane is a core.
     cube_work: Vec<usize>,
     awaited: HashSet<Event>,
 }
 
 impl Lanes {
-    pub fn new(profile: &Profile) -> Self {
-        let counts = [profile.cube_lanes, profile.send_lanes, profile.receive_lanes];
+    /// A plan that `unpacks` a weight has more of that to do than of anything else, so it takes lanes
+    /// from the other vector pools, but none that a link needs.
+    pub fn new(profile: &Profile, unpacks: bool) -> Self {
+        let (mut send, mut receive) = (profile.send_lanes, profile.receive_lanes);
+        if unpacks {
+            send = send.div_ceil(2).max(send.min(profile.ranks - 1));
+            receive = receive.div_ceil(4);
+        }
+        let unpack = profile.send_lanes + profile.receive_lanes - send - receive;
+        let counts = [profile.cube_lanes, send, receive, unpack];
         let seen = vec![HashMap::new(); counts.iter().sum()];
         let (program, cube_work) = (Vec::new(), vec![0; profile.cube_lanes]);
-        Self { program, seen, counts, dealt: [0; 3], cube_work, awaited: HashSet::new() }
+        Self { program, seen, counts, dealt: [0; 4], cube_work, awaited: HashSet::new() }
     }
 
     pub fn count(&self, pool: Pool) -> usize {
-        self.counts[pool as usize]
+        self.counts[self.serving(pool)]
+    }
+
+    /// The pool whose lanes do that one's job. With too few to spare any, those that receive unpack.
+    fn serving(&self, pool: Pool) -> usize {
+        (if self.counts[pool as usize] == 0 { Pool::Receive } else { pool }) as usize
     }
 
     /// The pool's lane for `key`, which is always the same one.
     pub fn fixed(&self, pool: Pool, key: usize) -> usize {
-        self.counts[..pool as usize].iter().sum::<usize>() + key % self.count(pool)
+        self.counts[..self.serving(pool)].iter().sum::<usize>() + key % self.count(pool)
     }
 
     /// The pool's lanes in turn.

@@ -13,6 +13,7 @@ mod product;
 mod relay;
 mod table_steps;
 mod tiling;
+mod unpack;
 
 use std::cell::Cell;
 
@@ -25,7 +26,7 @@ pub use tiling::{Cut, Grid};
 
 use crate::ir::{
     Access, Block, Buffer, Elem, Epilogue, Operand, Operands, Plan, Profile, Reduction, Region,
-    Span, Stage, Step,
+    Span, Stage, Step, UnpackRing,
 };
 
 /// Below this many rows a matmul's time is that of reading the weight, which is the same for all.
@@ -47,6 +48,9 @@ pub struct Builder<'a> {
     stage_room_bytes: Cell<usize>,
     /// How many tiles have passed through the scratch stages.
     scratch_tiles: usize,
+    unpack_ring: Option<UnpackRing>,
+    /// How many strips of the weight have passed through it.
+    unpacked_strips: usize,
     /// The work so far, in units that are each worth a core.
     shares: f64,
 }
@@ -54,18 +58,21 @@ pub struct Builder<'a> {
 impl<'a> Builder<'a> {
     pub fn new(operands: &'a Operands, turns: usize, profile: &'a Profile, rank: usize) -> Self {
         let is_in_place = |index: &usize| operands.0[*index].0.access == Access::InPlace;
+        let unpack_ring = UnpackRing::new(operands, profile);
         Self {
             operands,
             turns,
             profile,
             rank,
-            lanes: Lanes::new(profile),
+            lanes: Lanes::new(profile, unpack_ring.is_some()),
             hazards: Hazards::new((0..operands.0.len()).filter(is_in_place).collect()),
             parts: Vec::new(),
             channels: 0,
-            staging_bytes: 0,
+            staging_bytes: unpack_ring.map_or(0, UnpackRing::size_bytes),
             stage_room_bytes: Cell::new(usize::MAX),
             scratch_tiles: 0,
+            unpack_ring,
+            unpacked_strips: 0,
             shares: 0.0,
         }
     }
@@ -121,6 +128,9 @@ impl<'a> Builder<'a> {
         let depth = product.a.width();
         if depth == 0 && !self.profile.cube_adds {
             return self.reduce(&[], Reduction::Sum, Epilogue::adding(product.addend), dst);
+        }
+        if let (Some(ring), Format::Grouped(_)) = (self.unpack_ring, product.b.format) {
+            return self.unpacking_matmul(ring, product, dst);
         }
         let rows = dst.height().max(MEMORY_BOUND_ROWS) as f64;
         let flops = 2.0 * rows * depth as f64 * dst.width() as f64;

@@ -15,7 +15,8 @@ use super::shapes::Results;
 use super::survey::Survey;
 use crate::builder::Builder;
 use crate::ir::{
-    Access, Activation, Elem, Matrix, Operand, Operands, Plan, Profile, Reduction, Span, TopK,
+    Access, Activation, Elem, Matrix, Operand, Operands, Plan, Profile, Reduction, Role, Span,
+    TopK, UnpackRing,
 };
 use crate::tensor::{Device, View};
 
@@ -177,9 +178,9 @@ impl Problem {
     }
 
     /// Why the NPU's kernel cannot run it.
-    pub(crate) fn npu_obstacle(&self) -> Option<&'static str> {
+    pub(crate) fn npu_obstacle(&self, profile: &Profile) -> Option<&'static str> {
         if self.operands.has_group_scales() {
-            return Some("the NPU kernel does not multiply floats by quantised weights");
+            return self.unpacking_obstacle(profile);
         }
         let (weight, first) = (self.operands.weight(), self.operands.0[0].1);
         if weight.is_some_and(|weight| !matches!(weight.elem, Elem::F16 | Elem::BF16 | Elem::I8)) {
@@ -187,6 +188,25 @@ impl Problem {
         }
         (self.reduction.is_some() && weight.is_none() && !first.elem.is_float())
             .then_some("the NPU kernel reduces only float16, bfloat16 and float32")
+    }
+
+    /// The same for a quantised weight, whose first operand is the rows that it multiplies.
+    fn unpacking_obstacle(&self, profile: &Profile) -> Option<&'static str> {
+        if self.top_k.is_some() {
+            return Some("the NPU kernel does not unpack quantised experts");
+        }
+        let a = self.operands.0[0].1;
+        if a.elem == Elem::F32 {
+            return Some(
+                "the NPU kernel multiplies only float16 and bfloat16 by quantised weights",
+            );
+        }
+        if !UnpackRing::new(&self.operands, profile)?.fits() {
+            return Some("SHMEM_OPS_WORKSPACE_MB has no room to unpack a weight of so many rows");
+        }
+        let (_, scales) = self.operands.0.iter().find(|entry| entry.0.role == Role::GroupScales)?;
+        (!self.operands.weight()?.rows.is_multiple_of(scales.rows))
+            .then_some("the NPU kernel unpacks int4 only in groups of an even number of rows")
     }
 
     /// The plan of `rank`. Ranks need not compare plans: the same problem gives ones that match.

@@ -4,7 +4,7 @@ use shmem_symm::Error;
 
 use super::operator::Problem;
 use crate::collectives::Collective;
-use crate::ir::{Access, Matrix, Profile};
+use crate::ir::{Access, Matrix, Profile, UnpackRing};
 
 /// The most messages and tiles in one rank's plan, which then takes a second or two to make.
 const MAX_PIECES: f64 = (1 << 18) as f64;
@@ -45,7 +45,9 @@ impl Problem {
             let sums_bytes = weight.map_or(0.0, |weight| 4.0 * LONG_ROWS * weight.cols as f64);
             elems(x) * elem_bytes / message_bytes * (ranks * sums_bytes / message_bytes).max(1.0)
         };
-        let tile_elems = (profile.max_tile[0] * profile.max_tile[1]) as f64;
+        let ring = UnpackRing::new(&self.operands, profile);
+        let tile_cols = ring.map_or(profile.max_tile[1], |ring| ring.cols);
+        let tile_elems = (profile.max_tile[0] * tile_cols) as f64;
         let results = matmul.operands.0.iter().filter(|entry| entry.0.access != Access::Read);
         results.map(|entry| elems(entry.1) / tile_elems).fold(0.0, f64::max)
             + moved.operands.0.iter().map(|entry| messages(entry.1)).fold(0.0, f64::max)

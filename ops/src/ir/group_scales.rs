@@ -40,14 +40,19 @@ impl GroupScales {
         Self { values: self.values.cols(cols), ..self }
     }
 
-    /// Whether they are the scales of `b`, and it is as deep as `a`.
-    pub fn fit(self, a: Region, b: Region) -> bool {
-        let rows = |unit| self.covering(Span::to(a.width()), unit).len;
+    /// Whether they are the scales of `b`, and it stands for `depth` rows of `elem`.
+    pub fn fit(self, b: Region, depth: usize, elem: Elem) -> bool {
+        let rows = |unit| self.covering(Span::to(depth), unit).len;
         let cols = b.width() * (1 + usize::from(self.has_zeros));
-        a.elem.is_float()
+        elem.is_float()
             && matches!(b.elem, Elem::I8 | Elem::U8)
             && b.height() == rows(b.elem.weight_rows())
             && (self.values.height(), self.values.width()) == (rows(self.group_rows), cols)
+    }
+
+    /// Whether no group of a block of `depth` rows starts or ends within a byte of `byte_rows`.
+    pub fn splits_no_byte(self, depth: usize, byte_rows: usize) -> bool {
+        [self.first_row, self.group_rows, depth].iter().all(|rows| rows.is_multiple_of(byte_rows))
     }
 
     /// Which of the block's bytes or groups, each of `unit` rows, hold `rows`.

@@ -10,6 +10,7 @@ mod profile;
 mod region;
 mod table_step;
 mod top_k;
+mod unpack_ring;
 
 pub use elem::Elem;
 pub use epilogue::Epilogue;
@@ -21,3 +22,4 @@ pub use region::{Block, Buffer, Region, Span, Stage};
 pub use shmem_symm::Hosts;
 pub use table_step::{GroupedMatmul, RowMove, Stacked, TableStep};
 pub use top_k::{Activation, Direction, MAX_PHASES, Table, Tables, TopK};
+pub use unpack_ring::UnpackRing;

@@ -30,7 +30,7 @@ impl Step {
             Self::Copy { src: Region { buffer: Buffer::Loan { .. }, .. }, .. } => "get",
             Self::Matmul { .. } | Self::Table(TableStep::Matmul(_)) => "matmul",
             Self::Copy { .. } | Self::Table(_) if self.peer(rank).is_some() => "put",
-            Self::Copy { .. } => "copy",
+            Self::Copy { .. } | Self::Unpack { .. } => "copy",
             Self::Reduce { .. }
             | Self::Norm { .. }
             | Self::Table(TableStep::Gate { .. } | TableStep::Sum { .. }) => "reduce",

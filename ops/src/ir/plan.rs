@@ -143,6 +143,15 @@ pub enum Step {
         /// The result.
         dst: Region,
     },
+    /// `dst` = the floats that a block of a quantised weight stands for, where a cube takes no others.
+    Unpack {
+        /// Whole bytes.
+        src: Region,
+        /// Their scales.
+        scales: GroupScales,
+        /// Part of a stage of the [`super::UnpackRing`].
+        dst: Region,
+    },
     /// One that fills a table, or takes its rows from one.
     Table(TableStep),
 }
@@ -177,6 +186,7 @@ impl Step {
             Self::Matmul { a, b, epilogue, .. } => (0..0, [Some(a), Some(b)], epilogue),
             Self::Copy { src, .. } => (0..0, [Some(src), None], none),
             Self::Norm { src, gamma, .. } => (0..0, [Some(src), Some(gamma)], none),
+            Self::Unpack { src, scales, .. } => (0..0, [Some(src), Some(scales.values)], none),
             Self::Reduce { parts, epilogue, .. } => (parts.iter(), [None; 2], epilogue),
         };
         let Epilogue { row_scales, col_scales, addend } = epilogue;
@@ -212,6 +222,7 @@ impl Step {
             Self::Matmul { dst, .. }
             | Self::Copy { dst, .. }
             | Self::Norm { dst, .. }
+            | Self::Unpack { dst, .. }
             | Self::Reduce { dst, .. } => Some(dst),
         }
     }

@@ -133,6 +133,12 @@ const std::map<std::string, Kernel> kKernels = {
   {"UB misaligned", OnVectors([] { Load(16); })},
   {"L0 misaligned", OnCube([] { LoadFractals(l0a[16], 0); })},
   {"too many rows", OnVectors([] { Load(0, 0, 4096); })},
+  {"half a byte of int4", OnVectors([] {
+     Cast(ub[64].ReinterpretCast<half>(), ub.ReinterpretCast<int4b_t>(), RoundMode::CAST_NONE, 3);
+   })},
+  {"gathered too early", OnVectors([] {
+     uint64_t kept; Duplicate(floats, 1, 64); GatherMask(floats[64], floats, 1, false, 0, {1, 1, 8, 0}, kept);
+   })},
   {"one-row Mmad", OnCube([] { Mmad(l0c, l0a, l0b, {1, 16, 16}); })},
   {"put on a cube", OnCube([] { Put(heap); })},
   {"event set twice", OnVectors([] { SetFlag<kLoaded>(0); SetFlag<kLoaded>(0); })},

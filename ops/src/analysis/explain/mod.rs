@@ -22,7 +22,7 @@ pub fn answer(question: &str) -> Result<String, String> {
         (0..question.ranks).map(|rank| question.ask(rank)).collect::<Result<Vec<_>, _>>()?;
     let problems: Vec<_> = asked.iter().map(|asked| asked.call.problem.clone()).collect();
     if !target.profile.shared_memory
-        && let Some(obstacle) = problems[0].npu_obstacle()
+        && let Some(obstacle) = problems[0].npu_obstacle(&target.profile)
     {
         return Err(format!("this call has no plan on an NPU, and would run serially: {obstacle}"));
     }

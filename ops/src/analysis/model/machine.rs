@@ -170,6 +170,13 @@ impl<'a> Prices<'a> {
             let read_bytes = 2 * src.size_bytes() + src.height() * gamma.size_bytes();
             return read_bytes as f64 / machine.copy_bytes_per_s;
         }
+        if let Step::Unpack { src, scales, dst } = *step {
+            // It stores more than it reads, and each piece of each group waits for its scales.
+            let groups = scales.values.height().max(1);
+            let pieces = groups * (dst.block.elems() / groups).div_ceil(PIECE_ELEMS);
+            return (src.size_bytes() + dst.size_bytes()) as f64 / machine.copy_bytes_per_s
+                + pieces as f64 * machine.scales_s;
+        }
         let Step::Matmul { a, b, dst, .. } = *step else {
             let read_bytes: usize = step.reads(&self.plan.parts).map(|src| src.size_bytes()).sum();
             return read_bytes as f64 / machine.copy_bytes_per_s

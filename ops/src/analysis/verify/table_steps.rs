@@ -35,7 +35,7 @@ pub fn shapes_fit(step: &TableStep) -> bool {
         TableStep::Matmul(GroupedMatmul { a, b, groups, dst, .. }) => {
             let is_plain = (a.width(), a.elem) == (b.first.height(), b.first.elem);
             (a.height(), b.first.width()) == size(dst)
-                && b.scales.map_or(is_plain, |scales| scales.fit(a, b.first))
+                && b.scales.map_or(is_plain, |scales| scales.fit(b.first, a.width(), a.elem))
                 && is_table(groups, groups.width().max(2))
         }
         TableStep::Gate { gate, up, count, dst, .. } => {

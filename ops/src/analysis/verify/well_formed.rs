@@ -24,15 +24,16 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
             require(in_block || !on_cube, "a cube core reaches only its own block")?;
         }
     }
-    if let Step::Matmul { a, epilogue, dst, .. } = *step {
+    if let Step::Matmul { a, scales, epilogue, dst, .. } = *step {
         let [tallest, widest] = profile.max_tile;
         require(dst.height() <= tallest && dst.width() <= widest, "the tile is too large")?;
-        let only_multiplies = epilogue.is_empty() && a.width() > 0;
+        let only_multiplies = epilogue.is_empty() && scales.is_none() && a.width() > 0;
         require(profile.cube_adds || only_multiplies, "a cube core can only multiply")?;
     }
     if let Step::Table(TableStep::Matmul(product)) = *step {
         require(product.dst.width() <= profile.max_tile[1], "the tile is too large")?;
-        require(profile.cube_adds || product.gate.is_none(), "a cube core can only multiply")?;
+        let only_multiplies = product.gate.is_none() && product.b.scales.is_none();
+        require(profile.cube_adds || only_multiplies, "a cube core can only multiply")?;
     }
     let dst = match *step {
         Step::Signal(Event { flag: Flag::Lane(lane), .. }) => {
@@ -51,6 +52,7 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
         Step::Matmul { dst, .. }
         | Step::Copy { dst, .. }
         | Step::Norm { dst, .. }
+        | Step::Unpack { dst, .. }
         | Step::Reduce { dst, .. } => dst,
         Step::Table(step) => step.dst(),
     };
@@ -106,7 +108,7 @@ fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
         Step::Matmul { a, b, scales, epilogue, .. } => {
             let is_plain = a.width() == b.height() && a.elem == b.elem;
             (a.height(), b.width()) == (dst.height(), dst.width())
-                && scales.map_or(is_plain, |scales| scales.fit(a, b))
+                && scales.map_or(is_plain, |scales| scales.fit(b, a.width(), a.elem))
                 && fits(epilogue)
         }
         Step::Reduce { parts, epilogue, .. } => {
@@ -114,6 +116,11 @@ fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
         }
         Step::Norm { src, gamma, .. } => {
             like_dst(src) && fits(Epilogue { col_scales: Some(gamma), ..Epilogue::default() })
+        }
+        Step::Unpack { src, scales, .. } => {
+            src.width() == dst.width()
+                && scales.fit(src, dst.height(), dst.elem)
+                && scales.splits_no_byte(dst.height(), src.elem.weight_rows())
         }
         Step::Copy { src, .. } => like_dst(src) && src.elem == dst.elem,
         Step::Table(step) => super::table_steps::shapes_fit(&step),

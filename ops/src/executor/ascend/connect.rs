@@ -65,6 +65,7 @@ impl AscendExecutor {
             Err(reason) => return Ok(Err(reason.into())),
         };
 
+        target.profile.batch_invariant = settings.batch_invariant;
         let uses_sdma = instance == FULL_INSTANCE && peers.iter().all(|peer| peer.wants_sdma);
         if uses_sdma {
             // The engine takes only contiguous bytes.

@@ -2,7 +2,9 @@
 
 use shmem_ascend::{Image, sys};
 
-use crate::ir::{Buffer, Elem, Epilogue, Event, Flag, Plan, Profile, Reduction, Region, Step};
+use crate::ir::{
+    Buffer, Elem, Epilogue, Event, Flag, Plan, Profile, Reduction, Region, Role, Step, UnpackRing,
+};
 
 const _: () = assert!(shmem_symm::SIGNALS_PER_PEER <= sys::ASCEND_SIGNALS_PER_PEER as usize);
 
@@ -39,17 +41,37 @@ pub fn of(plan: &Plan, profile: &Profile, rank: usize) -> Result<Image, String> 
         }
         image.lane_starts[index + 1] = below(SIZE_LIMIT, image.steps.len())?;
     }
+    if let Some(ring) = UnpackRing::new(&plan.operands, profile) {
+        lay_out_like_weight(&mut image.regions, ring, plan)?;
+    }
     Ok(image)
+}
+
+/// Marks the regions that are in the `ring`.
+fn lay_out_like_weight(
+    regions: &mut [sys::AscendRegion],
+    ring: UnpackRing,
+    plan: &Plan,
+) -> Result<(), String> {
+    let weight = plan.operands.0.iter().position(|entry| entry.0.role == Role::Weight);
+    for region in regions.iter_mut().filter(|region| region.operand == sys::ASCEND_IN_HEAP) {
+        if region.offset_bytes < ring.size_bytes() as u64 {
+            region.operand = weight.expect("a ring is for one") as u32;
+            region.unpacked_rows = below(SIZE_LIMIT, ring.rows)?;
+        }
+    }
+    Ok(())
 }
 
 /// Whether every product's right factor starts at a whole 32-byte block: down its rows, and across.
 pub fn aligns_weight(image: &Image) -> [bool; 2] {
     let products = image.steps.iter().filter(|step| step.kind == sys::ASCEND_STEP_MATMUL);
     let factors = products.map(|step| image.regions[step.dst as usize + 2]);
-    // A grouped matmul finds each expert by a stride, which a fractal layout does not have.
-    let is_grouped = image.steps.iter().any(|step| step.kind == sys::ASCEND_STEP_GROUPED_MATMUL);
+    // These find each expert, or each line, by a stride, which a fractal layout does not have.
+    let strided = [sys::ASCEND_STEP_GROUPED_MATMUL, sys::ASCEND_STEP_UNPACK];
+    let needs_strides = image.steps.iter().any(|step| strided.contains(&step.kind));
     [0, 1].map(|axis| {
-        !is_grouped
+        !needs_strides
             && factors
                 .clone()
                 .all(|b| ([b.row, b.col][axis] * u64::from(b.elem_bytes)).is_multiple_of(32))
@@ -105,6 +127,20 @@ fn lower(
             AscendStep { kind: ASCEND_STEP_ROCE_PUT, ..Default::default() }
         }
         Step::Copy { .. } => AscendStep { kind: ASCEND_STEP_COPY, ..Default::default() },
+        Step::Unpack { src, scales, dst } => {
+            assert!(
+                dst.width() <= ASCEND_TILE_COLS as usize
+                    && scales.splits_no_byte(dst.height(), src.elem.weight_rows()),
+                "the kernel cannot unpack that block"
+            );
+            AscendStep {
+                kind: ASCEND_STEP_UNPACK,
+                depth: size(scales.group_rows)?,
+                index: size(scales.first_row % scales.group_rows)?,
+                scales_cols: 1 + u32::from(scales.has_zeros),
+                ..Default::default()
+            }
+        }
         Step::Norm { eps, .. } => AscendStep { kind: ASCEND_STEP_NORM, eps, ..Default::default() },
         Step::Reduce {
             parts,
@@ -173,8 +209,9 @@ fn corner(region: Region, own_rank: usize) -> sys::AscendRegion {
             Elem::I8 => sys::ASCEND_ELEM_I8,
             Elem::I32 => sys::ASCEND_ELEM_I32,
             _ => sys::ASCEND_ELEM_OPAQUE,
-        },
-        elem_bytes: region.elem.size_bytes() as u32,
+        } as u16,
+        elem_bytes: region.elem.size_bytes() as u16,
+        unpacked_rows: 0,
     }
 }
 

@@ -110,7 +110,7 @@ impl AscendExecutor {
             return Err(self.back_out(reason, framework));
         }
         call.validate(|mine| self.gather(&call.fingerprint, mine, framework))?;
-        if let Some(obstacle) = call.problem.npu_obstacle() {
+        if let Some(obstacle) = call.problem.npu_obstacle(&self.profile) {
             self.take_turn(Ok(&call.fingerprint), framework)?;
             return Ok(Outcome::Fallback(obstacle.to_owned().into()));
         }

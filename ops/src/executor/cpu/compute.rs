@@ -40,6 +40,7 @@ pub unsafe fn compute(step: &Step, parts: &[Region], memory: &Memory<'_>, engine
             reduce(&reads, reduction, elem, addend, dst);
         }
         Step::Norm { eps, .. } => super::norm::rms_norm(reads[0], reads[1], eps, dst),
+        Step::Unpack { .. } => panic!("a CPU unpacks in its matmul steps"),
         // A stage was last in a peer's cache, and a long run fits in none.
         Step::Copy { src, dst: to }
             if src.in_heap().or(to.in_heap()).is_some() || src.size_bytes() >= UNCACHED_BYTES =>

@@ -176,8 +176,9 @@ fn long_rows(plan: &mut Builder, limit_bytes: usize) {
     let room_sums = limit_bytes / Elem::F32.size_bytes() / ranks;
     let rows = Cut::new(a.height(), LONG_ROWS.min(room_sums), plan.turns, 1);
     let cols = Cut::new(plan.operand(OUT).width(), room_sums / rows.longest(), 1, granule);
-    let depths =
-        Cut::new(a.width(), limit_bytes / a.elem.size_bytes() / rows.longest(), 1, granule);
+    let deepest = limit_bytes / a.elem.size_bytes() / rows.longest();
+    // An NPU cannot unpack half of a byte of int4.
+    let depths = Cut::new(a.width(), deepest, 1, if deepest < granule { 2 } else { granule });
     let tiles = Grid { rows, cols };
     let message = Grid { rows, cols: depths }.largest(a.elem);
     let channel = plan.channel(Route::Broadcast, message, tiles.count() * depths.count);

@@ -115,9 +115,11 @@ enum class RoundMode { CAST_NONE, CAST_RINT };
 template <class To, class From>
 void Cast(const LocalTensor<To>& dst, const LocalTensor<From>& src, RoundMode mode,
           uint32_t count) {
-  static_assert(std::is_same_v<To, float> != std::is_same_v<From, float> && sizeof(From) > 1 &&
-                    !std::is_integral_v<To>,
-                "only casts to fp32, and from it to 16 bits, are modelled");
+  static_assert(sizeof(From) > 1 || std::is_same_v<To, half>, "int8 and int4 become only fp16");
+  static_assert(sizeof(From) == 1 || (std::is_same_v<To, float> != std::is_same_v<From, float> &&
+                                      !std::is_integral_v<To> && !std::is_unsigned_v<From>),
+                "otherwise only casts to fp32, and from it to 16 bits, are modelled");
+  if (std::is_same_v<From, int4b_t> && count % 2) twin::OutOfRange("Cast: an odd count of int4");
   if ((mode == RoundMode::CAST_NONE) != (sizeof(To) > sizeof(From))) {
     twin::OutOfRange("Cast: the rounding mode");
   }
@@ -152,6 +154,17 @@ inline void Adds(Floats dst, Floats a, float term, int32_t count) {
 inline void Exp(Floats dst, Floats a, int32_t count) {
   twin::Compute("Exp", twin::Math::kExp, dst.Vector(), a.Vector(), a.Vector(), 0, count);
 }
+// The hardware has these for 16-bit integers alone.
+using Words = const LocalTensor<uint16_t>&;
+inline void And(Words dst, Words a, Words b, int32_t count) {
+  twin::Compute("And", twin::Math::kAnd, dst.Vector(), a.Vector(), b.Vector(), 0, count);
+}
+inline void Or(Words dst, Words a, Words b, int32_t count) {
+  twin::Compute("Or", twin::Math::kOr, dst.Vector(), a.Vector(), b.Vector(), 0, count);
+}
+inline void Not(Words dst, Words a, int32_t count) {
+  twin::Compute("Not", twin::Math::kNot, dst.Vector(), a.Vector(), a.Vector(), 0, count);
+}
 template <class T>
 void Duplicate(const LocalTensor<T>& dst, std::common_type_t<T> value, int32_t count) {
   const twin::Vector all = dst.Vector();
@@ -162,12 +175,32 @@ struct BinaryRepeatParams {
   BinaryRepeatParams(uint8_t dst, uint8_t a, uint8_t b, uint8_t next_dst, uint8_t next_a,
                      uint8_t next_b)
       : blocks{dst, a, b}, repeats{next_dst, next_a, next_b} {}
+  twin::Strided Of(int operand, Floats tensor) const {
+    return {tensor.at, blocks[operand], repeats[operand]};
+  }
   uint8_t blocks[3], repeats[3];
 };
 inline void Mul(Floats dst, Floats a, Floats b, uint64_t mask, uint8_t repeats,
                 const BinaryRepeatParams& p) {
-  twin::MultiplyRepeats({dst.at, p.blocks[0], p.repeats[0]}, {a.at, p.blocks[1], p.repeats[1]},
-                        {b.at, p.blocks[2], p.repeats[2]}, mask, repeats);
+  twin::ComputeRepeats(twin::Math::kMultiply, p.Of(0, dst), p.Of(1, a), p.Of(2, b), mask, repeats);
+}
+inline void Add(Floats dst, Floats a, Floats b, uint64_t mask, uint8_t repeats,
+                const BinaryRepeatParams& p) {
+  twin::ComputeRepeats(twin::Math::kAdd, p.Of(0, dst), p.Of(1, a), p.Of(2, b), mask, repeats);
+}
+
+struct GatherMaskParams {
+  GatherMaskParams(uint8_t block, uint16_t repeats, uint16_t next, uint8_t)
+      : src0BlockStride(block), repeatTimes(repeats), src0RepeatStride(next) {}
+  uint8_t src0BlockStride;
+  uint16_t repeatTimes, src0RepeatStride;
+};
+inline void GatherMask(Floats dst, Floats src, uint8_t pattern, bool counts, uint32_t,
+                       const GatherMaskParams& p, uint64_t& kept) {
+  if (counts || p.src0RepeatStride > 255) twin::OutOfRange("GatherMask: a mode or a stride");
+  twin::KeepAlternate(dst.at, {src.at, p.src0BlockStride, uint8_t(p.src0RepeatStride)}, pattern,
+                      p.repeatTimes);
+  kept = p.repeatTimes * 32;
 }
 
 struct BrcbRepeatParams {

@@ -22,7 +22,7 @@ enum pipe_t {
 namespace twin {
 
 enum class Space { kUb, kL1, kL0A, kL0B, kL0C, kUnmodelled };
-enum class Type { kF16, kBf16, kF32, kI8, kI32 };
+enum class Type { kF16, kBf16, kF32, kI4, kI8, kU16, kI32 };
 
 // An address in one of the current core's buffers.
 struct Local {
@@ -99,7 +99,22 @@ struct Vector {
   Local at;
   Type type;
 };
-enum class Math { kCopy, kAdd, kMax, kMin, kDivide, kMultiply, kSqrt, kScale, kFill, kShift, kExp };
+enum class Math {
+  kCopy,
+  kAdd,
+  kMax,
+  kMin,
+  kDivide,
+  kMultiply,
+  kSqrt,
+  kScale,
+  kFill,
+  kShift,
+  kExp,
+  kAnd,
+  kOr,
+  kNot
+};
 void Compute(const char* name, Math math, Vector dst, Vector left, Vector right, double scalar,
              int64_t count);
 
@@ -108,7 +123,11 @@ struct Strided {
   Local at;
   uint8_t block_stride_blocks, repeat_stride_blocks;
 };
-void MultiplyRepeats(Strided dst, Strided left, Strided right, uint64_t elems, uint8_t repeats);
+// Either kAdd or kMultiply.
+void ComputeRepeats(Math math, Strided dst, Strided left, Strided right, uint64_t elems,
+                    uint8_t repeats);
+// Keeps every other element, by one of GatherMask's fixed patterns.
+void KeepAlternate(Local dst, Strided src, uint8_t pattern, uint16_t repeats);
 void SpreadToBlocks(Strided dst, Local src, uint8_t repeats);
 
 [[noreturn]] void OutOfRange(const char* what);

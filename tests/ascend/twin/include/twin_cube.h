@@ -123,7 +123,6 @@ void Fixpipe(const GlobalTensor<To>& dst, const LocalTensor<From>& src,
 }
 
 // The rest is only named by CATLASS templates that we never instantiate.
-struct int4b_t {};
 template <class A, class B>
 using IsSameType = std::is_same<A, B>;
 template <class T>

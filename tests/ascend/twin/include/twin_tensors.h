@@ -1,11 +1,19 @@
 // Ascend C's tensors and buffers. They hold addresses, and only the twin's model follows them.
 #pragma once
 
+namespace AscendC {
+struct int4b_t {};
+}  // namespace AscendC
+
 namespace twin {
 
 template <class T>
 constexpr Type TypeOf() {
-  if constexpr (std::is_integral_v<T>) {
+  if constexpr (std::is_same_v<T, AscendC::int4b_t>) {
+    return Type::kI4;
+  } else if constexpr (std::is_same_v<T, uint16_t>) {
+    return Type::kU16;
+  } else if constexpr (std::is_integral_v<T>) {
     static_assert(std::is_same_v<T, int8_t> || std::is_same_v<T, int32_t>, "not modelled");
     return sizeof(T) == 1 ? Type::kI8 : Type::kI32;
   } else if constexpr (sizeof(T) == 2) {

@@ -14,8 +14,9 @@ using NativeHalf = __fp16;
 using NativeHalf = _Float16;
 #endif
 
+// Not for int4.
 constexpr uint64_t SizeOf(Type type) {
-  return type == Type::kI8 ? 1 : type == Type::kF16 || type == Type::kBf16 ? 2 : 4;
+  return type == Type::kI8 ? 1 : type == Type::kF32 || type == Type::kI32 ? 4 : 2;
 }
 
 template <class T>
@@ -33,6 +34,9 @@ void Put(void* bytes, uint64_t index, T value) {
 inline float Widen(Type type, const uint8_t* bytes, uint64_t index) {
   if (type == Type::kF32) return Get<float>(bytes, index);
   if (type == Type::kI32) return Get<int32_t>(bytes, index);
+  if (type == Type::kI8) return Get<int8_t>(bytes, index);
+  // In two's complement, and the low half of a byte first.
+  if (type == Type::kI4) return ((bytes[index / 2] >> index % 2 * 4 & 15) ^ 8) - 8;
   if (type == Type::kF16) return Get<NativeHalf>(bytes, index);
   const uint32_t bits = uint32_t{Get<uint16_t>(bytes, index)} << 16;
   return Get<float>(&bits);

@@ -21,6 +21,10 @@ float Extreme(Math math, float a, float b) {
   return a_is_less == (math == Math::kMin) ? a : b;
 }
 
+uint16_t Bits(Math math, uint16_t a, uint16_t b, uint16_t filler) {
+  return math == Math::kAnd ? a & b : math == Math::kOr ? a | b : math == Math::kNot ? ~a : filler;
+}
+
 }  // namespace
 
 void CopyRows(Local ub, Global gm, Rows rows, bool to_gm) {
@@ -53,7 +57,9 @@ void Compute(const char* name, Math math, Vector dst, Vector left, Vector right,
              int64_t count) {
   Instruction op(PIPE_V, name);
   op.Limit("count", count, 1, INT32_MAX);
-  const auto size_bytes = [&](Vector vector) { return count * SizeOf(vector.type); };
+  const auto size_bytes = [&](Vector vector) {
+    return vector.type == Type::kI4 ? count / 2 : count * SizeOf(vector.type);
+  };
   uint8_t* result = op.Write(dst.at, Space::kUb, size_bytes(dst));
   const auto source = [&](Vector src) -> const uint8_t* {
     const uint64_t start = src.at.offset_bytes, dst_start = dst.at.offset_bytes;
@@ -71,6 +77,11 @@ void Compute(const char* name, Math math, Vector dst, Vector left, Vector right,
             Put<int32_t>(result, index, scalar);
             continue;
           }
+          if (dst.type == Type::kU16) {
+            Put(result, index,
+                Bits(math, Get<uint16_t>(a, index), Get<uint16_t>(b, index), scalar));
+            continue;
+          }
           float value = math == Math::kFill ? scalar : Widen(left.type, a, index);
           if (math == Math::kAdd) value += Widen(right.type, b, index);
           if (math == Math::kMax || math == Math::kMin)
@@ -84,11 +95,12 @@ void Compute(const char* name, Math math, Vector dst, Vector left, Vector right,
           Narrow(dst.type, result, index, value);
         }
       },
-      count * sizeof(float) / timing::kVectorBytesPerCycle);
+      std::max(size_bytes(dst), size_bytes(left)) / timing::kVectorBytesPerCycle);
 }
 
-void MultiplyRepeats(Strided dst, Strided left, Strided right, uint64_t elems, uint8_t repeats) {
-  Instruction op(PIPE_V, "Mul");
+void ComputeRepeats(Math math, Strided dst, Strided left, Strided right, uint64_t elems,
+                    uint8_t repeats) {
+  Instruction op(PIPE_V, math == Math::kAdd ? "Add" : "Mul");
   op.Limit("mask", elems, 1, kRepeatBlocks * kBlockFloats);
   op.Limit("repeatTime", repeats, 1, 255);
   struct Blocks {
@@ -111,10 +123,32 @@ void MultiplyRepeats(Strided dst, Strided left, Strided right, uint64_t elems, u
     }
   }
   op.Queue(
-      [all = std::move(all)] {
+      [math, all = std::move(all)] {
         for (const auto& [result, a, b, count] : all) {
-          for (uint64_t at = 0; at < count; ++at)
-            Put(result, at, Get<float>(a, at) * Get<float>(b, at));
+          for (uint64_t at = 0; at < count; ++at) {
+            const float x = Get<float>(a, at), y = Get<float>(b, at);
+            Put(result, at, math == Math::kAdd ? x + y : x * y);
+          }
+        }
+      },
+      repeats);
+}
+
+void KeepAlternate(Local dst, Strided src, uint8_t pattern, uint16_t repeats) {
+  constexpr uint64_t kKept = kBlockFloats / 2;
+  Instruction op(PIPE_V, "GatherMask");
+  op.Limit("src1Pattern", pattern, 1, 2);
+  op.Limit("repeatTimes", repeats, 1, 255);
+  std::vector<const uint8_t*> blocks;
+  for (uint64_t index = 0; index < repeats * kRepeatBlocks; ++index) {
+    const Local at = BlockOf(src, index / kRepeatBlocks, index % kRepeatBlocks);
+    blocks.push_back(op.Read(at, Space::kUb, kBlockBytes));
+  }
+  uint8_t* result = op.Write(dst, Space::kUb, blocks.size() * kKept * sizeof(float));
+  op.Queue(
+      [=] {
+        for (uint64_t at = 0; at < blocks.size() * kKept; ++at) {
+          Put(result, at, Get<float>(blocks[at / kKept], at % kKept * 2 + pattern - 1));
         }
       },
       repeats);
