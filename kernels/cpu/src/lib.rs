@@ -41,5 +41,5 @@ pub use fold::fold;
 pub use int8::{MAX_INT8_DEPTH, Scales};
 pub use mat::{Axis, Mat, MatMut};
 pub use matmul::GroupScales;
-pub use stream::copy_uncached;
+pub use stream::{copy_past_cache, copy_uncached};
 pub use tile::Tile;

@@ -3,7 +3,7 @@
 //! These are bound by how many lines are on their way at once, from memory or from a peer's cache.
 //! The hardware's own prefetcher stops at every page.
 
-use crate::simd::{CACHE_LINE_BYTES, Simd, prefetch};
+use crate::simd::{CACHE_LINE_BYTES, Simd, has_fast_string_moves, prefetch};
 use crate::{Elem, Mat, MatMut};
 
 const AHEAD_BYTES: usize = 2048;
@@ -11,7 +11,7 @@ const AHEAD_BYTES: usize = 2048;
 /// As [`crate::copy`], and faster where one of the two is not in this core's cache.
 pub fn copy_uncached(src: Mat<'_>, dst: MatMut<'_>) {
     let len_bytes = dst.rows().len() * dst.cols().len() * dst.elem().size_bytes();
-    if len_bytes <= 2 * AHEAD_BYTES || !are_runs([src], dst) {
+    if len_bytes <= 2 * AHEAD_BYTES || has_fast_string_moves() || !are_runs([src], dst) {
         return crate::copy(src, dst);
     }
     let (src, dst) = (src.at(0, 0), dst.at(0, 0));
@@ -19,6 +19,42 @@ pub fn copy_uncached(src: Mat<'_>, dst: MatMut<'_>) {
     let copy = |at, bytes| unsafe { src.add(at).copy_to_nonoverlapping(dst.add(at), bytes) };
     let lines_bytes = each_line([src], dst, len_bytes, |at| copy(at, CACHE_LINE_BYTES));
     copy(lines_bytes, len_bytes - lines_bytes);
+}
+
+/// As [`crate::copy`], for a `dst` that is part of something larger than the caches. Its lines are
+/// written without being read first, and push out nothing.
+pub fn copy_past_cache(src: Mat<'_>, dst: MatMut<'_>) {
+    let len_bytes = dst.rows().len() * dst.cols().len() * dst.elem().size_bytes();
+    if !cfg!(target_arch = "x86_64") || len_bytes <= 2 * AHEAD_BYTES || !are_runs([src], dst) {
+        return copy_uncached(src, dst);
+    }
+    // SAFETY: both are runs of `len_bytes`, which hold each piece, and a `MatMut` overlaps no input.
+    // The streaming stores are aligned, and the fence orders them before any signal that follows.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        // Several pages at once keep more of the hardware's prefetchers busy.
+        const STREAMS: usize = 4;
+        const PAGE_BYTES: usize = 4096;
+        let (src, dst) = (src.at(0, 0), dst.at(0, 0));
+        let head_bytes = dst.align_offset(CACHE_LINE_BYTES);
+        let end_bytes = len_bytes - (len_bytes - head_bytes) % (STREAMS * PAGE_BYTES);
+        src.copy_to_nonoverlapping(dst, head_bytes);
+        for pages in (head_bytes..end_bytes).step_by(STREAMS * PAGE_BYTES) {
+            for first in (pages..pages + PAGE_BYTES).step_by(CACHE_LINE_BYTES) {
+                for line in (0..STREAMS).map(|page| first + page * PAGE_BYTES) {
+                    prefetch(src.add((line + STREAMS * PAGE_BYTES).min(len_bytes - 1)));
+                    let (from, to) =
+                        (src.add(line).cast::<__m128i>(), dst.add(line).cast::<__m128i>());
+                    for at in 0..CACHE_LINE_BYTES / size_of::<__m128i>() {
+                        _mm_stream_si128(to.add(at), _mm_loadu_si128(from.add(at)));
+                    }
+                }
+            }
+        }
+        _mm_sfence();
+        src.add(end_bytes).copy_to_nonoverlapping(dst.add(end_bytes), len_bytes - end_bytes);
+    }
 }
 
 /// Whether all are like `dst`, and without gaps.

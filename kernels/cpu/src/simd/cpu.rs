@@ -67,6 +67,18 @@ pub(crate) fn is_intel() -> bool {
     *IS_INTEL
 }
 
+/// Whether `memcpy` beats a loop that fetches ahead, as on Ice Lake and unlike on Skylake.
+pub(crate) fn has_fast_string_moves() -> bool {
+    static HAS_FSRM: LazyLock<bool> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        if cpuid(0, 0).eax >= 7 && cpuid(7, 0).edx & (1 << 4) != 0 {
+            return true;
+        }
+        false
+    });
+    *HAS_FSRM
+}
+
 /// The types that the CPU has matrix instructions for.
 pub(crate) fn matrix_unit_elems() -> Vec<Elem> {
     let units: [(Elem, bool); _] = [

@@ -14,7 +14,8 @@ mod portable;
 mod vector;
 
 pub(crate) use cpu::{
-    CACHE_LINE_BYTES, is_intel, l2_bytes, matrix_unit_elems, prefetch, prefetch_to_l1,
+    CACHE_LINE_BYTES, has_fast_string_moves, is_intel, l2_bytes, matrix_unit_elems, prefetch,
+    prefetch_to_l1,
 };
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;

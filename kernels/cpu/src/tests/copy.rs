@@ -2,7 +2,7 @@ use super::operand::Layout::{FarCols, FarRows};
 use super::operand::{INPUTS, OUTPUTS, Operand};
 use super::{FLOATS, Random};
 use crate::engine::isas;
-use crate::{Axis, Elem, Mat, MatMut, copy_uncached};
+use crate::{Axis, Elem, Mat, MatMut, copy_past_cache, copy_uncached};
 
 fn check(src: &Operand, mut dst: Operand) {
     for isa in isas() {
@@ -37,10 +37,12 @@ fn offsets_past_31_bits() {
 
 #[test]
 fn a_long_run_is_copied_whole_and_no_further() {
-    let src: Vec<u8> = (0..9000).map(|index| (index % 251) as u8 + 1).collect();
-    for len in [4097, 4160, 8191] {
-        let (rows, cols, mut dst) = (Axis::strided(1, 0), Axis::strided(len, 1), vec![0_u8; 9000]);
-        copy_uncached(Mat::new(&src[3..], rows, cols), MatMut::new(&mut dst[1..], rows, cols));
+    let src: Vec<u8> = (0..50_000).map(|index| (index % 251) as u8 + 1).collect();
+    let lens = [4097, 4160, 8191, 16_447, 40_001].into_iter();
+    for (len, copy) in lens.flat_map(|len| [copy_uncached, copy_past_cache].map(|own| (len, own))) {
+        let (rows, cols, mut dst) =
+            (Axis::strided(1, 0), Axis::strided(len, 1), vec![0_u8; 50_000]);
+        copy(Mat::new(&src[3..], rows, cols), MatMut::new(&mut dst[1..], rows, cols));
         assert_eq!(dst[1..=len], src[3..3 + len]);
         assert!(dst[0] == 0 && dst[len + 1..].iter().all(|&byte| byte == 0));
     }

@@ -7,9 +7,11 @@ use shmem_cpu::{Engine, GroupScales, Mat, MatMut, Scalar, Scales, Tile, fold};
 use smallvec::SmallVec;
 
 use super::memory::Memory;
-use crate::ir::{self, Elem, Epilogue, Reduction, Region, Step};
+use crate::ir::{self, Buffer, Elem, Epilogue, Reduction, Region, Step};
 
 const UNCACHED_BYTES: usize = 2 << 20;
+/// A result this large has left a core's share of the caches before anybody reads it.
+const PAST_CACHE_BYTES: usize = 8 << 20;
 
 /// # Safety
 /// The step's buffers must be alive. Meanwhile nobody may write what it reads, or touch what it
@@ -41,6 +43,11 @@ pub unsafe fn compute(step: &Step, parts: &[Region], memory: &Memory<'_>, engine
         }
         Step::Norm { eps, .. } => super::norm::rms_norm(reads[0], reads[1], eps, dst),
         Step::Unpack { .. } => panic!("a CPU unpacks in its matmul steps"),
+        Step::Copy { dst: Region { buffer: Buffer::Operand(index), .. }, .. }
+            if memory.views[index].matrix().size_bytes() >= PAST_CACHE_BYTES =>
+        {
+            shmem_cpu::copy_past_cache(reads[0], dst);
+        }
         // A stage was last in a peer's cache, and a long run fits in none.
         Step::Copy { src, dst: to }
             if src.in_heap().or(to.in_heap()).is_some() || src.size_bytes() >= UNCACHED_BYTES =>
