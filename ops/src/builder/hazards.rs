@@ -2,12 +2,14 @@
 //!
 //! Most operands need no record, as a plan only reads them or only writes them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+
+use fnv::FnvHashMap;
 
 use crate::ir::{Block, Buffer, Event, Region, Stage};
 
 pub struct Hazards {
-    stages: HashMap<Buffer, StageUse>,
+    stages: FnvHashMap<Buffer, StageUse>,
     /// The operands that are overwritten in place, in order, and each lane's latest read of any.
     in_place: Vec<usize>,
     in_place_reads: Vec<Event>,
@@ -52,7 +54,7 @@ impl Writes {
 
 impl Hazards {
     pub fn new(in_place: Vec<usize>) -> Self {
-        Self { stages: HashMap::new(), in_place, in_place_reads: Vec::new() }
+        Self { stages: FnvHashMap::default(), in_place, in_place_reads: Vec::new() }
     }
 
     fn is_in_place(&self, region: Region) -> bool {

@@ -1,6 +1,6 @@
 //! Deals steps to lanes, and keeps only the waits and signals that tell somebody something.
 
-use std::collections::{HashMap, HashSet};
+use fnv::{FnvHashMap, FnvHashSet};
 
 use super::relay;
 use crate::ir::{Core, Event, Flag, Lane, Profile, Step};
@@ -19,14 +19,14 @@ pub struct Lanes {
     /// Every step with its lane, in program order.
     program: Vec<(usize, Step)>,
     /// The highest count of each flag that each lane is known to be past.
-    seen: Vec<HashMap<Flag, u32>>,
+    seen: Vec<FnvHashMap<Flag, u32>>,
     /// How many lanes each pool has.
     counts: [usize; 4],
     /// How many steps each pool has been dealt.
     dealt: [usize; 4],
     /// How much work each cube lane has been dealt, where a lane is a core.
     cube_work: Vec<usize>,
-    awaited: HashSet<Event>,
+    awaited: FnvHashSet<Event>,
 }
 
 impl Lanes {
@@ -40,9 +40,9 @@ impl Lanes {
         }
         let unpack = profile.send_lanes + profile.receive_lanes - send - receive;
         let counts = [profile.cube_lanes, send, receive, unpack];
-        let seen = vec![HashMap::new(); counts.iter().sum()];
-        let (program, cube_work) = (Vec::new(), vec![0; profile.cube_lanes]);
-        Self { program, seen, counts, dealt: [0; 4], cube_work, awaited: HashSet::new() }
+        let seen = vec![FnvHashMap::default(); counts.iter().sum()];
+        let (program, cube_work) = (Vec::with_capacity(64), vec![0; profile.cube_lanes]);
+        Self { program, seen, counts, dealt: [0; 4], cube_work, awaited: FnvHashSet::default() }
     }
 
     pub fn count(&self, pool: Pool) -> usize {
@@ -96,7 +96,8 @@ impl Lanes {
         let count = self.seen[lane].entry(flag).or_default();
         *count += 1;
         let done = Event { flag, count: *count };
-        self.program.extend([(lane, step), (lane, Step::Signal(done))]);
+        self.program.push((lane, step));
+        self.signal(lane, done);
         done
     }
 
@@ -105,17 +106,21 @@ impl Lanes {
         self.program.push((lane, Step::Signal(event)));
     }
 
-    pub fn finish(mut self, flag_limit: Option<usize>) -> Vec<Lane> {
-        self.program.retain(|(_, step)| match step {
+    pub fn finish(self, flag_limit: Option<usize>) -> Vec<Lane> {
+        let is_needed = |(_, step): &&(usize, Step)| match step {
             Step::Signal(event @ Event { flag: Flag::Lane(_), .. }) => self.awaited.contains(event),
             _ => true,
-        });
+        };
+        let program = self.program.iter().filter(is_needed);
         let cubes = self.count(Pool::Cube);
         let lanes = match flag_limit {
-            Some(limit) => relay::lanes(self.program, cubes, limit),
+            Some(limit) => relay::lanes(program.copied().collect(), cubes, limit),
             None => {
-                let mut lanes = vec![Vec::new(); self.seen.len()];
-                self.program.into_iter().for_each(|(lane, step)| lanes[lane].push(step));
+                // Steps are large, so no lane is grown.
+                let mut lens = vec![0; self.seen.len()];
+                program.clone().for_each(|(lane, _)| lens[*lane] += 1);
+                let mut lanes: Vec<_> = lens.into_iter().map(Vec::with_capacity).collect();
+                program.for_each(|(lane, step)| lanes[*lane].push(*step));
                 lanes
             }
         };

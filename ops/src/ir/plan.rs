@@ -1,5 +1,7 @@
 //! A rank's share of a call, as data.
 
+use smallvec::SmallVec;
+
 use super::epilogue::Epilogue;
 use super::group_scales::GroupScales;
 use super::operand::Operands;
@@ -179,23 +181,25 @@ impl Step {
     }
 
     /// The regions that it reads, given its plan's `parts`. Its epilogue's come last.
-    pub fn reads<'a>(&self, parts: &'a [Region]) -> impl Iterator<Item = Region> + use<'a> {
-        let none = Epilogue::default();
-        let (listed, factors, epilogue) = match *self {
-            Self::Wait(_) | Self::Signal(_) | Self::Table(_) => (0..0, [None; 2], none),
-            Self::Matmul { a, b, epilogue, .. } => (0..0, [Some(a), Some(b)], epilogue),
-            Self::Copy { src, .. } => (0..0, [Some(src), None], none),
-            Self::Norm { src, gamma, .. } => (0..0, [Some(src), Some(gamma)], none),
-            Self::Unpack { src, scales, .. } => (0..0, [Some(src), Some(scales.values)], none),
-            Self::Reduce { parts, epilogue, .. } => (parts.iter(), [None; 2], epilogue),
-        };
-        let Epilogue { row_scales, col_scales, addend } = epilogue;
-        let own = [factors[0], factors[1], row_scales, col_scales, addend];
-        let own = if let Self::Table(step) = self { step.reads() } else { own };
-        let scales = if let Self::Matmul { scales, .. } = self { *scales } else { None };
-        let [a, b, rest @ ..] = own;
-        let own = [a, b, scales.map(|scales| scales.values)].into_iter().chain(rest);
-        parts[listed].iter().copied().chain(own.flatten())
+    pub fn reads(&self, parts: &[Region]) -> smallvec::IntoIter<[Region; 3]> {
+        let mut reads = SmallVec::new();
+        match self {
+            Self::Wait(_) | Self::Signal(_) => {}
+            Self::Table(step) => reads.extend(step.reads().into_iter().flatten()),
+            Self::Copy { src, .. } => reads.push(*src),
+            Self::Norm { src, gamma, .. } => reads.extend_from_slice(&[*src, *gamma]),
+            Self::Unpack { src, scales, .. } => reads.extend_from_slice(&[*src, scales.values]),
+            Self::Reduce { parts: own, .. } => reads.extend_from_slice(&parts[own.iter()]),
+            Self::Matmul { a, b, scales, .. } => {
+                reads.extend_from_slice(&[*a, *b]);
+                scales.iter().for_each(|scales| reads.push(scales.values));
+            }
+        }
+        if let Self::Matmul { epilogue, .. } | Self::Reduce { epilogue, .. } = self {
+            let Epilogue { row_scales, col_scales, addend } = epilogue;
+            [row_scales, col_scales, addend].into_iter().flatten().for_each(|own| reads.push(*own));
+        }
+        reads.into_iter()
     }
 
     /// The rank that it sends to: with a put, an announcement, or a wait for an acknowledgement.
