@@ -1,6 +1,7 @@
 """The `shmem-ops` command, as a user runs it."""
 
 import json
+import re
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,8 @@ def test_demo_joins_torchruns_ranks():
     assert done.stdout.count("MLP on 3 ranks") == 1
     one_host, two_hosts = done.stdout.split("on two simulated hosts")
     assert all("ran fused, and matches serial" in part for part in (one_host, two_hosts))
-    assert "speed-up" in done.stdout
+    serial_ms, fused_ms = map(float, re.findall(r"([\d.]+) ms", one_host))
+    assert f"speed-up {serial_ms / fused_ms:12.2f}x" in one_host
 
 
 def test_bench_prints_json_shows_progress_and_draws_a_chart(tmp_path):

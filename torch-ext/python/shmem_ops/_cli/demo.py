@@ -58,9 +58,11 @@ def _demo(_: argparse.Namespace) -> None:
     check()
 
     times = timing.race({"fused": lambda: mlp(shmem_ops), "serial": lambda: mlp(rivals)}, 15)
-    launch.say(f"  Gloo + matmul {statistics.median(times['serial']) * 1e3:7.2f} ms")
-    launch.say(f"  shmem-ops     {statistics.median(times['fused']) * 1e3:7.2f} ms")
-    launch.say(f"  speed-up      {timing.paired_ratio(times['serial'], times['fused']):7.2f}x")
+    # Rounded as they are printed, so that a reader who divides them gets the speed-up.
+    fused_ms, serial_ms = (round(statistics.median(own) * 1e3, 2) for own in times.values())
+    launch.say(f"  Gloo + matmul {serial_ms:7.2f} ms")
+    launch.say(f"  shmem-ops     {fused_ms:7.2f} ms")
+    launch.say(f"  speed-up      {serial_ms / fused_ms:7.2f}x")
 
     if ranks > 1:
         launch.say("The same MLP with the ranks on two simulated hosts, which talk over UCX")
