@@ -224,9 +224,10 @@ impl Multiplier for matmul::Bf16Pairs {
     }
 
     fn multiply(self, factors: Factors<'_>) {
-        match factors.tile.b.elem() {
-            Elem::BF16 => matmul::multiply(self, factors),
-            _ => Generic(self.simd()).multiply(factors),
+        if factors.tile.b.elem() == Elem::BF16 || matmul::integer_pairs::suits(&factors) {
+            matmul::multiply(self, factors);
+        } else {
+            Generic(self.simd()).multiply(factors);
         }
     }
 

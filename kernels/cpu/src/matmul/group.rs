@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::integer_pairs::Groups;
 use super::pack::Panels;
 use super::product::{Product, Vector};
 use crate::prefetch::Ahead;
@@ -29,6 +30,8 @@ pub(super) struct RowGroup<'a, P> {
     pub product: P,
     pub a: Mat<'a>,
     pub b: Panels<'a>,
+    /// If the panels hold a quantised weight's integers.
+    pub groups: Option<Groups<'a>>,
     pub sums: &'a mut [f32],
     pub stride_words: usize,
     /// Whether to overwrite the sums rather than add to them.
@@ -41,12 +44,19 @@ pub(super) struct RowGroup<'a, P> {
 }
 
 impl<P: Product> RowGroup<'_, P> {
-    pub(super) fn multiply(mut self) {
+    pub(super) fn multiply(self) {
+        match self.groups {
+            Some(_) if const { P::WORD_ELEMS == 2 } => self.strips::<true>(),
+            _ => self.strips::<false>(),
+        }
+    }
+
+    fn strips<const SCALED: bool>(mut self) {
         let (rows, count) = (self.a.rows().len(), self.b.count);
         if count == 1 {
             (0..rows)
                 .step_by(TALL_TILE_ROWS)
-                .for_each(|i| self.strip::<TALL_TILE_ROWS, 1>(i, 0..1));
+                .for_each(|i| self.strip::<TALL_TILE_ROWS, 1, SCALED>(i, 0..1));
             return;
         }
         // Narrow tiles cannot keep the multiply units busy, so widths differ by one at most.
@@ -56,10 +66,10 @@ impl<P: Product> RowGroup<'_, P> {
             for (width, panels) in [(narrow + 1, 0..wide_panels), (narrow, wide_panels..count)] {
                 match width {
                     _ if panels.is_empty() => {}
-                    1 => self.strip::<TILE_ROWS, 1>(i, panels),
-                    2 => self.strip::<TILE_ROWS, 2>(i, panels),
-                    3 if const { P::TILE_VECTORS >= 3 } => self.strip::<TILE_ROWS, 3>(i, panels),
-                    4 if const { P::TILE_VECTORS >= 4 } => self.strip::<TILE_ROWS, 4>(i, panels),
+                    1 => self.strip::<TILE_ROWS, 1, SCALED>(i, panels),
+                    2 => self.strip::<TILE_ROWS, 2, SCALED>(i, panels),
+                    3 if const { P::TILE_VECTORS >= 3 } => self.strip::<TILE_ROWS, 3, SCALED>(i, panels),
+                    4 if const { P::TILE_VECTORS >= 4 } => self.strip::<TILE_ROWS, 4, SCALED>(i, panels),
                     _ => unreachable!(),
                 }
             }
@@ -67,7 +77,7 @@ impl<P: Product> RowGroup<'_, P> {
     }
 
     /// A row of register tiles. Rows past the end of `a` repeat its last row, and their sums go unused.
-    fn strip<const ROWS: usize, const WIDTH: usize>(&mut self, i: usize, panels: Range<usize>) {
+    fn strip<const ROWS: usize, const WIDTH: usize, const SCALED: bool>(&mut self, i: usize, panels: Range<usize>) {
         self.product.enter(
             #[inline(always)]
             move || {
@@ -99,10 +109,19 @@ impl<P: Product> RowGroup<'_, P> {
                             }
                         }
                     }
-                    // SAFETY: `a` is as deep as `b`, which was sliced to `WIDTH` panels.
-                    let mut sums = unsafe {
-                        register_tile::<P, ROWS, WIDTH>(product, a_rows, b, near, &mut ahead, sums)
-                    };
+                    // SAFETY: `a` is as deep as `b`, which was sliced to `WIDTH` panels, and the
+                    // groups are `b`'s.
+                    unsafe {
+                        if let Some(groups) = self.groups.filter(|_| SCALED) {
+                            for (index, words) in groups.words().enumerate() {
+                                let zeros = [[simd.splat(0.0); WIDTH]; ROWS];
+                                let own = register_tile(product, a_rows, b, words, near, &mut ahead, zeros);
+                                groups.add::<P, ROWS, WIDTH>(simd, b, [index, i], own, &mut sums);
+                            }
+                        } else {
+                            sums = register_tile(product, a_rows, b, 0..b.depth_words, near, &mut ahead, sums);
+                        }
+                    }
                     if !first && !self.is_sequential {
                         for (r, row) in sums.iter_mut().enumerate() {
                             for (p, sum) in row.iter_mut().enumerate() {
@@ -163,20 +182,21 @@ impl Near {
 }
 
 /// # Safety
-/// `b` has `WIDTH` panels, and each of `a_rows` has as many words as they do.
+/// `b` has `WIDTH` panels. They and each of `a_rows` have those words.
 #[inline(always)]
 unsafe fn register_tile<P: Product, const ROWS: usize, const WIDTH: usize>(
     product: P,
     a_rows: [*const f32; ROWS],
     b: Panels<'_>,
+    words: Range<usize>,
     near: Near,
     ahead: &mut Ahead<'_>,
     mut sums: [[Vector<P>; WIDTH]; ROWS],
 ) -> [[Vector<P>; WIDTH]; ROWS] {
-    let whole_words = b.depth_words / STEP_WORDS * STEP_WORDS;
-    // SAFETY: each word is below the depth.
+    let whole_end = words.end - words.len() % STEP_WORDS;
+    // SAFETY: the caller vouches for the words.
     unsafe {
-        for start in (0..whole_words).step_by(STEP_WORDS) {
+        for start in (words.start..whole_end).step_by(STEP_WORDS) {
             ahead.step();
             for word in (0..STEP_WORDS / UNROLL_WORDS).map(|turn| start + turn * UNROLL_WORDS) {
                 near.fetch::<P, WIDTH>(start, word);
@@ -185,9 +205,9 @@ unsafe fn register_tile<P: Product, const ROWS: usize, const WIDTH: usize>(
                 }
             }
         }
-        if whole_words < b.depth_words {
+        if whole_end < words.end {
             ahead.step();
-            for word in whole_words..b.depth_words {
+            for word in whole_end..words.end {
                 add_word(product, a_rows, b, word, &mut sums);
             }
         }

@@ -6,6 +6,7 @@ mod bf16_pairs;
 mod columns;
 mod dot;
 mod group;
+pub(crate) mod integer_pairs;
 mod outer;
 mod pack;
 mod product;
@@ -63,7 +64,6 @@ pub(crate) fn multiply<P: Product>(product: P, factors: Factors<'_>) {
     let (m, k, n) = tile.shape();
     assert_eq!(tile.a.elem(), P::ELEM);
     if let Some(b) = factors.quantised() {
-        assert_eq!(P::WORD_ELEMS, 1, "a quantised weight is multiplied as f32");
         b.assert_fits();
     } else {
         assert_eq!(tile.b.elem(), P::ELEM, "a and b need one type");
@@ -87,7 +87,9 @@ pub(crate) fn multiply<P: Product>(product: P, factors: Factors<'_>) {
     let any_order = order == Order::Any;
     let prefers_dots = P::Simd::IS_TUNED && any_order && is_plain;
     with_scratch(|scratch| {
-        if const { P::Simd::IS_TUNED } && any_order && quantised_dot::suits::<P::Simd>(&wide) {
+        if const { P::WORD_ELEMS == 2 } && !is_plain {
+            outer::multiply(product, factors, scratch);
+        } else if const { P::Simd::IS_TUNED } && any_order && quantised_dot::suits::<P::Simd>(&wide) {
             quantised_dot::multiply(product.simd(), wide, scratch);
         } else if const { P::Simd::IS_TUNED } && prefers_dots && dot::suits::<P>(&wide.tile) {
             dot::multiply(product, wide.tile, scratch);

@@ -4,6 +4,7 @@
 //! groups, in place where they already consist of words.
 
 use super::group::{RowGroup, STEP_WORDS, TILE_ROWS, prefetch_steps};
+use super::integer_pairs::{self, Groups};
 use super::pack::{as_rows, is_rows_of_words, pack_panels};
 use super::product::Product;
 use super::quads::{self, Quads};
@@ -134,7 +135,12 @@ fn multiply_block<P: Product>(
     for depth in pieces(0..k, depth_elems) {
         let last = depth.end == k;
         let b_cols = |cols| tile.b.block(depth.clone(), cols).transposed();
-        let b = match factors.quantised().map(|b| b.block(depth.clone(), 0..n)) {
+        let quantised = factors.quantised().map(|b| b.block(depth.clone(), 0..n));
+        let integers = quantised.filter(|_| P::WORD_ELEMS == 2);
+        let b = match quantised {
+            Some(b) if const { P::WORD_ELEMS == 2 } => {
+                integer_pairs::pack_panels(product.simd(), b, scratch.rows, panels)
+            }
             Some(b) => quantised::pack_panels(product.simd(), b, scratch.rows, panels),
             None => pack_panels(product, b_cols(0..panel_cols), panels),
         };
@@ -174,6 +180,7 @@ fn multiply_block<P: Product>(
                 product: words,
                 a,
                 b,
+                groups: integers.map(|b| Groups::new(words, a, b, scratch.spare)),
                 sums,
                 stride_words,
                 first,

@@ -9,7 +9,7 @@ use crate::scratch::{WORD_BYTES, padded_words};
 use crate::simd::{Simd, gather, prefetch};
 use crate::{Elem, Mat};
 
-/// What the integers of a quantised `b` stand for: `q * scale + zero`, rounded to f32.
+/// What the integers of a quantised `b` stand for: `q * scale + zero`, with f32's precision.
 ///
 /// A `b` of [`Elem::I8`] holds each `q`. One of single [`Elem::Bytes`] holds `q + 8` for two rows in
 /// each of its own, the first in the low four bits.
@@ -133,7 +133,21 @@ pub(super) fn widen_scales<S: Simd>(simd: S, b: Quantised<'_>, panels: usize, ds
     );
 }
 
-/// Integer `index` of each lane's word, as the f32 that it stands for.
+/// Integer `index` of each lane's word, as an f32.
+#[inline(always)]
+pub(super) fn integer<S: Simd, const BITS: usize>(
+    simd: S,
+    words: S::Vector,
+    index: usize,
+) -> S::Vector {
+    let start_bit = (index * BITS) as u32;
+    match BITS {
+        4 => simd.nibble(simd.shift_right(words, start_bit)),
+        _ => simd.int_to_float(simd.shift_right(simd.shift_left(words, 24 - start_bit), 24)),
+    }
+}
+
+/// The weight that it stands for.
 #[inline(always)]
 pub(super) fn dequantise<S: Simd, const BITS: usize>(
     simd: S,
@@ -141,12 +155,7 @@ pub(super) fn dequantise<S: Simd, const BITS: usize>(
     index: usize,
     [scale, zero]: [S::Vector; 2],
 ) -> S::Vector {
-    let start_bit = (index * BITS) as u32;
-    let q = match BITS {
-        4 => simd.nibble(simd.shift_right(words, start_bit)),
-        _ => simd.int_to_float(simd.shift_right(simd.shift_left(words, 24 - start_bit), 24)),
-    };
-    simd.mul_add(q, scale, zero)
+    simd.mul_add(integer::<S, BITS>(simd, words, index), scale, zero)
 }
 
 /// Dequantises `b` into panels of f32, by way of `spare`.

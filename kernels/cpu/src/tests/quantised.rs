@@ -115,6 +115,19 @@ fn problems_larger_than_a_block() {
     }
 }
 
+/// Where the CPU multiplies pairs of bf16, these scale the sums and not the weights.
+#[test]
+fn many_rows_of_bf16_in_groups_of_whole_lines() {
+    let random = &mut Random(14);
+    let small = (0..60).map(|_| (9 + random.below(50), 32 * random.len(12), random.len(90)));
+    for shape @ (m, k, _) in Vec::from_iter(small.chain([(50, 4160, 70), (13, 1024, 300)])) {
+        let groups = [32 * random.pick(&[1, 2, 3, 4, 200]), 32 * random.below(4)];
+        let case = Case::new(random, shape, groups, &[ColMajor, ColMajor, RowMajor], halves);
+        let a = Operand::any(random, Elem::BF16, (m, k), INPUTS).filled(|| halves(random));
+        Case { a, ..case }.check_exactly();
+    }
+}
+
 #[test]
 fn a_batch_invariant_engine_gives_a_row_the_same_bits_in_any_tile() {
     let random = &mut Random(13);
