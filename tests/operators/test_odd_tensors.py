@@ -9,12 +9,15 @@ import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import shmem_ops
 from shmem_ops import symm
 from shmem_ops._ops import OPERATORS
+from shmem_ops._torch_compat import all_gather_single
 from support import ranks
 from support.cases import sample_of
 from support.faults import good_call
 from support.network import Loopback
+from support.quantised import QuantisedLayer
 from support.tensors import assert_same, mapped
 
 REFUSALS = (RuntimeError, TypeError, NotImplementedError)
@@ -90,30 +93,66 @@ def outcome(function, arguments):
         ]
 
 
+def check(function, given, keys=None):
+    """Gives each of those arguments, or of all, as each kind of tensor."""
+    given = mapped(torch.Tensor.contiguous, given)
+    expected = outcome(function, mapped(torch.clone, given))
+    assert expected is not None, function
+    for key in keys or [key for key, x in given.items() if isinstance(x, torch.Tensor)]:
+        for kind, odd, source in odd_ones(given[key]):
+            # A call on nothing but meta tensors is a dry run, which involves no peer.
+            if kind == "meta" and len(given) == 1:
+                continue
+            # One rank alone has it, so its refusal has to reach the other.
+            own = mapped(torch.clone, given) | ({key: odd} if dist.get_rank() else {})
+            got, context = outcome(function, own), (function, key, kind)
+            accepted = torch.tensor(int(got is not None))
+            dist.all_reduce(accepted)
+            assert accepted == 2 or (accepted == 0 and kind not in PLAIN_MEMORY), context
+            assert_same(got or expected, expected, context)
+            if kind == "copy-on-write":
+                assert_same(source, given[key], context)
+
+
 @ranks.on_both_paths
 def test_operators(path):
-    def body(rank):
+    def body(_rank):
         for name, operator in OPERATORS.items():
-            given = mapped(torch.Tensor.contiguous, sample_of(name).arguments)
-            expected = outcome(operator.function, mapped(torch.clone, given))
-            assert expected is not None, name
-            for key, x in given.items():
-                for kind, odd, source in odd_ones(x) if isinstance(x, torch.Tensor) else ():
-                    # A call on nothing but meta tensors is a dry run, which involves no peer.
-                    if kind == "meta" and len(given) == 1:
-                        continue
-                    # One rank alone has it, so its refusal has to reach the other.
-                    own = mapped(torch.clone, given) | ({key: odd} if rank else {})
-                    got, context = outcome(operator.function, own), (name, key, kind)
-                    accepted = torch.tensor(int(got is not None))
-                    dist.all_reduce(accepted)
-                    assert accepted == 2 or (accepted == 0 and kind not in PLAIN_MEMORY), context
-                    assert_same(got or expected, expected, context)
-                    if kind == "copy-on-write":
-                        assert_same(source, x, context)
+            check(operator.function, sample_of(name).arguments)
         good_call()
 
     ranks.on_ranks(2, body, path)
+
+
+@ranks.on_both_paths
+def test_optional_arguments(path):
+    def body(_rank):
+        a, b = (torch.randint(-9, 9, shape, dtype=torch.int8) for shape in [(4, 8), (8, 6)])
+        extras = {"bias": torch.randn(6), "a_scale": torch.rand(4), "b_scale": torch.rand(6)}
+        check(shmem_ops.matmul_allreduce, {"a": a, "b": b, **extras}, extras)
+        check(shmem_ops.all_gather, {"x": torch.randn(3), "out": torch.zeros(6)}, ["out"])
+        names = ["x", "expert_ids", "weights", "gate_up", "down", "gate_up_scale", "down_scale"]
+        layer = dict(zip(names, QuantisedLayer().draw().arguments(), strict=True))
+        check(shmem_ops.moe_ffn, layer, names[3:])
+        with torch.autocast("cpu"):
+            check(shmem_ops.matmul_allreduce, {"a": a.float(), "b": b.float()})
+
+    ranks.on_ranks(2, body, path)
+
+
+def test_the_back_end():
+    def body(rank):
+        group = dist.new_group(backend="shmem")
+
+        def all_gather(out, x):
+            all_gather_single(out, x, group)
+
+        check(all_gather, {"out": torch.zeros(4, 3), "x": torch.randn(2, 3)})
+        zeros = torch._efficientzerotensor(8) if rank else torch.zeros(8)
+        with pytest.raises(RuntimeError, match="has no memory"):
+            dist.all_reduce(zeros, group=group)
+
+    ranks.on_ranks(2, body)
 
 
 @pytest.mark.parametrize("sizes", [(2,), (1, 1)], ids=str)

@@ -255,13 +255,12 @@ fn describe(name: &str, object: &Bound<'_, PyAny>) -> PyResult<Option<Result<Ten
     // SAFETY: it is the implementation of a tensor that `object` keeps alive.
     let tensor = unsafe { bridge::from_implementation(address) };
     let described = tensors::describe(name, &*tensor.map_err(|error| raised(name, error))?, true);
-    // Asking Python takes as long as a small call. Only a complex tensor is conjugated lazily, and
-    // only a view of its imaginary parts is negated so.
+    // Asking Python everything takes as long as a small call. Only a complex tensor is conjugated.
     let is_surely_plain = |x: &Tensor| {
         object.get_type().is(class)
             && x.device == Device::CPU
             && !x.dtype.name.starts_with("complex")
-            && x.strides_elems.last().is_some_and(|&stride| stride == 1)
+            && object.call_method0(intern!(py, "is_neg")).is_ok_and(|is| is.is_truthy().is_ok_and(|is| !is))
     };
     let is_plain = described.as_ref().is_ok_and(is_surely_plain)
         || IS_PLAIN

@@ -17,7 +17,7 @@ use shmem_ops::tensor::Device;
 use shmem_symm::Error;
 
 use crate::backends::process_group;
-use crate::groups;
+use crate::groups::{self, Group};
 use crate::torch::ffi::bridge;
 use crate::torch::interrupt;
 use crate::torch::invocation::Invocation;
@@ -103,6 +103,12 @@ fn put_results<'a>(
 fn run_on_group(kernel: &Registration, invocation: &mut Invocation) -> Result<()> {
     TURNS.set(TURNS.get() + 1);
     let group = groups::find(invocation.arguments.str("group"))?;
+    // Nobody knows whether a call that panicked has taken its turn.
+    catch_unwind(AssertUnwindSafe(|| run_in_turn(kernel, invocation, &group)))
+        .unwrap_or_else(|panic| Err(group.member.poison(Error::from_panic(&*panic)).into()))
+}
+
+fn run_in_turn(kernel: &Registration, invocation: &mut Invocation, group: &Group) -> Result<()> {
     let (operator, member) = (kernel.operator, &*group.member);
     if let Some((values, device)) = invocation.read_surveyed(operator) {
         group.with_executor(group.npu_of(Some(invocation)), |executor| {

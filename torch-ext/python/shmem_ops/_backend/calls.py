@@ -71,7 +71,7 @@ class Calls:
             ticket = None
             if opts.asyncOp and len(plans) == 1:
                 ticket = _native.start_collective(self.name, call, timeout)
-            if not ticket and any(map(compat.has_no_data, tensors)):
+            if not ticket and compat.is_traced(tensors):
                 traced: dist.Work = on_gloo()
                 return traced
             if not opts.asyncOp:

@@ -71,9 +71,10 @@ def is_plain(x: Tensor) -> bool:
     return is_dense and x.is_cpu and not (x.is_conj() or x.is_neg()) and torch._C._has_storage(x)
 
 
-def has_no_data(x: Any) -> bool:
-    """Whether a call on it is only being traced."""
-    return isinstance(x, Tensor) and (x.is_meta or is_fake(x))
+def is_traced(tensors: list[Any]) -> bool:
+    """Whether a call on them involves no peer. One meta tensor among real ones is a mistake."""
+    is_meta = [isinstance(x, Tensor) and x.is_meta for x in tensors]
+    return any(map(is_fake, tensors)) or (any(is_meta) and all(is_meta))
 
 
 def awaited(x: Any) -> Any:
