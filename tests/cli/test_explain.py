@@ -142,3 +142,8 @@ def test_a_bad_flag_is_named(command, capsys, arguments, complaint):
     with pytest.raises(SystemExit) as refusal:
         command(*arguments.split())
     assert complaint in f"{refusal.value} {capsys.readouterr().err}"
+
+
+def test_a_thin_shape_of_too_many_tiles_is_refused():
+    with pytest.raises(ValueError, match="too large"):
+        explain("matmul_allreduce", m=1 << 34, k=1, n=1)

@@ -117,6 +117,14 @@ def test_planning_is_bounded_under_a_cap_on_memory():
             for shape in [(1, 1 << 40, 1), (1 << 20, 1 << 20, 1), (16, 1 << 22, 1 << 20)]:
                 with pytest.raises(RuntimeError, match=r"too large: .* at most 262144: split it"):
                     gather(*shape)
+            counts, a, b = [1] * (1 << 20), torch.ones(1 << 20, 1), torch.ones(1 << 19, 1, 1)
+            with pytest.raises(RuntimeError, match="too large"):
+                shmem_ops.alltoallv_grouped_matmul(a, b, counts, counts)
+            table = torch.tensor([[1, 0], [0, 1]])
+            for count, reason in [(1 << 24, "more than once|twice"), (1 << 26, "at most 16777216")]:
+                blocks = torch.zeros(1, dtype=torch.int64).expand(count)
+                with pytest.raises(RuntimeError, match=reason):
+                    shmem_ops.kv_shuffle(a, a.clone(), table, blocks, blocks)
             # Over a thousand messages.
             assert gather(1 << 12, 1 << 14, 1, held=1 << 14).eq(1 << 14).all()
         ranks.assert_all_fused()

@@ -111,7 +111,7 @@ impl Arguments {
 }
 
 /// Far beyond any cache, and little enough to copy.
-const MAX_INDICES: usize = 1 << 26;
+const MAX_INDICES: usize = 1 << 24;
 
 /// A copy of a tensor of integers that say what moves where.
 #[derive(Clone, Debug)]

@@ -47,16 +47,26 @@ impl Problem {
         };
         let ring = UnpackRing::new(&self.operands, profile);
         let tile_cols = ring.map_or(profile.max_tile[1], |ring| ring.cols);
-        let tile_elems = (profile.max_tile[0] * tile_cols) as f64;
+        let tiles = |x: Matrix| {
+            let rows = most_rows.min(x.rows as f64);
+            (rows / profile.max_tile[0] as f64).ceil() * x.cols.div_ceil(tile_cols) as f64
+        };
         let results = matmul.operands.0.iter().filter(|entry| entry.0.access != Access::Read);
-        results.map(|entry| elems(entry.1) / tile_elems).fold(0.0, f64::max)
+        results.map(|entry| tiles(entry.1)).fold(self.runs(), f64::max)
             + moved.operands.0.iter().map(|entry| messages(entry.1)).fold(0.0, f64::max)
+    }
+
+    /// The runs of rows that a routing sends or receives, whichever are more. Each takes a step.
+    fn runs(&self) -> f64 {
+        let sides = self.routing.iter().flat_map(|routing| [&routing.sends, &routing.receives]);
+        let runs = sides.map(|side| side.iter().flatten().filter(|span| span.len > 0).count());
+        runs.max().unwrap_or(0) as f64
     }
 
     /// Refuses a problem whose plan would take too much time and memory to make.
     pub(crate) fn check_plan_size(&self, profile: impl FnOnce() -> Profile) -> Result<(), Error> {
         if self.operands.0.iter().all(|entry| entry.1.size_bytes() <= SMALL_BYTES) {
-            return Ok(());
+            return check_pieces(self.runs());
         }
         check_pieces(self.rough_pieces(&profile()))
     }

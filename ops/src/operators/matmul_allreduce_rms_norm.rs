@@ -91,20 +91,25 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
 fn planner(plan: &mut Builder, problem: &Problem) {
     let [sum, hidden] = [OUT, HIDDEN].map(|operand| plan.intermediate(operand));
     let [residual, gamma, normed] = [RESIDUAL, GAMMA, NORMED].map(|operand| plan.operand(operand));
-    let mut missing_cols = vec![sum.width(); sum.height()];
+    let mut missing_cols = Vec::new();
     let mut finish = |plan: &mut Builder, tile: Block| {
         if tile.elems() == 0 {
             return;
         }
         let epilogue = Epilogue::adding(Some(residual.part(tile)));
         plan.reduce(&[sum.part(tile)], Reduction::Sum, epilogue, hidden.part(tile));
+        let eps = f32::from_bits(problem.eps_bits);
+        // Very many short rows would take more memory to count than their plan does.
+        if tile.cols.len == sum.width() {
+            return plan.norm(hidden.rows(tile.rows), gamma, eps, normed.rows(tile.rows));
+        }
+        missing_cols.resize(sum.height(), sum.width());
         let missing = &mut missing_cols[tile.rows.iter()];
         missing.iter_mut().for_each(|cols| *cols -= tile.cols.len);
         let mut rows = Span { start: tile.rows.start, len: 0 };
         for run in missing.chunk_by(usize::eq) {
             rows = Span { start: rows.end(), len: run.len() };
             if run[0] == 0 {
-                let eps = f32::from_bits(problem.eps_bits);
                 plan.norm(hidden.rows(rows), gamma, eps, normed.rows(rows));
             }
         }
