@@ -147,3 +147,18 @@ def test_a_bad_flag_is_named(command, capsys, arguments, complaint):
 def test_a_thin_shape_of_too_many_tiles_is_refused():
     with pytest.raises(ValueError, match="too large"):
         explain("matmul_allreduce", m=1 << 34, k=1, n=1)
+
+
+def test_a_plan_that_deadlocks_is_reported(command, monkeypatch, capsys, tmp_path):
+    def deadlocked(question, native=shmem_ops._native.explain):
+        answer = json.loads(native(question))
+        answer["performance"] |= {"fused_us": None, "overlap": None, "speedup": 0.0}
+        answer["correctness"] |= {"verdict": "failed", "reason": "a wait never ends"}
+        return json.dumps(answer)
+
+    monkeypatch.setattr(shmem_ops._native, "explain", deadlocked)
+    with pytest.raises(SystemExit, match="1"):
+        command("allgather_matmul", *SMALL)
+    assert "FAILED the plans: a wait never ends" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="the plan deadlocks"):
+        command("allgather_matmul", *SMALL, f"--svg={tmp_path / 'lanes.svg'}")

@@ -17,6 +17,8 @@ _FINEST_PX = 3.0
 
 def draw(explanation: Section) -> str:
     schedule, times = explanation["schedule"], explanation["performance"]
+    if None in (times["matmul_us"], times["comm_us"], times["fused_us"]):
+        raise ValueError("the plan deadlocks, so it has no timeline. Leave out --svg to see where")
     serial_us = times["matmul_us"] + times["comm_us"]
     end_us = max(serial_us, times["fused_us"])
     rows: dict[str, list[Section]] = {lane["name"]: [] for lane in schedule["lanes"]}

@@ -47,7 +47,10 @@ def write_model(explanation: Section) -> str:
     return "\n".join([title, *_table(rows), *_topology(call["topology"])])
 
 
-def duration(time_us: float) -> str:
+def duration(time_us: float | None) -> str:
+    """A plan that deadlocks has no time."""
+    if time_us is None:
+        return "never ends"
     return f"{time_us:.1f} µs" if time_us < 1e4 else f"{time_us / 1e3:.1f} ms"
 
 
