@@ -2,8 +2,8 @@
 
 use std::hash::Hasher;
 
-/// All that decides what ranks send each other, and where they look for it.
-const FOLDERS: [&str; 3] = ["src", "../symm/src", "../kernels/ascend/device"];
+/// All that decides what ranks send each other, where they look for it, and how they sum it.
+const FOLDERS: [&str; 4] = ["src", "../symm/src", "../kernels/cpu/src", "../kernels/ascend"];
 
 fn main() -> anyhow::Result<()> {
     let mut hasher = fnv::FnvHasher::default();

@@ -36,11 +36,15 @@ def source_hash():
     return ranks.run(2, body, env=lambda rank: {"WORKSPACE_MB": 1 + rank})[0]
 
 
-def test_both_ranks_name_both_builds(tmp_path):
-    ours, theirs = source_hash(), "0" * 16
+@pytest.mark.parametrize("differs", ["extension", "python"])
+def test_both_ranks_name_both_builds(tmp_path, differs):
+    ours = theirs = source_hash()
     package = shutil.copytree(Path(shmem_ops.__file__).parent, tmp_path / "other/shmem_ops")
-    extension = package / Path(shmem_ops._native.__file__).name
-    extension.write_bytes(extension.read_bytes().replace(ours.encode(), theirs.encode()))
+    if differs == "python":
+        (package / "_ops/patched.py").write_text("CHUNKS = 3\n")
+    else:
+        extension, theirs = package / Path(shmem_ops._native.__file__).name, "0" * 16
+        extension.write_bytes(extension.read_bytes().replace(ours.encode(), theirs.encode()))
 
     def start(rank, **env):
         command = [sys.executable, "-c", SCRIPT, (tmp_path / "store").as_uri(), str(rank)]

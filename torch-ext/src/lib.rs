@@ -62,7 +62,8 @@ mod _native {
 
     /// Takes in a `shmem_ops._runtime.store.Membership` that has just been made.
     #[pyfunction]
-    fn register_group(handle: &Bound<'_, PyAny>) -> PyResult<()> {
+    fn register_group(handle: &Bound<'_, PyAny>, source_checksum: u32) -> PyResult<()> {
+        shmem_ops::executor::FRAMEWORK_SOURCE.get_or_init(|| source_checksum);
         let member = Member::new(handle)?;
         handle.py().detach(|| groups::register(member));
         interrupt::take()

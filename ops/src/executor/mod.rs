@@ -8,4 +8,4 @@ mod interface;
 mod rendezvous;
 
 pub use interface::{Executor, Fallback, Outcome};
-pub use rendezvous::agree;
+pub use rendezvous::{FRAMEWORK_SOURCE, agree};

@@ -1,10 +1,15 @@
 //! The first round of every rendezvous, whichever executor follows it.
 
+use std::sync::OnceLock;
+
 use serde::{Deserialize, Serialize};
 use shmem_symm::{Error, MAX_RANKS, Rendezvous, Result};
 
 use super::interface::Fallback;
 use crate::settings::{Backend, Settings};
+
+/// Names the framework's own part of the product, which makes the fall-back's and the gradients' calls.
+pub static FRAMEWORK_SOURCE: OnceLock<u32> = OnceLock::new();
 
 #[derive(Serialize, Deserialize)]
 struct Proposal {
@@ -27,12 +32,13 @@ pub fn agree(
     let proposal = settings.clone().map(
         |Settings { workspace_bytes, backend, batch_invariant, .. }| Proposal {
             terms: format!(
-                "asked for a workspace of {} MiB for {device} tensors{}{} (version {}, source {})",
+                "asked for a workspace of {} MiB for {device} tensors{}{} (version {}, source {}-{:08x})",
                 workspace_bytes >> 20,
                 if backend == Backend::Twin { " with SHMEM_OPS_BACKEND=twin" } else { "" },
                 if batch_invariant { " with SHMEM_OPS_BATCH_INVARIANT=1" } else { "" },
                 env!("CARGO_PKG_VERSION"),
                 env!("SOURCE_HASH"),
+                FRAMEWORK_SOURCE.get().unwrap_or(&0),
             ),
             backend,
         },

@@ -7,8 +7,10 @@ import os
 import re
 import time
 import weakref
+import zlib
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
@@ -172,12 +174,19 @@ class GroupHandle(Membership):
         return process_group
 
 
+@functools.cache
+def _source_checksum() -> int:
+    """Of the package's Python, which ranks compare when they connect."""
+    paths = sorted(Path(__file__).parents[1].rglob("[_a-z]*.py"))
+    return zlib.crc32(b"".join(map(Path.read_bytes, paths)))
+
+
 def _register(process_group: dist.ProcessGroup) -> None:
     # Making a group must never fail on our account. An operator called on it reports the error.
     with contextlib.suppress(Exception):
         restore_default_backend(process_group)
         if (handle := GroupHandle(process_group)).size > 1 and not handle.is_simulated:
-            _native.register_group(handle)
+            _native.register_group(handle, _source_checksum())
 
 
 _torch_compat.watch_process_groups(_register, _native.release)
