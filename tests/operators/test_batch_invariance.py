@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import shmem_ops
 from support import on_twin, ranks
+from support.network import Loopback
 from support.quantised import QuantisedLayer, weight
 from support.ranks import on_ranks
 from support.tensors import assert_same, transposed
@@ -86,6 +87,21 @@ def test_a_row_has_the_same_bits_in_any_batch(world, dtype):
         check_batches(torch.randn(world, ROWS, K).to(dtype), calls(dtype), BATCHES)
 
     on_ranks(world, body, env={"BATCH_INVARIANT": 1})
+
+
+def test_so_it_has_across_hosts_and_on_the_back_end():
+    def body(rank):
+        torch.manual_seed(rank)
+        backend, dtype = dist.new_group(backend="shmem"), torch.float16
+
+        def all_reduce(x, *_):
+            dist.all_reduce(x := x.clone(), group=backend)
+            return x
+
+        named_calls = [*calls(dtype), ("the back end", all_reduce)]
+        check_batches(torch.randn(3, ROWS, K).to(dtype), named_calls, BATCHES[:3])
+
+    on_ranks(3, body, env={"BATCH_INVARIANT": 1}, enter=Loopback(2, 1).enter)
 
 
 def test_so_it_has_on_the_twin():

@@ -52,7 +52,9 @@ impl Reduce<'_> {
         let (me, size, elem) = (plan.rank, self.x.size, self.x.elem);
         let mut routes = vec![Route::Unicast, self.route(), Route::Unicast];
         let has_room = plan.message_limit_bytes(&routes) >= elem.size_bytes();
-        let hosts = Some(plan.profile.hosts).filter(|hosts| hosts.are_several() && has_room);
+        // Each host's sum is rounded, which a small call's one exchange would not do.
+        let sums_by_host = has_room && !plan.profile.batch_invariant;
+        let hosts = Some(plan.profile.hosts).filter(|hosts| hosts.are_several() && sums_by_host);
         let clusters = clusters(hosts, plan.ranks());
         let is_flat = clusters.len() == plan.ranks();
         routes.truncate(if is_flat { 2 } else { 3 });

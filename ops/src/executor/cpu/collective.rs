@@ -26,9 +26,9 @@ pub struct Planned {
 }
 
 impl Planned {
-    fn new(collective: &Collective, team: &Team, threads: usize) -> Result<Self> {
+    fn new(collective: &Collective, team: &Team, threads: usize, batch_invariant: bool) -> Result<Self> {
         let usual = Profile::cpu(team.size(), team.bank_bytes(), threads, 0);
-        let profile = Profile { chunk_bytes: CHUNK_BYTES, depth: DEPTH, ..usual }
+        let profile = Profile { chunk_bytes: CHUNK_BYTES, depth: DEPTH, batch_invariant, ..usual }
             .across(team.hosts(), team.link_bytes_per_s());
         collective.check_plan_size(&profile)?;
         let least_loan_bytes = if team.makes_loans() { LEAST_LOAN_BYTES } else { usize::MAX };
@@ -87,7 +87,8 @@ impl CpuExecutor {
         if let Some(planned) = self.collectives.get(&key) {
             return Ok(Arc::clone(planned));
         }
-        let planned = Arc::new(Planned::new(collective, &self.team, threads)?);
+        let batch_invariant = self.runner.settings.batch_invariant;
+        let planned = Arc::new(Planned::new(collective, &self.team, threads, batch_invariant)?);
         let size_bytes = planned.plan.size_bytes() + size_of_val(&*planned.plan.operands.0);
         if size_bytes <= PLAN_CACHE_BYTES {
             self.collectives.insert(key, Arc::clone(&planned), size_bytes);
