@@ -1,6 +1,7 @@
 """Long runs that look for a wrong result, a hang or a leak: ``make soak``."""
 
 import argparse
+import itertools
 
 import torch
 
@@ -18,14 +19,13 @@ def main():
     parser.add_argument("--deadline-s", type=float, default=1800, help="for the calls or cycles")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    if options.calls:
-        growth_bytes = soak.mixed_calls(options.calls, options.seed, options.deadline_s)
-        print(f"{options.calls} calls: all exact; memory grew by {growth_bytes >> 10} KiB at most")
-    if options.collectives:
-        growth_bytes = soak.backend_calls(options.collectives, options.seed, options.deadline_s)
-        print(
-            f"{options.collectives} collectives: all exact; memory grew by {growth_bytes >> 10} KiB"
-        )
+    mixes = {"calls": soak.mixed_calls, "collectives": soak.backend_calls}
+    for (name, mix), hosts in itertools.product(mixes.items(), [(3,), (2, 1)]):
+        # Calls between hosts take longer.
+        if count := getattr(options, name) // (1 if len(hosts) == 1 else 10):
+            enter = network.Loopback(*hosts).enter
+            growth_kib = mix(count, options.seed, options.deadline_s, enter) >> 10
+            print(f"{count} {name} on hosts of {hosts}: all exact; memory grew by {growth_kib} KiB")
     if options.kills:
         delay_s = max(soak.kill(options.seed * options.kills + n) for n in range(options.kills))
         print(f"{options.kills} kills: all named, within {delay_s:.2f} s")

@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,13 @@ from torch.utils._pytree import tree_leaves
 
 import shmem_ops
 from shmem_ops import symm
+from shmem_ops._cli import selftest
+from shmem_ops._ops import OPERATORS
+from shmem_ops._ops._rules import written
 from support import c10d, network, ranks, reference
 from support.faults import SharedEvent, descriptors, open_handles, status_bytes
 from support.reference import DENSE, PLAIN
+from support.tensors import mapped
 
 WORLD = 3
 # What the allocators and the plan cache may still settle by, after the warm-up.
@@ -69,6 +73,31 @@ class Exact:
         assert torch.equal(got, self.base.add(self.slope, alpha=step)), (self, step)
 
 
+@dataclass
+class Repeated:
+    """A call of any operator, which must keep the bits of one that matched the process group."""
+
+    operator: str
+    arguments: dict
+    want: list
+
+    @classmethod
+    def draw(cls, shared, operator):
+        sizes = (shared.choice([1, 2, 8, 17, 33]) for _ in range(3))
+        arguments = selftest._call(operator, *sizes, torch.empty(0, dtype=torch.bfloat16))
+        assert selftest._check(operator, mapped(torch.clone, arguments)) == ("fused", "")
+        case = cls(operator, arguments, [])
+        return replace(case, want=case.results())
+
+    def results(self):
+        caches = {name: self.arguments[name].clone() for name in written(self.operator)}
+        got = getattr(torch.ops.shmem, self.operator)(**self.arguments | caches)
+        return [x for x in tree_leaves((got, caches)) if x is not None]
+
+    def check(self, step):
+        assert all(map(torch.equal, self.results(), self.want)), (self, step)
+
+
 class Footprint:
     def __init__(self):
         gc.collect()
@@ -97,23 +126,25 @@ def jitter(own):
         sum(range(own.randrange(3000)))
 
 
-def mixed_calls(count, seed, deadline_s):
+def mixed_calls(count, seed, deadline_s, enter=None):
     """Mixes operators, shapes and groups. Returns the most that a rank's memory grew."""
 
     def body(rank):
         shared, own = random.Random(seed), random.Random(f"{seed} {rank}")
         groups = [dist.group.WORLD, dist.new_group()]
         cases = [Exact.draw(shared, groups[index % 2]) for index in range(400)]
+        torch.manual_seed(own.getrandbits(32))
+        cases += [Repeated.draw(shared, operator) for operator in [*OPERATORS] * 5]
         for case in cases:
             case.check(0)
-        before = Footprint()
+        before, fused = Footprint(), ranks.calls("fused")
         for step in range(count):
             jitter(own)
             shared.choice(cases).check(step)
-        assert (ranks.calls("fused"), ranks.calls("serial")) == (count + len(cases), 0)
+        assert (ranks.calls("fused"), ranks.calls("serial")) == (fused + count, 0)
         return before.growth_bytes()
 
-    return max(ranks.run(WORLD, body, env=ENV, deadline_s=deadline_s))
+    return max(ranks.run(WORLD, body, env=ENV, enter=enter, deadline_s=deadline_s))
 
 
 @dataclass
@@ -144,7 +175,7 @@ class Recorded:
         return finish
 
 
-def backend_calls(count, seed, deadline_s):
+def backend_calls(count, seed, deadline_s, enter=None):
     """Mixes blocking and queued collectives with operators, on the back end. Returns as above."""
 
     def body(rank):
@@ -167,7 +198,7 @@ def backend_calls(count, seed, deadline_s):
         assert (ranks.calls("fused"), ranks.calls("serial")) == (count + len(cases), 0)
         return before.growth_bytes()
 
-    return max(ranks.run(WORLD, body, env=ENV, deadline_s=deadline_s))
+    return max(ranks.run(WORLD, body, env=ENV, enter=enter, deadline_s=deadline_s))
 
 
 def kill(seed):

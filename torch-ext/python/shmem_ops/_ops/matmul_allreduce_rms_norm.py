@@ -101,5 +101,6 @@ Operator(
     gradient=_gradient,
     keep=_keep,
     flops=flops_before_exchange,
+    takes_one_row=True,
     explain_flags=["bias"],
 ).register()
