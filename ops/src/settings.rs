@@ -23,7 +23,7 @@ pub enum Backend {
 /// What multiplies tiles on a CPU.
 #[derive(Clone, Copy)]
 pub enum Isa {
-    /// The best for each element type.
+    /// The best for each element type and kind of shape.
     Best,
     /// One of our engines.
     Engine(&'static dyn Engine),
@@ -32,12 +32,18 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// The engine for factors of type `elem`, given the framework's own matmul if there is one.
-    pub fn engine(self, elem: Elem, framework: Option<&dyn Engine>) -> &dyn Engine {
+    /// The engine for factors of type `elem` whose M, K and N are `shape`, given the framework's own
+    /// matmul if there is one.
+    pub fn engine(
+        self,
+        elem: Elem,
+        shape: (usize, usize, usize),
+        framework: Option<&dyn Engine>,
+    ) -> &dyn Engine {
         match (self, framework) {
             (Self::Engine(engine), _) => engine,
             (Self::Torch, Some(framework)) => framework,
-            (Self::Best, Some(framework)) if shmem_cpu::has_foreign_matrix_unit(elem) => framework,
+            (Self::Best, Some(framework)) if shmem_cpu::vendor_is_faster(elem, shape) => framework,
             _ => shmem_cpu::engines()[0],
         }
     }

@@ -24,7 +24,8 @@ pub fn explain(py: Python<'_>, question: &str) -> PyResult<String> {
 pub fn findings(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     let (settings, ucx) = (Settings::from_env().ok(), shmem_symm::ucx_version());
     let engines = settings.iter().flat_map(|settings| {
-        FLOATS.map(|(name, elem)| (name, settings.isa.engine(elem, Some(&TorchEngine)).name()))
+        let for_large = |elem| settings.isa.engine(elem, (4096, 4096, 4096), Some(&TorchEngine));
+        FLOATS.map(|(name, elem)| (name, for_large(elem).name()))
     });
     let found = PyDict::new(py);
     found.set_item("engines", engines.collect::<Vec<_>>())?;

@@ -65,10 +65,13 @@ pub fn engines() -> &'static [&'static dyn Engine] {
     &ENGINES
 }
 
-/// Whether the CPU multiplies `elem` on a matrix unit that no engine here uses: AMX or Arm BF16.
-pub fn has_foreign_matrix_unit(elem: Elem) -> bool {
+/// Whether the CPU's vendor has a faster matmul for a tile of that type and shape, as M, K and N.
+pub fn vendor_is_faster(elem: Elem, (m, k, n): (usize, usize, usize)) -> bool {
+    /// The types of a matrix unit that no engine here uses: AMX or Arm BF16.
     static UNITS: LazyLock<Vec<Elem>> = LazyLock::new(simd::matrix_unit_elems);
-    UNITS.contains(&elem)
+    // With few rows, reading the weight takes all the time. MKL needs many to repay its packing.
+    let is_for_mkl = elem == Elem::F32 && simd::is_intel() && m.min(k).min(n) >= 256;
+    is_for_mkl || (UNITS.contains(&elem) && m.min(n) > 4)
 }
 
 /// Copies `src` to `dst`, bit for bit.

@@ -35,7 +35,7 @@ mod tile;
 
 pub use denormals::with_denormals;
 pub use elem::{Elem, Scalar};
-pub use engine::{Engine, copy, engines, has_foreign_matrix_unit, reduce};
+pub use engine::{Engine, copy, engines, reduce, vendor_is_faster};
 pub use experts::{Activation, gated, weighted_sum};
 pub use fold::fold;
 pub use int8::{MAX_INT8_DEPTH, Scales};

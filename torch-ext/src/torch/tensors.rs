@@ -50,7 +50,7 @@ pub fn describe(name: &str, tensor: &bridge::Tensor, is_written: bool) -> Result
         )));
     }
     // Autograd's lazy zeros have a storage of the right size, at address 0.
-    let offset_bytes = raw.offset_elems as usize * tensor.dtype.size_bytes;
+    let offset_bytes = raw.offset_elems as usize * tensor.dtype.elem.size_bytes();
     if raw.address == offset_bytes && tensor.reach_bytes(0) > 0 {
         return Err(Refusal(format!("{name} is {tensor}, but has no memory: pass a clone")));
     }

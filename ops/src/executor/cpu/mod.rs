@@ -166,8 +166,10 @@ impl Runner {
             planned
         });
         let (plan, profile) = &*planned;
-        let elem = plan.operands.weight().map_or(Elem::F32, |weight| weight.elem);
-        let engine = self.settings.isa.engine(memory::kernel_elem(elem), framework.engine());
+        let (elem, shape) = plan.operands.weight().map_or((Elem::F32, (0, 0, 0)), |weight| {
+            (weight.elem, (plan.operands.0[0].1.rows, weight.rows, weight.cols))
+        });
+        let engine = self.settings.isa.engine(memory::kernel_elem(elem), shape, framework.engine());
         let engine = if profile.batch_invariant { engine.batch_invariant() } else { engine };
         let steps = self.trace.is_some().then(Steps::default);
         // SAFETY: the plan is a planner's, for these views, and the caller vouches for them.
