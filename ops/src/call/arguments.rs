@@ -111,7 +111,7 @@ impl Arguments {
 }
 
 /// Far beyond any cache, and little enough to copy.
-const MAX_INDICES: usize = 1 << 24;
+const MAX_INDICES: usize = 1 << 26;
 
 /// A copy of a tensor of integers that say what moves where.
 #[derive(Clone, Debug)]
@@ -158,7 +158,12 @@ impl Indices {
                 _ => tensor.data.cast::<i32>().add(offset_elems).read_unaligned().into(),
             }
         };
-        let values = (0..axis.count()).map(|index| read(axis.offset_elems(index))).collect();
+        let mut values = Vec::new();
+        require!(
+            values.try_reserve_exact(axis.count()).is_ok(),
+            "there is not enough memory to copy {name}, which is {tensor}"
+        );
+        values.extend((0..axis.count()).map(|index| read(axis.offset_elems(index))));
         Ok(Self { shape: tensor.shape.clone(), values })
     }
 }

@@ -17,6 +17,8 @@ const CACHES: [Operand; 2] =
 const IDLE: i64 = -1;
 const SEND: i64 = 0;
 const RECEIVE: i64 = 1;
+/// Sorting the lists takes some tens of bytes for each entry.
+const MAX_BLOCKS: usize = 1 << 23;
 
 /// With more runs than this, their steps would cost more than a table that names every block.
 const MAX_RUNS: usize = 256;
@@ -55,6 +57,11 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
         "src_blocks and dst_blocks have shapes {:?} and {:?}, but must be lists of one length",
         src_blocks.shape,
         dst_blocks.shape
+    );
+    require!(
+        src_blocks.values.len() <= MAX_BLOCKS,
+        "src_blocks has {} entries, but must have at most {MAX_BLOCKS}: split the call",
+        src_blocks.values.len()
     );
 
     let nothing = vec![Vec::new(); context.ranks];
