@@ -260,7 +260,9 @@ fn describe(name: &str, object: &Bound<'_, PyAny>) -> PyResult<Option<Result<Ten
         object.get_type().is(class)
             && x.device == Device::CPU
             && !x.dtype.name.starts_with("complex")
-            && object.call_method0(intern!(py, "is_neg")).is_ok_and(|is| is.is_truthy().is_ok_and(|is| !is))
+            && object
+                .call_method0(intern!(py, "is_neg"))
+                .is_ok_and(|is| is.is_truthy().is_ok_and(|is| !is))
     };
     let is_plain = described.as_ref().is_ok_and(is_surely_plain)
         || IS_PLAIN

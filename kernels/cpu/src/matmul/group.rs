@@ -68,8 +68,12 @@ impl<P: Product> RowGroup<'_, P> {
                     _ if panels.is_empty() => {}
                     1 => self.strip::<TILE_ROWS, 1, SCALED>(i, panels),
                     2 => self.strip::<TILE_ROWS, 2, SCALED>(i, panels),
-                    3 if const { P::TILE_VECTORS >= 3 } => self.strip::<TILE_ROWS, 3, SCALED>(i, panels),
-                    4 if const { P::TILE_VECTORS >= 4 } => self.strip::<TILE_ROWS, 4, SCALED>(i, panels),
+                    3 if const { P::TILE_VECTORS >= 3 } => {
+                        self.strip::<TILE_ROWS, 3, SCALED>(i, panels)
+                    }
+                    4 if const { P::TILE_VECTORS >= 4 } => {
+                        self.strip::<TILE_ROWS, 4, SCALED>(i, panels)
+                    }
                     _ => unreachable!(),
                 }
             }
@@ -77,7 +81,11 @@ impl<P: Product> RowGroup<'_, P> {
     }
 
     /// A row of register tiles. Rows past the end of `a` repeat its last row, and their sums go unused.
-    fn strip<const ROWS: usize, const WIDTH: usize, const SCALED: bool>(&mut self, i: usize, panels: Range<usize>) {
+    fn strip<const ROWS: usize, const WIDTH: usize, const SCALED: bool>(
+        &mut self,
+        i: usize,
+        panels: Range<usize>,
+    ) {
         self.product.enter(
             #[inline(always)]
             move || {
@@ -115,11 +123,21 @@ impl<P: Product> RowGroup<'_, P> {
                         if let Some(groups) = self.groups.filter(|_| SCALED) {
                             for (index, words) in groups.words().enumerate() {
                                 let zeros = [[simd.splat(0.0); WIDTH]; ROWS];
-                                let own = register_tile(product, a_rows, b, words, near, &mut ahead, zeros);
+                                let own = register_tile(
+                                    product, a_rows, b, words, near, &mut ahead, zeros,
+                                );
                                 groups.add::<P, ROWS, WIDTH>(simd, b, [index, i], own, &mut sums);
                             }
                         } else {
-                            sums = register_tile(product, a_rows, b, 0..b.depth_words, near, &mut ahead, sums);
+                            sums = register_tile(
+                                product,
+                                a_rows,
+                                b,
+                                0..b.depth_words,
+                                near,
+                                &mut ahead,
+                                sums,
+                            );
                         }
                     }
                     if !first && !self.is_sequential {

@@ -75,7 +75,8 @@ fn pack_panel<S: Simd, const BITS: usize>(
                     let packed = unsafe { simd.read(word.as_ptr()) };
                     for (pair, out) in place.chunks_exact_mut(S::LANES).enumerate() {
                         // The upper half of so small an integer's f32 is its bf16.
-                        let first = simd.shift_right(integer::<S, BITS>(simd, packed, 2 * pair), 16);
+                        let first =
+                            simd.shift_right(integer::<S, BITS>(simd, packed, 2 * pair), 16);
                         let second = integer::<S, BITS>(simd, packed, 2 * pair + 1);
                         let both = simd.or(simd.and(first, low_half), second);
                         // SAFETY: `out` is one vector long.

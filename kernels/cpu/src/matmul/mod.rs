@@ -89,7 +89,8 @@ pub(crate) fn multiply<P: Product>(product: P, factors: Factors<'_>) {
     with_scratch(|scratch| {
         if const { P::WORD_ELEMS == 2 } && !is_plain {
             outer::multiply(product, factors, scratch);
-        } else if const { P::Simd::IS_TUNED } && any_order && quantised_dot::suits::<P::Simd>(&wide) {
+        } else if const { P::Simd::IS_TUNED } && any_order && quantised_dot::suits::<P::Simd>(&wide)
+        {
             quantised_dot::multiply(product.simd(), wide, scratch);
         } else if const { P::Simd::IS_TUNED } && prefers_dots && dot::suits::<P>(&wide.tile) {
             dot::multiply(product, wide.tile, scratch);

@@ -129,6 +129,30 @@ fn many_rows_of_bf16_in_groups_of_whole_lines() {
 }
 
 #[test]
+fn scales_and_zeros_keep_all_their_bits() {
+    let random = &mut Random(15);
+    let value = |random: &mut Random| random.bits() as f32 / 2e9 - 1.0;
+    for m in [1, 3, 7, 20, 50].repeat(4) {
+        let case = Case::new(random, (m, 128, 21), [64, 0], &[ColMajor], value);
+        let mut made =
+            |elem, shape| Operand::any(random, elem, shape, &[RowMajor]).filled(|| value(random));
+        let [a, c] = [made(Elem::BF16, (m, 128)), made(Elem::F32, (m, 21))];
+        let scales = made(Elem::F32, case.scales.mat().shape());
+        let case = Case { a, scales, c, addend: None, ..case };
+        for engine in engines().iter().flat_map(|&engine| [engine, engine.batch_invariant()]) {
+            let (tile, scales) = case.operands();
+            engine.matmul_quantised(tile, scales);
+            for (i, j) in case.c.indices() {
+                let terms = (0..128).map(|p| f64::from(case.a.get(i, p)) * case.weight(p, j));
+                let (sum, size) = (terms.clone().sum::<f64>(), terms.map(f64::abs).sum::<f64>());
+                let error = (f64::from(case.c.get(i, j)) - sum).abs();
+                assert!(error <= 1e-6 * size, "{} ({i}, {j}) in {case:?}", engine.name());
+            }
+        }
+    }
+}
+
+#[test]
 fn a_batch_invariant_engine_gives_a_row_the_same_bits_in_any_tile() {
     let random = &mut Random(13);
     for _ in 0..12 {

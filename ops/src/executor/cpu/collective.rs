@@ -26,7 +26,12 @@ pub struct Planned {
 }
 
 impl Planned {
-    fn new(collective: &Collective, team: &Team, threads: usize, batch_invariant: bool) -> Result<Self> {
+    fn new(
+        collective: &Collective,
+        team: &Team,
+        threads: usize,
+        batch_invariant: bool,
+    ) -> Result<Self> {
         let usual = Profile::cpu(team.size(), team.bank_bytes(), threads, 0);
         let profile = Profile { chunk_bytes: CHUNK_BYTES, depth: DEPTH, batch_invariant, ..usual }
             .across(team.hosts(), team.link_bytes_per_s());
