@@ -7,8 +7,8 @@ use common::{problem, seeded};
 use proptest::prelude::*;
 use shmem_ops::analysis::model::{Machine, simulate};
 use shmem_ops::analysis::verify::{Violation, verify};
-use shmem_ops::call::{Operator, Sample};
-use shmem_ops::ir::{Flag, Hosts, Plan, Profile, Step};
+use shmem_ops::call::{Operator, Problem, Sample};
+use shmem_ops::ir::{Flag, Hosts, Plan, Profile, Step, TableStep};
 use shmem_ops::operators::*;
 use shmem_ops::tensor::{DType, Tensor};
 
@@ -35,6 +35,20 @@ fn plan(
     problem(operator, &arguments, rank, ranks).plan(on, rank)
 }
 
+/// A call of `moe_ffn`. Each weight is int4 with zeros if `are_int4` says so, and else floats.
+fn layer([m, k, n]: [usize; 3], are_int4: [bool; 2], on: &Profile, rank: usize) -> Problem {
+    let (operator, experts) = (&moe_ffn::OPERATOR, 3);
+    let sample = Sample { experts, ..Sample::new([on.ranks * m, k, n], DType::BF16, on.ranks) };
+    let mut arguments = operator.sample(&sample).unwrap();
+    let weights = [("gate_up", "gate_up_scale", k, 2 * n), ("down", "down_scale", n, k)];
+    for ((name, scale, k, n), _) in weights.into_iter().zip(are_int4).filter(|own| own.1) {
+        arguments = arguments
+            .with(name, Tensor::meta(DType::named("uint8").unwrap(), &[experts, k / 2, n]))
+            .with(scale, Tensor::meta(DType::F32, &[experts, 2, n, 2]));
+    }
+    problem(operator, &arguments, rank, on.ranks)
+}
+
 proptest! {
     #![proptest_config(seeded(40))]
 
@@ -53,6 +67,47 @@ proptest! {
             .map(|own| (0..ranks).map(|rank| plan(own, sides, groups, &profile, rank)).collect());
         prop_assert_eq!(verify(&calls, &profile), Ok(()));
     }
+}
+
+#[test]
+fn experts_pass_in_any_forms_and_phases() {
+    for (servers, blocks, sides) in
+        [(&[0][..], 20, [4, 520, 260]), (&[0, 0], 2, [60, 600, 8]), (&[0, 1, 0], 5, [60, 300, 40])]
+    {
+        let usual = Profile::a2(servers.len(), 1 << 19, blocks);
+        let profile = Profile { hosts: Hosts::new(servers), chunk_bytes: 16 << 10, ..usual };
+        let calls = [[true, true], [false, true], [true, false]].map(|forms| {
+            (0..profile.ranks)
+                .map(|rank| layer(sides, forms, &profile, rank).plan(&profile, rank))
+                .collect::<Vec<_>>()
+        });
+        assert_eq!(verify(&calls, &profile), Ok(()));
+    }
+}
+
+#[test]
+fn experts_fall_back_unless_their_messages_have_room_beside_the_ring() {
+    for (ranks, bank_bytes, fits) in
+        [(51, 1 << 19, true), (52, 1 << 19, false), (64, 1 << 20, true)]
+    {
+        let profile = Profile::a3(ranks, bank_bytes, 2);
+        let problem = layer([2, 3840, 8], [true; 2], &profile, 0);
+        assert_eq!(problem.npu_obstacle(&profile).is_none(), fits);
+        assert!(!fits || problem.plan(&profile, 0).staging_bytes <= bank_bytes);
+    }
+}
+
+#[test]
+fn an_expert_that_is_unpacked_before_the_sort_is_rejected() {
+    let profile = Profile::a2(1, 1 << 19, 3);
+    let mut plan = layer([2, 8, 8], [true; 2], &profile, 0).plan(&profile, 0);
+    let unpacks = |step: &Step| matches!(step, Step::Unpack { .. });
+    let sorts = |step: &Step| matches!(step, Step::Table(TableStep::Sort { .. }));
+    let sorter = Flag::Lane(plan.lanes.iter().position(|own| own.steps.iter().any(sorts)).unwrap());
+    let lane = plan.lanes.iter_mut().find(|own| own.steps.iter().any(unpacks)).unwrap();
+    lane.steps.retain(|step| !matches!(step, Step::Wait(event) if event.flag == sorter));
+    let verdict = verify(&[vec![plan]], &profile);
+    assert!(matches!(verdict, Err(Violation::Race(..) | Violation::Uninitialised(_))));
 }
 
 #[test]

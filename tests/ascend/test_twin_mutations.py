@@ -39,7 +39,16 @@ def one_sided(group):
     symm.wait_until(word, "eq", 3)
 
 
-def verdicts(mutants, groups=1, servers=1, engine="mte", only=None):
+def quantised_experts(group):
+    """Again and again, so that a core which only unpacks has seen other counts at that address."""
+    x, ids, weights, gate_up, down = EXPERTS
+    for call in range(6):
+        own = ids.where(torch.arange(3)[:, None] <= call % 3, -1)
+        scale = torch.ones(1, 32)
+        shmem_ops.moe_ffn(x, own, weights, gate_up.char(), down, group, scale, max_tokens=3)
+
+
+def verdicts(mutants, groups=1, servers=1, engine="mte", only=None, blocks=2):
     """For each list of sites, the errors that the ranks got without them."""
 
     def verdict(mutant):
@@ -74,18 +83,20 @@ def verdicts(mutants, groups=1, servers=1, engine="mte", only=None):
     def env(rank):
         return {"WORKSPACE_MB": 1, "TIMEOUT_S": 10, "HOST": rank % servers, "NPU_ENGINE": engine}
 
-    by_rank = on_twin.run(2, body, blocks=2, env=env)
+    by_rank = on_twin.run(2, body, blocks=blocks, env=env)
     return ["".join(errors) for errors in zip(*by_rank, strict=True)]
 
 
 def settings_that_reach(site):
     special = {"sdma.h": {"engine": "sdma"}, "one_sided.h": {"only": one_sided}}
+    special["unpack.h"] = {"only": quantised_experts, "blocks": 3}
     return {"servers": 2} if "roce" in site.text else special.get(site.file, {})
 
 
 def test_the_workload_passes_with_nothing_removed():
     assert verdicts([[]], groups=2) == verdicts([[]], servers=2) == [""]
     assert verdicts([[]], engine="sdma") == verdicts([[]], only=one_sided) == [""]
+    assert verdicts([[]], only=quantised_experts, blocks=3) == [""]
 
 
 def test_every_synchronisation_call_is_needed():

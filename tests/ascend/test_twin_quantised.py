@@ -1,5 +1,8 @@
 """int8 and int4 weights through the Ascend kernel, on the twin, against float64."""
 
+import ctypes
+import mmap
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -39,6 +42,18 @@ def test_whole_tiles_and_a_ring_that_is_used_again_and_again(layout):
     on_twin.run_fused(2, body, blocks=4)
 
 
+def test_bfloat16_rows_meet_a_transposed_weight_with_float32_scales():
+    def body(_rank):
+        for bits, has_zeros in [(4, True), (8, False)]:
+            a, (b, b_scale, floats) = integers(3, 132), weight(bits, 132, 67, 6, has_zeros)
+            assert b_scale.dtype == torch.float32
+            options = {"b_scale": b_scale, "out_dtype": torch.float32}
+            got = shmem_ops.matmul_allreduce(a.bfloat16(), transposed(b), **options)
+            assert_same(got.double(), 2 * a.double() @ floats.bfloat16().double(), bits)
+
+    on_twin.run_fused(2, body)
+
+
 def test_rows_longer_than_a_stage_are_cut_within_groups():
     def body(rank):
         how = (3, (4, 3, True), torch.float16)
@@ -76,19 +91,83 @@ def test_the_norm_and_torch_npu_s_arguments():
         (8, 1, torch.float32, "only float16 and bfloat16 by quantised weights"),
         (10, 2, torch.float16, "groups of an even number of rows"),
         (4098, 1, torch.float16, "no room to unpack"),
-        (None, None, torch.bfloat16, "does not unpack quantised experts"),
     ],
 )
 def test_what_the_kernel_leaves_to_the_process_group(k, groups, dtype, reason):
     def body(rank):
         torch.manual_seed(0)
         with ranks.expect_path("serial", reason):
-            if k:
-                check("matmul_allreduce", rank, 2, (2, k), 3, (4, groups, True), dtype)
-            else:
-                QuantisedLayer(dtype=dtype).check()
+            check("matmul_allreduce", rank, 2, (2, k), 3, (4, groups, True), dtype)
 
     on_twin.run(2, body, env={"WORKSPACE_MB": 1})
+
+
+@pytest.mark.parametrize(("world", "servers", "blocks"), [(2, 1, 2), (3, 2, 5)])
+def test_experts(world, servers, blocks):
+    int4, int8 = (4, 2, True), (8, None, False)
+    cases = [
+        {"max_tokens": 9},
+        {"forms": (int8, int4), "routing": "holes", "k": 4, "is_transposed": True},
+        {"forms": (None, (4, 5, False)), "routing": "one", "tokens": (140, 3)},
+        {"forms": ((8, 3, True), None), "experts": 1, "is_transposed": True},
+        {"routing": "none", "max_tokens": 20},
+        {"width": 0},
+    ]
+
+    def body(_rank):
+        for index, case in enumerate(cases):
+            QuantisedLayer(dtype=HALVES[index % 2], **case).check()
+
+    on_twin.run_fused(world, body, lambda rank: {"HOST": rank % servers}, blocks=blocks)
+
+
+def test_experts_in_several_phases_and_strips_with_a_layout_for_each_weight():
+    def body(rank):
+        sizes = {"experts": 2, "k": 4, "width": 1100, "inner": 12, "max_tokens": 256}
+        layer = QuantisedLayer(tokens=(140, 7), dtype=torch.bfloat16, **sizes)
+
+        def mixed(*arguments):
+            arguments = list(arguments)
+            arguments[3 + rank] = arguments[3 + rank].mT.contiguous().mT
+            return layer.ffn(*arguments)
+
+        layer.check(mixed)
+
+    on_twin.run_fused(2, body, blocks=5)
+
+
+def test_an_expert_without_rows_is_not_read():
+    def guarded(weight):
+        pages = torch.frombuffer(mmap.mmap(-1, weight.nbytes), dtype=weight.dtype)
+        pages = pages.view_as(weight).copy_(weight)
+        start, size = ctypes.c_void_p(pages.data_ptr()), ctypes.c_size_t(weight[0].nbytes)
+        assert ctypes.CDLL(None).mprotect(start, size, 0) == 0
+        return pages
+
+    def body(_rank):
+        layer = QuantisedLayer(experts=2, width=64, inner=64, routing="one", dtype=torch.float16)
+        layer.check(lambda *own: layer.ffn(*own[:3], *map(guarded, own[3:5]), *own[5:]))
+
+    on_twin.run_fused(2, body)
+
+
+def test_experts_that_the_kernel_leaves_to_the_process_group():
+    def body(_rank):
+        torch.manual_seed(0)
+        for reason, case in [
+            ("even number of rows", {"forms": (None, (4, 4, False))}),
+            ("no room to unpack", {"width": 4096, "inner": 2}),
+        ]:
+            with ranks.expect_path("serial", reason):
+                QuantisedLayer(dtype=torch.bfloat16, **case).check()
+        x, experts = torch.ones(1, 1, dtype=torch.bfloat16), 70_000
+        weights = [torch.ones(experts, 1, cols, dtype=torch.int8) for cols in (2, 1)]
+        scales = [own[:, 0].float() for own in weights]
+        with ranks.expect_path("serial", "too many steps"):
+            out = shmem_ops.moe_ffn(x, x.long(), x, *weights, None, *scales, activation="relu")
+        assert torch.equal(out, x)
+
+    on_twin.run(1, body, env={"WORKSPACE_MB": 1})
 
 
 @pytest.mark.npu

@@ -110,8 +110,7 @@ def test_so_it_has_on_the_twin():
     def body(rank):
         torch.manual_seed(rank)
         k, dtype = 160, torch.bfloat16
-        fused = [own for own in calls(dtype, k) if not isinstance(own[0], QuantisedLayer)]
-        check_batches(torch.randn(3, 200, k).to(dtype), fused, BATCHES[:2])
+        check_batches(torch.randn(3, 200, k).to(dtype), calls(dtype, k), BATCHES[:2])
 
     on_twin.run_fused(3, body, lambda _rank: {"BATCH_INVARIANT": 1})
 

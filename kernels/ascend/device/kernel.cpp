@@ -56,7 +56,7 @@ __aicore__ inline void MoveData(const AscendStep& step, const Lane& lane, Signal
   } else if (step.kind == ASCEND_STEP_NORM) {
     RowNorm(mover).Run(step, dst, src, regions[2]);
   } else if (step.kind == ASCEND_STEP_UNPACK) {
-    Unpacker(mover, step, regions).Run();
+    if (step.sources == 2 || HasRows(regions[3].address)) Unpacker(mover, step, regions).Run();
   } else if (!SuitsSdma(lane, step, dst, src)) {
     mover.Run(step, regions);
   } else if (!PutBySdma(lane, step, dst, src)) {

@@ -5,8 +5,19 @@
 #pragma once
 
 #include "mover.h"
+#include "table.h"
 
 namespace shmem_ops {
+
+// Whether the expert whose first row and end are at `edges` has any rows.
+__aicore__ inline bool HasRows(uint64_t edges) {
+  // Another core has written them, perhaps in two lines, since this one last looked.
+  constexpr auto kAllLines = AscendC::CacheLine::ENTIRE_DATA_CACHE;
+  CompilerFence();
+  AscendC::DataCacheCleanAndInvalid<uint32_t, kAllLines, kToGm>(Words<uint32_t>(edges));
+  CompilerFence();
+  return Table(edges)[0] < Table(edges)[1];
+}
 
 class Unpacker {
  public:

@@ -52,6 +52,7 @@ enum {
   // Turns up to a tile's columns of a quantised weight, its first source, into floats. Unless that
   // is int8, a byte holds two rows, of one group. The second source has `scales_cols` values for
   // each group and column. A group has `depth` rows, and the block starts `index` into its first.
+  // Any third source is an expert's first row and its end. Without rows, the step does nothing.
   ASCEND_STEP_UNPACK,
   // The rest are for a peer on another server. This is a copy from our heap to its heap.
   ASCEND_STEP_ROCE_PUT,

@@ -49,16 +49,21 @@ pub struct Builder<'a> {
     /// How many tiles have passed through the scratch stages.
     scratch_tiles: usize,
     unpack_ring: Option<UnpackRing>,
-    /// How many strips of the weight have passed through it.
+    /// How many strips have passed through it.
     unpacked_strips: usize,
     /// The work so far, in units that are each worth a core.
     shares: f64,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(operands: &'a Operands, turns: usize, profile: &'a Profile, rank: usize) -> Self {
+    pub fn new(
+        operands: &'a Operands,
+        turns: usize,
+        unpack_ring: Option<UnpackRing>,
+        profile: &'a Profile,
+        rank: usize,
+    ) -> Self {
         let is_in_place = |index: &usize| operands.0[*index].0.access == Access::InPlace;
-        let unpack_ring = UnpackRing::new(operands, profile);
         Self {
             operands,
             turns,
@@ -83,6 +88,7 @@ impl<'a> Builder<'a> {
             lanes: self.lanes.finish(self.profile.flag_limit),
             parts: self.parts,
             staging_bytes: self.staging_bytes,
+            unpack_ring: self.unpack_ring,
             useful_cores: (self.shares as usize).max(1),
         }
     }

@@ -58,6 +58,7 @@ impl Builder<'_> {
             let block = Block { cols: Span::to(spare.width()), ..b.first.block };
             let mut both = GroupedMatmul { gate: None, dst: spare, ..product };
             both.b.first.block = block;
+            both.b.scales.iter_mut().for_each(|scales| scales.values.block.cols.len *= 2);
             self.grouped_matmul(both, spare);
             let count = groups.cols(Span { start: groups.width() - 1, len: 1 });
             for strip in self.column_strips(dst, self.lanes.count(Pool::Receive)) {
@@ -67,6 +68,9 @@ impl Builder<'_> {
                 self.push(Pool::Receive, Step::Table(step));
             }
             return;
+        }
+        if let (Some(ring), Some(_)) = (self.unpack_ring, b.scales) {
+            return self.unpacking_grouped_matmul(ring, product);
         }
         let flops =
             2.0 * (active * rows.max(MEMORY_BOUND_ROWS)) as f64 * b.first.block.elems() as f64;

@@ -15,10 +15,13 @@ use super::shapes::Results;
 use super::survey::Survey;
 use crate::builder::Builder;
 use crate::ir::{
-    Access, Activation, Elem, Matrix, Operand, Operands, Plan, Profile, Reduction, Role, Span,
-    TopK, UnpackRing,
+    Access, Activation, Elem, Matrix, Operand, Operands, Plan, Profile, Quantised,
+    QuantisedWeights, Reduction, Span, TopK, UnpackRing,
 };
 use crate::tensor::{Device, View};
+
+/// The most steps that unpack or multiply experts in one rank's plan, counted generously.
+const MAX_EXPERT_STEPS: f64 = (1 << 18) as f64;
 
 /// All that the rest of the program knows about an operator.
 pub struct Operator {
@@ -40,6 +43,8 @@ pub struct Operator {
     pub(crate) prepare: fn(&mut Context) -> Result<Call, Refusal>,
     /// The program that one rank would run on one core.
     pub(crate) planner: fn(&mut Builder, &Problem),
+    /// Its quantised weights, and if it has experts, how many matmuls a plan has with each weight.
+    pub(crate) quantised: fn(&Problem, &Profile) -> (QuantisedWeights, usize),
     /// Removes from a problem what may differ between ranks, so that all tune for the same one.
     pub(crate) normalise: fn(&mut Problem),
     /// What a fused call stands for. A plain collective has none.
@@ -68,6 +73,7 @@ impl Operator {
         results: |_| Results::new(),
         prepare: |_| unreachable!("every operator has its own"),
         planner: |_, _| unreachable!("every operator has its own"),
+        quantised: |problem, _| ([Quantised::only(&problem.operands), None], 0),
         normalise: |_| {},
         halves: None,
         sample: |_| unreachable!("every operator has its own"),
@@ -178,7 +184,7 @@ impl Problem {
     }
 
     /// Why the NPU's kernel cannot run it.
-    pub(crate) fn npu_obstacle(&self, profile: &Profile) -> Option<&'static str> {
+    pub fn npu_obstacle(&self, profile: &Profile) -> Option<&'static str> {
         if self.operands.has_group_scales() {
             return self.unpacking_obstacle(profile);
         }
@@ -190,28 +196,39 @@ impl Problem {
             .then_some("the NPU kernel reduces only float16, bfloat16 and float32")
     }
 
-    /// The same for a quantised weight, whose first operand is the rows that it multiplies.
+    /// The same with quantised weights. The first operand has the type of the rows that they multiply.
     fn unpacking_obstacle(&self, profile: &Profile) -> Option<&'static str> {
-        if self.top_k.is_some() {
-            return Some("the NPU kernel does not unpack quantised experts");
-        }
         let a = self.operands.0[0].1;
         if a.elem == Elem::F32 {
             return Some(
                 "the NPU kernel multiplies only float16 and bfloat16 by quantised weights",
             );
         }
-        if !UnpackRing::new(&self.operands, profile)?.fits() {
+        let (weights, matmuls) = (self.operator.quantised)(self, profile);
+        let ring = UnpackRing::for_weights(weights, profile)?;
+        // For each rank, experts need a ring of stages for ids, and two each for tokens and results.
+        let rings = self.top_k.map_or(0, |top_k| 5 * top_k.ranks);
+        let messages_bytes = rings * profile.depth * profile.stage_align_bytes;
+        if !ring.fits() || ring.size_bytes() + messages_bytes > profile.bank_bytes {
             return Some("SHMEM_OPS_WORKSPACE_MB has no room to unpack a weight of so many rows");
         }
-        let (_, scales) = self.operands.0.iter().find(|entry| entry.0.role == Role::GroupScales)?;
-        (!self.operands.weight()?.rows.is_multiple_of(scales.rows))
-            .then_some("the NPU kernel unpacks int4 only in groups of an even number of rows")
+        if weights.iter().flatten().any(|weight| weight.splits_bytes) {
+            return Some("the NPU kernel unpacks int4 only in groups of an even number of rows");
+        }
+        // Every expert has steps of its own, whether or not it gets rows.
+        let steps = |weight: &Quantised| {
+            let lanes = (weight.depth / profile.granule).clamp(1, profile.cube_lanes);
+            matmuls as f64 * weight.cols.div_ceil(ring.cols) as f64 * (1 + lanes) as f64
+        };
+        (weights.iter().flatten().map(steps).sum::<f64>() > MAX_EXPERT_STEPS).then_some(
+            "the NPU kernel would take too many steps to unpack so many experts of that size",
+        )
     }
 
     /// The plan of `rank`. Ranks need not compare plans: the same problem gives ones that match.
     pub fn plan(&self, profile: &Profile, rank: usize) -> Plan {
-        let mut builder = Builder::new(&self.operands, self.turns, profile, rank);
+        let ring = UnpackRing::for_weights((self.operator.quantised)(self, profile).0, profile);
+        let mut builder = Builder::new(&self.operands, self.turns, ring, profile, rank);
         let is_result = |(operand, matrix): &(Operand, Matrix)| {
             operand.access != Access::Read && matrix.size_bytes() > 0
         };

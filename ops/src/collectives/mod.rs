@@ -129,7 +129,7 @@ impl Collective {
             inputs[own_part[0]] = outputs[own_part[1]].clone();
         }
 
-        let mut plan = Builder::new(&operands, 0, profile, rank);
+        let mut plan = Builder::new(&operands, 0, None, profile, rank);
         let none = Chain::new(1, elem, []);
         // A side's part for each rank. With `only`, its one part is that rank's alone.
         let by_rank = |parts: &[Chain], only: Option<usize>| -> Vec<Chain> {

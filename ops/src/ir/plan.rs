@@ -7,6 +7,7 @@ use super::group_scales::GroupScales;
 use super::operand::Operands;
 use super::region::{Region, Span};
 use super::table_step::{RowMove, TableStep};
+use super::unpack_ring::UnpackRing;
 
 /// Everything that one rank does in one call. Lanes run concurrently, each in its own order.
 #[derive(Clone, Debug)]
@@ -19,6 +20,8 @@ pub struct Plan {
     pub parts: Vec<Region>,
     /// How much of the bank the stages take.
     pub staging_bytes: usize,
+    /// Those that hold unpacked weights.
+    pub unpack_ring: Option<UnpackRing>,
     /// How many cores there is enough work for.
     pub useful_cores: usize,
 }
@@ -151,7 +154,10 @@ pub enum Step {
         src: Region,
         /// Their scales.
         scales: GroupScales,
-        /// Part of a stage of the [`super::UnpackRing`].
+        /// For an expert, two words of a table: its first row and its end. If it has no rows, the
+        /// step does nothing.
+        group: Option<Region>,
+        /// Part of a stage of the [`UnpackRing`].
         dst: Region,
     },
     /// One that fills a table, or takes its rows from one.
@@ -188,7 +194,9 @@ impl Step {
             Self::Table(step) => reads.extend(step.reads().into_iter().flatten()),
             Self::Copy { src, .. } => reads.push(*src),
             Self::Norm { src, gamma, .. } => reads.extend_from_slice(&[*src, *gamma]),
-            Self::Unpack { src, scales, .. } => reads.extend_from_slice(&[*src, scales.values]),
+            Self::Unpack { src, scales, group, .. } => {
+                reads.extend([*src, scales.values].into_iter().chain(*group));
+            }
             Self::Reduce { parts: own, .. } => reads.extend_from_slice(&parts[own.iter()]),
             Self::Matmul { a, b, scales, .. } => {
                 reads.extend_from_slice(&[*a, *b]);

@@ -10,8 +10,8 @@ use crate::builder::Builder;
 use crate::call::checks::{self, require};
 use crate::call::{Arguments, Call, Context, Operator, Problem, Refusal, Sample, Shape};
 use crate::ir::{
-    Access, Activation, GroupScales, GroupedMatmul, MAX_PHASES, Operand, Profile, Region, Role,
-    Span, Stacked, Tables, TopK,
+    Access, Activation, GroupScales, GroupedMatmul, MAX_PHASES, Operand, Profile, Quantised,
+    QuantisedWeights, Region, Role, Span, Stacked, Tables, TopK,
 };
 use crate::tensor::{Tensor, View};
 
@@ -40,6 +40,7 @@ pub static OPERATOR: Operator = Operator {
     results: |args| smallvec![(Shape::of(args, "x"), args.tensor("x").dtype)],
     prepare,
     planner,
+    quantised: quantised_weights,
     sample,
     ..Operator::USUAL
 };
@@ -174,6 +175,17 @@ fn phases(profile: &Profile, top_k: TopK, row_bytes: usize) -> usize {
     let usual = top_k.usual_pair_slots();
     let repaid = top_k.experts.max(top_k.ranks * usual / REPAYING_ROWS);
     (usual * row_bytes / least_bytes).min(repaid).clamp(1, most)
+}
+
+/// Each phase multiplies by each expert.
+fn quantised_weights(problem: &Problem, profile: &Profile) -> (QuantisedWeights, usize) {
+    let (top_k, operands) = (problem.top_k.expect("the operator has one"), &problem.operands);
+    let (x, inner, experts) = (operands[X], operands[HIDDEN].cols, top_k.experts);
+    let weights = [
+        Quantised::new(operands, [GATE_UP, GATE_UP_SCALE], experts, [x.cols, 2 * inner]),
+        Quantised::new(operands, [DOWN, DOWN_SCALE], experts, [inner, x.cols]),
+    ];
+    (weights, experts * phases(profile, top_k, x.cols * x.elem.size_bytes()))
 }
 
 /// Tokens travel in the order in which experts need them. A phase's experts start when its rows have

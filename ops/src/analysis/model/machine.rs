@@ -170,7 +170,7 @@ impl<'a> Prices<'a> {
             let read_bytes = 2 * src.size_bytes() + src.height() * gamma.size_bytes();
             return read_bytes as f64 / machine.copy_bytes_per_s;
         }
-        if let Step::Unpack { src, scales, dst } = *step {
+        if let Step::Unpack { src, scales, dst, .. } = *step {
             // It stores more than it reads, and each piece of each group waits for its scales.
             let groups = scales.values.height().max(1);
             let pieces = groups * (dst.block.elems() / groups).div_ceil(PIECE_ELEMS);

@@ -4,7 +4,7 @@ use crate::ir::{Buffer, Elem, GroupedMatmul, Region, RowMove, TableStep};
 
 /// Whether it is that many words in an operand. A peer that disagrees could change a stage between
 /// the check of an index and its use.
-fn is_table(region: Region, words: usize) -> bool {
+pub fn is_table(region: Region, words: usize) -> bool {
     matches!(region.buffer, Buffer::Operand(_))
         && (region.elem, region.height(), region.width()) == (Elem::I32, 1, words)
 }

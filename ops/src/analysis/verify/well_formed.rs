@@ -117,8 +117,9 @@ fn shapes_fit(step: &Step, plan: &Plan, dst: Region) -> bool {
         Step::Norm { src, gamma, .. } => {
             like_dst(src) && fits(Epilogue { col_scales: Some(gamma), ..Epilogue::default() })
         }
-        Step::Unpack { src, scales, .. } => {
+        Step::Unpack { src, scales, group, .. } => {
             src.width() == dst.width()
+                && group.is_none_or(|edges| super::table_steps::is_table(edges, 2))
                 && scales.fit(src, dst.height(), dst.elem)
                 && scales.splits_no_byte(dst.height(), src.elem.weight_rows())
         }

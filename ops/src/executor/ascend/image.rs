@@ -3,7 +3,7 @@
 use shmem_ascend::{Image, sys};
 
 use crate::ir::{
-    Buffer, Elem, Epilogue, Event, Flag, Plan, Profile, Reduction, Region, Role, Step, UnpackRing,
+    Buffer, Elem, Epilogue, Event, Flag, Plan, Profile, Reduction, Region, Step, UnpackRing,
 };
 
 const _: () = assert!(shmem_symm::SIGNALS_PER_PEER <= sys::ASCEND_SIGNALS_PER_PEER as usize);
@@ -41,26 +41,7 @@ pub fn of(plan: &Plan, profile: &Profile, rank: usize) -> Result<Image, String> 
         }
         image.lane_starts[index + 1] = below(SIZE_LIMIT, image.steps.len())?;
     }
-    if let Some(ring) = UnpackRing::new(&plan.operands, profile) {
-        lay_out_like_weight(&mut image.regions, ring, plan)?;
-    }
     Ok(image)
-}
-
-/// Marks the regions that are in the `ring`.
-fn lay_out_like_weight(
-    regions: &mut [sys::AscendRegion],
-    ring: UnpackRing,
-    plan: &Plan,
-) -> Result<(), String> {
-    let weight = plan.operands.0.iter().position(|entry| entry.0.role == Role::Weight);
-    for region in regions.iter_mut().filter(|region| region.operand == sys::ASCEND_IN_HEAP) {
-        if region.offset_bytes < ring.size_bytes() as u64 {
-            region.operand = weight.expect("a ring is for one") as u32;
-            region.unpacked_rows = below(SIZE_LIMIT, ring.rows)?;
-        }
-    }
-    Ok(())
 }
 
 /// Whether every product's right factor starts at a whole 32-byte block: down its rows, and across.
@@ -119,7 +100,9 @@ fn lower(
             }
             let (work, own, sizes) = super::table_steps::lower(&table_step);
             let dst = size(regions.len())?;
-            regions.extend(own.into_iter().map(|at| corner(at, rank)).chain([sizes]));
+            regions.extend(
+                own.into_iter().map(|at| corner(at, rank, plan.unpack_ring)).chain([sizes]),
+            );
             return Ok(AscendStep { dst, ..work });
         }
         Step::Copy { dst, .. } if uses_roce => {
@@ -127,7 +110,7 @@ fn lower(
             AscendStep { kind: ASCEND_STEP_ROCE_PUT, ..Default::default() }
         }
         Step::Copy { .. } => AscendStep { kind: ASCEND_STEP_COPY, ..Default::default() },
-        Step::Unpack { src, scales, dst } => {
+        Step::Unpack { src, scales, dst, .. } => {
             assert!(
                 dst.width() <= ASCEND_TILE_COLS as usize
                     && scales.splits_no_byte(dst.height(), src.elem.weight_rows()),
@@ -169,7 +152,12 @@ fn lower(
         }
     };
     let (first, dst) = (regions.len(), step.writes().expect("the step does work"));
-    regions.extend([dst].into_iter().chain(step.reads(&plan.parts)).map(|at| corner(at, rank)));
+    regions.extend(
+        [dst]
+            .into_iter()
+            .chain(step.reads(&plan.parts))
+            .map(|at| corner(at, rank, plan.unpack_ring)),
+    );
     Ok(AscendStep {
         rows: size(dst.height())?,
         cols: size(dst.width())?,
@@ -189,7 +177,9 @@ fn synchronise(event: Event, [peer, lane, partners]: [u32; 3]) -> Result<sys::As
     Ok(sys::AscendStep { kind, rank, index, count, ..Default::default() })
 }
 
-fn corner(region: Region, own_rank: usize) -> sys::AscendRegion {
+fn corner(region: Region, own_rank: usize, ring: Option<UnpackRing>) -> sys::AscendRegion {
+    // A stage of the ring is laid out like its weight.
+    let owner = ring.zip(region.in_heap()).and_then(|(ring, (stage, _))| ring.owner(stage));
     let (operand, rank, offset_bytes, stride_elems) = match region.buffer {
         Buffer::Operand(index) => (index as u32, own_rank, 0, 0),
         Buffer::Heap(at) => (sys::ASCEND_IN_HEAP, at.rank, at.offset_bytes, at.stride_elems),
@@ -200,7 +190,7 @@ fn corner(region: Region, own_rank: usize) -> sys::AscendRegion {
         col: region.block.cols.start as u64,
         offset_bytes: offset_bytes as u64,
         stride_elems: stride_elems as u64,
-        operand,
+        operand: owner.map_or(operand, |(weight, _)| weight as u32),
         rank: rank as u32,
         elem: match region.elem {
             Elem::F16 => sys::ASCEND_ELEM_F16,
@@ -211,7 +201,7 @@ fn corner(region: Region, own_rank: usize) -> sys::AscendRegion {
             _ => sys::ASCEND_ELEM_OPAQUE,
         } as u16,
         elem_bytes: region.elem.size_bytes() as u16,
-        unpacked_rows: 0,
+        unpacked_rows: owner.map_or(0, |(_, rows)| rows.try_into().expect("it fits a bank")),
     }
 }
 
