@@ -27,7 +27,8 @@ def outcome(action, subject, seed):
         action(subject)
     except Exception as error:
         subject.model.zero_grad()
-        return error
+        # Its frames would keep the failed step's graph alive during the next.
+        return error.with_traceback(None)
     return subject.seen
 
 

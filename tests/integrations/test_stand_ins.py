@@ -360,7 +360,10 @@ def test_what_one_rank_does_around_a_shared_gather(habit):
 
     def body(rank):
         warnings.simplefilter("ignore")
-        assert_close(gradients(ours, rank == 0), gradients(stock, False))
+        # A weight's gradient sums 128 equal terms, whose roundings all go one way.
+        assert_close(
+            gradients(ours, rank == 0), gradients(stock, False), rtol=128 * 2**-24, atol=1e-5
+        )
         assert ranks.calls("fused")
 
     ranks.run(2, body, timeout_s=20)
