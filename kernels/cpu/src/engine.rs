@@ -227,7 +227,7 @@ impl Multiplier for matmul::Bf16Pairs {
     }
 
     fn multiply(self, factors: Factors<'_>) {
-        if factors.tile.b.elem() == Elem::BF16 || matmul::integer_pairs::suits(&factors) {
+        if factors.suit_pairs() {
             matmul::multiply(self, factors);
         } else {
             Generic(self.simd()).multiply(factors);

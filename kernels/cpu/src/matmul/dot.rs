@@ -7,7 +7,7 @@ use super::product::{Product, Vector};
 use super::quads::{self, Quads};
 use crate::mat::{even_step, pieces};
 use crate::scratch::{Scratch, WORD_BYTES};
-use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, prefetch_to_l1};
+use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, prefetch};
 use crate::{Mat, Tile};
 
 const BLOCK_COLS: usize = 256 * quads::TILE_COLS;
@@ -34,7 +34,7 @@ pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<
     let (m, k, n) = tile.shape();
     let stream_rows = match quads::reads_side_by_side::<P>(k) {
         false => P::TILE_VECTORS,
-        true if P::ELEM_BYTES == WORD_BYTES => 0,
+        true if P::WORD_ELEMS * P::ELEM_BYTES == WORD_BYTES => 0,
         // Quads would spend longer on widening `b` than on reading it.
         true => 2,
     };
@@ -101,7 +101,7 @@ unsafe fn add_dots<P: Product, const ROWS: usize>(
                 let mut sums = [[simd.splat(0.0); ROWS]; CHAINS];
                 for k in (0..depth / step_elems).map(|step| step * step_elems) {
                     for offset_bytes in (0..step_elems * P::ELEM_BYTES).step_by(CACHE_LINE_BYTES) {
-                        prefetch_to_l1(ahead.wrapping_add(k * P::ELEM_BYTES + offset_bytes));
+                        prefetch(ahead.wrapping_add(k * P::ELEM_BYTES + offset_bytes));
                     }
                     for (chain, sums) in sums.iter_mut().enumerate() {
                         let k = k + chain * P::VECTOR_ELEMS;

@@ -9,20 +9,16 @@ use super::pack::Panels;
 use super::product::{Product, Vector};
 use super::quantised::{Quantised, integer, widen_scales};
 use super::transpose::{LINE_BYTES, transpose_words};
-use super::{Factors, Order};
 use crate::mat::pieces;
 use crate::scratch::{LINE_WORDS, WORD_BYTES, padded_words};
 use crate::simd::{Simd, prefetch};
 use crate::{Elem, Mat};
 
-/// With fewer rows, unpacking to f32 in registers is faster than packing.
-const MIN_ROWS: usize = 9;
-
 #[cfg(target_arch = "x86_64")]
-pub(crate) fn suits(factors: &Factors<'_>) -> bool {
-    let a = factors.tile.a;
-    let repays = a.elem() == Elem::BF16 && a.rows().len() >= MIN_ROWS;
-    repays && factors.order == Order::Any && factors.quantised().is_some_and(fits)
+pub(super) fn suits(factors: &super::Factors<'_>) -> bool {
+    // With fewer rows, unpacking to f32 in registers is faster than packing.
+    let repays = factors.tile.a.elem() == Elem::BF16 && factors.tile.a.rows().len() > 8;
+    repays && factors.order == super::Order::Any && factors.quantised().is_some_and(fits)
 }
 
 /// Whether its groups consist of whole cache lines of `a`.

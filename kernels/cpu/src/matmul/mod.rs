@@ -6,7 +6,9 @@ mod bf16_pairs;
 mod columns;
 mod dot;
 mod group;
-pub(crate) mod integer_pairs;
+#[cfg(target_arch = "x86_64")]
+mod int4_dot;
+mod integer_pairs;
 mod outer;
 mod pack;
 mod product;
@@ -47,6 +49,14 @@ pub(crate) struct Factors<'a> {
 }
 
 impl<'a> Factors<'a> {
+    /// Whether they are best multiplied in pairs of bf16, by a CPU that can.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn suit_pairs(&self) -> bool {
+        self.tile.b.elem() == crate::Elem::BF16
+            || int4_dot::suits(self)
+            || integer_pairs::suits(self)
+    }
+
     fn quantised(&self) -> Option<Quantised<'a>> {
         let (values, depth) = (self.tile.b, self.tile.a.cols().len());
         self.scales.map(|scales| Quantised { values, scales, depth })
@@ -88,6 +98,10 @@ pub(crate) fn multiply<P: Product>(product: P, factors: Factors<'_>) {
     let prefers_dots = P::Simd::IS_TUNED && any_order && is_plain;
     with_scratch(|scratch| {
         if const { P::WORD_ELEMS == 2 } && !is_plain {
+            #[cfg(target_arch = "x86_64")]
+            if int4_dot::suits(&factors) {
+                return int4_dot::multiply(factors, scratch);
+            }
             outer::multiply(product, factors, scratch);
         } else if const { P::Simd::IS_TUNED } && any_order && quantised_dot::suits::<P::Simd>(&wide)
         {

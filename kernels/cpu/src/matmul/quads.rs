@@ -20,12 +20,12 @@ pub(super) const fn tile_rows<P: Product>() -> usize {
     P::TILE_VECTORS * P::LANES / QUAD_LANES
 }
 
-/// Whether rows of this depth arrive sooner side by side than as one stream. A core that fetches
-/// slowly runs a prefetcher for each page.
+/// Whether rows of this depth arrive sooner side by side than as one stream. A core runs a
+/// prefetcher for each page.
 #[inline(always)]
 pub(super) fn reads_side_by_side<P: Product>(depth_elems: usize) -> bool {
     const PAGE_BYTES: usize = 4096;
-    P::fetches_slowly() && depth_elems * P::ELEM_BYTES >= PAGE_BYTES
+    depth_elems * P::ELEM_BYTES >= PAGE_BYTES
 }
 
 /// Rows of words, interleaved quad by quad in tiles.

@@ -1,4 +1,4 @@
-//! Up to four rows of `a` against a quantised `b` that is contiguous along K: dot products, with `b`
+//! Up to eight rows of `a` against a quantised `b` that is contiguous along K: dot products, with `b`
 //! dequantised in registers.
 //!
 //! All lanes of a vector share one scale, so nothing is transposed.
@@ -17,9 +17,13 @@ const TILE_COLS: usize = QUAD_LANES;
 const BLOCK_COLS: usize = 4096;
 const BLOCK_DEPTH: usize = 8192;
 
+const fn tile_rows<S: Simd>() -> usize {
+    S::REGISTERS / 8
+}
+
 /// Whether this kernel can take the tile. It takes two vectors along K at a time.
 pub(super) fn suits<S: Simd>(factors: &Factors<'_>) -> bool {
-    let is_few = factors.tile.a.rows().len() <= S::REGISTERS / 8;
+    let is_few = factors.tile.a.rows().len() <= 2 * tile_rows::<S>();
     let fits = |b: Quantised<'_>| b.values.rows().is_contiguous() && b.is_in_runs_of(2 * S::LANES);
     is_few && factors.quantised().is_some_and(fits)
 }
@@ -70,17 +74,20 @@ impl Block<'_> {
                 for cols in pieces(0..n, S::LANES) {
                     widen_scales(simd, whole.block(0..whole.depth, cols.clone()), 1, self.scales);
                     for j in cols.step_by(TILE_COLS) {
-                        // SAFETY: `a` and the sums have that many rows, and the scales are in place.
-                        unsafe {
-                            match rows {
-                                1 => self.add::<S, BITS, 1>(simd, j),
-                                3 if const { S::REGISTERS >= 32 } => {
-                                    self.add::<S, BITS, 3>(simd, j)
+                        for rows in pieces(0..rows, even_step(rows, tile_rows::<S>(), 1)) {
+                            let i = rows.start;
+                            // SAFETY: `a` and the sums have those rows, and the scales are in place.
+                            unsafe {
+                                match rows.len() {
+                                    1 => self.add::<S, BITS, 1>(simd, i, j),
+                                    3 if const { S::REGISTERS >= 32 } => {
+                                        self.add::<S, BITS, 3>(simd, i, j)
+                                    }
+                                    4 if const { S::REGISTERS >= 32 } => {
+                                        self.add::<S, BITS, 4>(simd, i, j)
+                                    }
+                                    _ => self.add::<S, BITS, 2>(simd, i, j),
                                 }
-                                4 if const { S::REGISTERS >= 32 } => {
-                                    self.add::<S, BITS, 4>(simd, j)
-                                }
-                                _ => self.add::<S, BITS, 2>(simd, j),
                             }
                         }
                     }
@@ -109,9 +116,14 @@ impl Block<'_> {
     /// Adds the products with the columns from `j` on.
     ///
     /// # Safety
-    /// There are `ROWS` rows, and `scales` holds those of the `LANES` columns that `j` is among.
+    /// There are `ROWS` rows from `i` on, and `scales` holds those of the `LANES` columns that `j` is among.
     #[inline(always)]
-    unsafe fn add<S: Simd, const BITS: usize, const ROWS: usize>(&mut self, simd: S, j: usize) {
+    unsafe fn add<S: Simd, const BITS: usize, const ROWS: usize>(
+        &mut self,
+        simd: S,
+        i: usize,
+        j: usize,
+    ) {
         let (b, step_bytes) = (self.b.values, 2 * S::LANES * BITS / 8);
         let ((len_bytes, n), steps) = (b.shape(), self.b.depth / (2 * S::LANES));
         // Columns past the end repeat the last one, and their sums go unused.
@@ -138,7 +150,8 @@ impl Block<'_> {
                         let weights = load::<S, BITS>(simd, col.add(step * step_bytes), pairs[c]);
                         for (half, weights) in weights.into_iter().enumerate() {
                             for (r, row) in sums.iter_mut().enumerate() {
-                                let at = r * self.a_stride_words + (2 * step + half) * S::LANES;
+                                let at =
+                                    (i + r) * self.a_stride_words + (2 * step + half) * S::LANES;
                                 let a = simd.read(self.a.as_ptr().add(at));
                                 row[c] = simd.mul_add(weights, a, row[c]);
                             }
@@ -152,7 +165,7 @@ impl Block<'_> {
                 for _ in 0..(S::LANES / QUAD_LANES).ilog2() {
                     dots = simd.add_pairs(dots, simd.splat(0.0));
                 }
-                let out = self.sums[r * self.stride_words + j..][..S::LANES].as_mut_ptr();
+                let out = self.sums[(i + r) * self.stride_words + j..][..S::LANES].as_mut_ptr();
                 simd.write(out, simd.add(simd.read(out), dots));
             }
         }

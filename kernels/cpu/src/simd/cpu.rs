@@ -1,7 +1,7 @@
 //! The CPU's caches and matrix units.
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, CpuidResult};
+use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch, CpuidResult};
 use std::sync::LazyLock;
 
 use crate::Elem;
@@ -11,31 +11,16 @@ pub(crate) const CACHE_LINE_BYTES: usize = 64;
 /// Asks for a cache line that will be needed in a while. Any address will do.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
-    prefetch_to::<2>(address);
-}
-
-/// Asks for a cache line that is about to be needed. Any address will do.
-#[inline(always)]
-pub(crate) fn prefetch_to_l1(address: *const u8) {
-    prefetch_to::<1>(address);
-}
-
-#[inline(always)]
-fn prefetch_to<const LEVEL: u8>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has the instruction, and it never faults.
     unsafe {
-        match LEVEL {
-            1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
-            _ => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
-        }
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: every AArch64 CPU has the instruction, and it never faults.
     unsafe {
         std::arch::asm!(
-            "prfm pldl{level}keep, [{address}]",
-            level = const LEVEL,
+            "prfm pldl2keep, [{address}]",
             address = in(reg) address,
             options(nostack, readonly, preserves_flags),
         );

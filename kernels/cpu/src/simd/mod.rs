@@ -15,7 +15,6 @@ mod vector;
 
 pub(crate) use cpu::{
     CACHE_LINE_BYTES, has_fast_string_moves, is_intel, l2_bytes, matrix_unit_elems, prefetch,
-    prefetch_to_l1,
 };
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;

@@ -117,11 +117,14 @@ fn problems_larger_than_a_block() {
 
 /// Where the CPU multiplies pairs of bf16, these scale the sums and not the weights.
 #[test]
-fn many_rows_of_bf16_in_groups_of_whole_lines() {
+fn rows_of_bf16_in_groups_of_whole_lines() {
     let random = &mut Random(14);
-    let small = (0..60).map(|_| (9 + random.below(50), 32 * random.len(12), random.len(90)));
-    for shape @ (m, k, _) in Vec::from_iter(small.chain([(50, 4160, 70), (13, 1024, 300)])) {
-        let groups = [32 * random.pick(&[1, 2, 3, 4, 200]), 32 * random.below(4)];
+    let large = [(50, 130, 70), (13, 32, 300), (3, 66, 5), (3, 66, 5), (16, 1, 4100)];
+    let small = Vec::from_iter((0..120).map(|_| (random.len(59), random.len(6), random.len(90))));
+    for (m, units, n) in small.into_iter().chain(large) {
+        let unit = random.pick(&[32, 128, 128]);
+        let shape @ (_, k, _) = (m, unit * units, n);
+        let groups = [unit * random.pick(&[1, 2, 3, 4, 200]), unit * random.below(4)];
         let case = Case::new(random, shape, groups, &[ColMajor, ColMajor, RowMajor], halves);
         let a = Operand::any(random, Elem::BF16, (m, k), INPUTS).filled(|| halves(random));
         Case { a, ..case }.check_exactly();
