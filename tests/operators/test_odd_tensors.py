@@ -108,7 +108,9 @@ def check(function, given, keys=None):
             got, context = outcome(function, own), (function, key, kind)
             accepted = torch.tensor(int(got is not None))
             dist.all_reduce(accepted)
-            assert accepted == 2 or (accepted == 0 and kind not in PLAIN_MEMORY), context
+            # An `out` with a dispatch of its own is tried only once the call has had its turn.
+            is_refused = accepted == 0 or (key == "out" and accepted == 1)
+            assert accepted == 2 or (is_refused and kind not in PLAIN_MEMORY), context
             assert_same(got or expected, expected, context)
             if kind == "copy-on-write":
                 assert_same(source, given[key], context)

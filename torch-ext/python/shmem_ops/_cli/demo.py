@@ -59,7 +59,7 @@ def _demo(_: argparse.Namespace) -> None:
 
     times = timing.race({"fused": lambda: mlp(shmem_ops), "serial": lambda: mlp(rivals)}, 15)
     # Rounded as they are printed, so that a reader who divides them gets the speed-up.
-    fused_ms, serial_ms = (round(statistics.median(own) * 1e3, 2) for own in times.values())
+    fused_ms, serial_ms = (round(statistics.median(times[x]) * 1e3, 2) for x in ("fused", "serial"))
     launch.say(f"  Gloo + matmul {serial_ms:7.2f} ms")
     launch.say(f"  shmem-ops     {fused_ms:7.2f} ms")
     launch.say(f"  speed-up      {serial_ms / fused_ms:7.2f}x")
