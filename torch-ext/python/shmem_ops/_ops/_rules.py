@@ -133,7 +133,10 @@ def autocasted(x: Any) -> Any:
     if x is None or not x.is_floating_point() or x.dtype == torch.float64 or x.is_meta:
         return x
     device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    if not torch.is_autocast_enabled(device) or x.dtype == torch.get_autocast_dtype(device):
+        return x
+    # A cast would read past its end. As it is, the operator refuses it.
+    return x if _torch_compat.outgrows_storage(x) else x.to(torch.get_autocast_dtype(device))
 
 
 @functools.cache

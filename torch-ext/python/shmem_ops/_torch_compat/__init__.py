@@ -97,6 +97,18 @@ def is_intercepted(x: torch.Tensor) -> bool:
     return not is_plain or x.is_meta or torch._C._len_torch_dispatch_stack() > 0
 
 
+def outgrows_storage(x: torch.Tensor) -> bool:
+    """Whether its storage was freed or shrunk, as a sharded parameter's is. All."""
+    if torch.compiler.is_compiling() or is_intercepted(x) or torch._is_functional_tensor(x):
+        return False
+    if x.is_nested or not torch._C._has_storage(x):
+        return False
+    elems = torch._prims_common.compute_required_storage_length(
+        x.shape, x.stride(), int(x.storage_offset())
+    )
+    return elems * x.itemsize > x.untyped_storage().nbytes()
+
+
 def is_in_operator_call() -> bool:
     """For the extension: whether the running operator was called by Python, and not by C++. All."""
     return bool(sys._getframe(1).f_globals["__name__"] == "torch._ops")
