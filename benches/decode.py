@@ -127,6 +127,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=launch.positive, default=15, help="samples of each (15)")
     options = parser.parse_args()
     options.cores = os.sched_getaffinity(0)
+    # Ranks are forks, which would hang in an OpenMP pool that this process had started.
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as options.folder:
         save_model(options.folder, options.layers)
         launch.on_ranks(race, options)
