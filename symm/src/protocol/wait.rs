@@ -8,9 +8,10 @@ use crate::{Error, Result};
 /// Long enough for a peer that is running now to answer.
 const SPINS: usize = 64;
 
-/// Waking costs tens of microseconds, so stay awake for a few times that. Yielding meanwhile
+/// Longer than waking takes, which is up to half a millisecond on a busy virtual machine. Otherwise a
+/// rank falls asleep while the peer that it woke gets up, and so on in every later call. Yielding
 /// gives the core away at once where there are more ranks than cores.
-const YIELD_FOR: Duration = Duration::from_micros(250);
+const YIELD_FOR: Duration = Duration::from_millis(1);
 
 /// How often a sleeper checks for what does not ring its doorbell: a death, an interrupt, the deadline.
 const WATCH_EVERY: Duration = Duration::from_millis(50);
