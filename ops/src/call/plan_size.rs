@@ -2,7 +2,7 @@
 
 use shmem_symm::Error;
 
-use super::operator::Problem;
+use super::problem::Problem;
 use crate::collectives::Collective;
 use crate::ir::{Access, Matrix, Profile, UnpackRing};
 
