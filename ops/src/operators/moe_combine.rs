@@ -4,12 +4,12 @@ use smallvec::smallvec;
 
 use super::shared::by_table::Sorted;
 use super::shared::collective::OUT;
-use super::shared::top_k::{self, IDS, RETURNED, WEIGHTS, int32};
+use super::shared::top_k::{self, IDS, RETURNED, WEIGHTS};
 use crate::builder::Builder;
 use crate::call::checks::{self, require};
 use crate::call::{Arguments, Call, Context, Extent, Operator, Problem, Refusal, Sample, Shape};
 use crate::ir::{Access, Operand, Tables};
-use crate::tensor::{Tensor, View};
+use crate::tensor::{DType, Tensor, View};
 
 const Y: Operand = Operand::rows("y", Access::Read);
 
@@ -35,7 +35,7 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     require!(y.shape.len() == 2, "y has shape {:?}, but must be [rows, width]", y.shape);
     top_k::check_weights(weights, "y", y)?;
     require!(
-        handle.dtype == int32()
+        handle.dtype == DType::I32
             && matches!(handle.shape[..], [own, (1..), (1..), _] if own == ranks),
         "handle is {handle}, but must be what moe_dispatch returned on this group"
     );
@@ -86,5 +86,5 @@ fn sample(sample: &Sample) -> Result<Arguments, Refusal> {
     Ok(Arguments::default()
         .with("y", sample.tensor(&[sample.m.saturating_mul(k.min(sample.experts)), sample.k]))
         .with("weights", sample.tensor(&[tokens, k]))
-        .with("handle", Tensor::meta(int32(), &handle)))
+        .with("handle", Tensor::meta(DType::I32, &handle)))
 }

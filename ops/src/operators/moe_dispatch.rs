@@ -4,7 +4,7 @@ use smallvec::smallvec;
 
 use super::shared::by_table::Sorted;
 use super::shared::collective::X;
-use super::shared::top_k::{self, ARRIVALS, IDS, int32};
+use super::shared::top_k::{self, ARRIVALS, IDS};
 use crate::builder::Builder;
 use crate::call::checks::require;
 use crate::call::{Call, Context, Operator, Problem, Refusal};
@@ -48,9 +48,8 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
         ..top_k::bounds(ranks, experts, experts * per_expert, k)?
     };
     let rows = context.allocate(smallvec![room_rows, width], x.dtype)?;
-    let counts =
-        context.allocate(smallvec![experts], DType::named("int64").expect("torch has it"))?;
-    let handle = context.allocate(smallvec![ranks, experts, per_expert, k], int32())?;
+    let counts = context.allocate(smallvec![experts], DType::I64)?;
+    let handle = context.allocate(smallvec![ranks, experts, per_expert, k], DType::I32)?;
 
     let (dtype, max_tokens) = (x.dtype, arguments.int("max_tokens"));
     let terms =
@@ -59,7 +58,7 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     call.bind(X, View::new(x, 1, None));
     call.bind(IDS, View::new(arguments.tensor("expert_ids"), 1, None));
     call.bind(ROWS, View::new(&rows, 1, None));
-    let words = Tensor::contiguous(counts.data, int32(), counts.device, smallvec![2 * experts]);
+    let words = Tensor::contiguous(counts.data, DType::I32, counts.device, smallvec![2 * experts]);
     call.bind(COUNTS, View::new(&words, 0, None));
     call.bind(HANDLE, View::new(&handle, 1, None));
     top_k::bind_new(context, &mut call, ARRIVALS, [ranks * top_k.tokens, width], dtype)?;

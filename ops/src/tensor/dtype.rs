@@ -24,6 +24,10 @@ impl DType {
     pub const F32: Self = Self::new("float32", 6, Elem::F32);
     /// Quantised factors.
     pub const I8: Self = Self::new("int8", 1, Elem::I8);
+    /// Tables of rows and experts.
+    pub const I32: Self = Self::new("int32", 3, Elem::I32);
+    /// Counts, as torch has them.
+    pub const I64: Self = Self::new("int64", 4, Elem::I64);
 
     /// Every type but the quantised and bit-packed ones.
     pub const ALL: [Self; 22] = [
@@ -33,8 +37,8 @@ impl DType {
         Self::I8,
         Self::new("uint8", 0, Elem::U8),
         Self::new("int16", 2, Elem::I16),
-        Self::new("int32", 3, Elem::I32),
-        Self::new("int64", 4, Elem::I64),
+        Self::I32,
+        Self::I64,
         Self::new("float64", 7, Elem::F64),
         Self::new("complex32", 8, Elem::Bytes(4)),
         Self::new("complex64", 9, Elem::Bytes(8)),

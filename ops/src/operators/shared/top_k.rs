@@ -39,10 +39,6 @@ pub const SURVEY: Survey = Survey {
     },
 };
 
-pub fn int32() -> DType {
-    DType::named("int32").expect("torch has it")
-}
-
 /// Checks `x`, `expert_ids` and `max_tokens`. Returns the bounds, and the most rows that come here.
 pub fn check(context: &Context, experts: usize) -> Result<(TopK, usize), Refusal> {
     let (arguments, ranks) = (context.arguments, context.ranks);
@@ -129,8 +125,8 @@ pub fn bind_tables(
     phases: usize,
 ) -> Result<(), Refusal> {
     call.problem.top_k = Some(top_k);
-    bind_new(context, call, CHOICES, [top_k.ranks, top_k.choice_words()], int32())?;
-    bind_new(context, call, TABLES, [1, Tables::most(top_k, phases, Tables::len_words)], int32())
+    bind_new(context, call, CHOICES, [top_k.ranks, top_k.choice_words()], DType::I32)?;
+    bind_new(context, call, TABLES, [1, Tables::most(top_k, phases, Tables::len_words)], DType::I32)
 }
 
 /// How many experts a made-up token chooses.
@@ -143,6 +139,6 @@ pub fn sample(sample: &Sample) -> Result<Arguments, Refusal> {
     let tokens = sample.share("m", sample.m)?;
     Ok(Arguments::default()
         .with("x", sample.tensor(&[tokens, sample.k]))
-        .with("expert_ids", Tensor::meta(int32(), &[tokens, sample_k(sample)]))
+        .with("expert_ids", Tensor::meta(DType::I32, &[tokens, sample_k(sample)]))
         .with("max_tokens", tokens.max(1) as i64))
 }
