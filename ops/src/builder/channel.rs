@@ -214,7 +214,7 @@ impl Builder<'_> {
 
     /// Copies each peer's message of this round to its `place`, and releases it.
     pub fn collect(&mut self, channel: Channel, round: usize, place: impl Fn(usize) -> Region) {
-        for peer in self.rotation().skip(1) {
+        for peer in self.peers() {
             let arrived = self.receive(channel, round, peer, place(peer).block);
             self.copy(arrived, place(peer));
             self.release(channel, round, peer);
@@ -253,7 +253,7 @@ impl Builder<'_> {
         let reads = |&peer: &usize| {
             peer == to || self.is_read_in_place(channel.route) || is_source && self.async_puts(peer)
         };
-        let readers: Vec<_> = self.rotation().skip(1).filter(reads).collect();
+        let readers: Vec<_> = self.peers().filter(reads).collect();
         self.reuse(channel, round, stage, readers);
         stage
     }

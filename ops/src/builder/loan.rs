@@ -40,8 +40,8 @@ impl Builder<'_> {
 
     /// Copies what the peer `from` lends to `dst`, and acknowledges it.
     pub fn borrow(&mut self, loans: Loans, from: usize, dst: Region) {
-        let shares = dst.size_bytes() as f64 / self.profile.share_bytes as f64;
-        let (src, lanes) = (loan(from, self.rank, dst), self.share(Pool::Receive, shares));
+        let (src, lanes) =
+            (loan(from, self.rank, dst), self.share_bytes(Pool::Receive, dst.size_bytes()));
         let piece_elems = PIECE_BYTES / dst.elem.size_bytes();
         let mut reads = Vec::new();
         for cols in Cut::new(dst.width(), piece_elems, lanes, self.profile.granule).pieces() {

@@ -119,7 +119,12 @@ impl<'a> Builder<'a> {
         (self.rank..self.ranks()).chain(0..self.rank)
     }
 
-    /// The same in runs of `size` adjacent ranks, starting with the run that holds this one.
+    /// The same without this rank.
+    pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        self.rotation().skip(1)
+    }
+
+    /// Every rank in runs of `size` adjacent ones, starting with the run that holds this one.
     pub fn batches(&self, size: usize) -> impl DoubleEndedIterator<Item = Span> + use<> {
         let (ranks, own) = (self.ranks(), self.rank / size);
         let batch = move |index| Span { start: index * size, len: size.min(ranks - index * size) };
@@ -208,8 +213,7 @@ impl<'a> Builder<'a> {
 
     /// `dst` = each row of `src` over its root mean square, times `gamma`.
     pub fn norm(&mut self, src: Region, gamma: Region, eps: f32, dst: Region) {
-        let shares = 2.0 * src.size_bytes() as f64 / self.profile.share_bytes as f64;
-        let lanes = self.share(Pool::Receive, shares);
+        let lanes = self.share_bytes(Pool::Receive, 2 * src.size_bytes());
         for rows in Cut::new(src.height(), src.height(), lanes, 1).pieces() {
             let (src, dst) = (src.rows(rows), dst.rows(rows));
             self.push(Pool::Receive, Step::Norm { src, gamma, eps, dst });
@@ -234,8 +238,7 @@ impl<'a> Builder<'a> {
     /// `dst = src`, where `dst` is on the peer `to`, by the lanes that serve that peer.
     fn put(&mut self, to: usize, src: Region, dst: Region) {
         let link = self.lanes_to(to);
-        let shares = dst.size_bytes() as f64 / self.profile.share_bytes as f64;
-        let lanes = self.share(Pool::Send, shares).min(link.len);
+        let lanes = self.share_bytes(Pool::Send, dst.size_bytes()).min(link.len);
         let strips = Grid::strips(dst.block, lanes, self.profile.granule).blocks();
         for (key, strip) in link.iter().cycle().zip(strips) {
             let step = Step::Copy { src: src.part(strip), dst: dst.part(strip) };
@@ -265,8 +268,7 @@ impl<'a> Builder<'a> {
         dst: Region,
         inputs: usize,
     ) -> impl Iterator<Item = Block> + use<> {
-        let read_bytes = (dst.size_bytes() * inputs) as f64;
-        let lanes = self.share(pool, read_bytes / self.profile.share_bytes as f64);
+        let lanes = self.share_bytes(pool, dst.size_bytes() * inputs);
         Grid::strips(dst.block, lanes, self.profile.granule).blocks()
     }
 
@@ -274,6 +276,11 @@ impl<'a> Builder<'a> {
     fn share(&mut self, pool: Pool, shares: f64) -> usize {
         self.shares += shares;
         (shares as usize).clamp(1, self.lanes.count(pool))
+    }
+
+    /// The same for work that reads that many bytes.
+    fn share_bytes(&mut self, pool: Pool, read_bytes: usize) -> usize {
+        self.share(pool, read_bytes as f64 / self.profile.share_bytes as f64)
     }
 
     /// Adds a step to the pool's next lane.

@@ -94,8 +94,7 @@ impl Builder<'_> {
     }
 
     fn count_moved(&mut self, pool: Pool, rows: RowMove) {
-        let moved_bytes = rows.usual_rows * rows.src.width() * rows.src.elem.size_bytes();
-        self.share(pool, moved_bytes as f64 / self.profile.share_bytes as f64);
+        self.share_bytes(pool, rows.usual_rows * rows.src.width() * rows.src.elem.size_bytes());
     }
 
     fn column_strips(&self, of: Region, lanes: usize) -> impl Iterator<Item = Span> + use<> {

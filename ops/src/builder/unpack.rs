@@ -47,9 +47,8 @@ impl Builder<'_> {
         let stage = ring.stage(self.rank, self.unpacked_strips, a, strip.values);
         self.unpacked_strips += 1;
         self.hazards.claim(stage, []);
-        let shares = stage.size_bytes() as f64 / self.profile.share_bytes as f64;
         // Whole granules, so that no cut falls within a byte.
-        let lanes = self.share(Pool::Unpack, shares).min(depth / granule);
+        let lanes = self.share_bytes(Pool::Unpack, stage.size_bytes()).min(depth / granule);
         for rows in Cut::new(depth, depth, lanes, granule).pieces() {
             let Weight { values: src, format: Format::Grouped(scales) } = strip.rows(rows) else {
                 unreachable!("only a quantised weight is unpacked")

@@ -16,8 +16,7 @@ pub fn exchange(
     [sends, receives]: [&[Chain]; 2],
     least_loan_bytes: usize,
 ) {
-    let (me, hosts, peers) = (plan.rank, plan.profile.hosts, plan.rotation().skip(1));
-    let peers: Vec<_> = peers.collect();
+    let (me, hosts, peers) = (plan.rank, plan.profile.hosts, Vec::from_iter(plan.peers()));
     let split = |rows: &[Chain]| -> (Vec<usize>, Vec<usize>) {
         let is_lent =
             |&peer: &usize| hosts.together(me, peer) && rows[peer].size_bytes() >= least_loan_bytes;
@@ -62,7 +61,7 @@ pub fn reduce_scatter(plan: &mut Builder, sends: &[Chain], out: &Chain, reductio
     let (me, windows) = (plan.rank, Windows::open(plan, Route::Unicast, out.elem));
     let everybody: Vec<_> = (0..plan.ranks()).collect();
     for round in 0..sends.iter().map(|row| windows.count(row)).max().unwrap_or(0) {
-        for peer in plan.rotation().skip(1) {
+        for peer in plan.peers() {
             if let Some(row) = windows.get(&sends[peer], round) {
                 row.send(plan, windows.channel, round, peer);
             }

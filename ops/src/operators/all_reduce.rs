@@ -117,7 +117,7 @@ fn two_shot(plan: &mut Builder, partials: &Partials, then: Then) {
             then(plan, tile_of(round, plan.rank));
         }
         let Some(round) = turn.checked_sub(2 * lag) else { continue };
-        for peer in plan.rotation().skip(1) {
+        for peer in plan.peers() {
             let sum = plan.receive(sums, round, peer, tile_of(round, peer));
             store(plan, partials, sum, tile_of(round, peer));
             plan.release(sums, round, peer);

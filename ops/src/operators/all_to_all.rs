@@ -58,7 +58,7 @@ pub(super) fn exchange(
     let channel = plan.channel(Route::Unicast, grid.largest(x.elem), grid.count());
     for (round, chunk) in grid.blocks().enumerate() {
         let chunk_for = |rank| x.part(chunk.down(rank * shard.rows.len));
-        for peer in plan.rotation().skip(1) {
+        for peer in plan.peers() {
             plan.send(channel, round, peer, chunk_for(peer));
         }
         plan.copy(chunk_for(plan.rank), place(plan.rank, chunk));

@@ -58,7 +58,7 @@ fn planner(plan: &mut Builder, problem: &Problem) {
     for (round, tile) in grid.blocks().enumerate() {
         let place = |rank| out.part(tile.down(rank * shard.rows.len));
         let part_for = |rank| product.part(tile.right(rank * out.width()));
-        for peer in plan.rotation().skip(1) {
+        for peer in plan.peers() {
             let message = plan.outbox(channel, round, peer, tile);
             plan.matmul(part_for(peer), message);
             plan.send(channel, round, peer, message);

@@ -17,10 +17,8 @@ pub static OPERATOR: Operator = Operator {
     prepare,
     planner: |plan, problem| {
         let (term, out) = (Term::Input(plan.operand(X)), plan.operand(OUT));
-        schedule(
-            plan,
-            &Partials { term, reduction: problem.reduction.unwrap_or_default(), bias: None, out },
-        );
+        let reduction = problem.reduction.unwrap_or_default();
+        schedule(plan, &Partials { term, reduction, bias: None, out });
     },
     sample: |sample| Ok(collective::sample(sample, sample.share("m", sample.m)? * sample.ranks)),
     ..Operator::USUAL

@@ -49,12 +49,7 @@ pub fn check(step: &Step, plan: &Plan, place: StepId, profile: &Profile) -> Verd
             };
             return require(exists, "there is no such flag");
         }
-        Step::Matmul { dst, .. }
-        | Step::Copy { dst, .. }
-        | Step::Norm { dst, .. }
-        | Step::Unpack { dst, .. }
-        | Step::Reduce { dst, .. } => dst,
-        Step::Table(step) => step.dst(),
+        _ => step.writes().expect("the step does work"),
     };
     require(on_cube == step.multiplies(), "it is on the wrong kind of core")?;
     require(shapes_fit(step, plan, dst), "its regions do not fit together")?;

@@ -166,7 +166,7 @@ fn few_rows(plan: &mut Builder, batch_ranks: usize) {
             store_gathered(plan, stacked, place);
             sums.multiply(plan, stacked, out.rows(rows).block, rows.start);
         }
-        plan.rotation().skip(1).for_each(|peer| plan.release(channel, round, peer));
+        plan.peers().for_each(|peer| plan.release(channel, round, peer));
     }
 }
 

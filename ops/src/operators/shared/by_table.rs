@@ -86,20 +86,16 @@ impl Sorted {
             plan.move_rows(RowMove { from, to, ..list.slots(all, src, rows) }, rows);
         };
         for (index, (round, Block { rows: part, cols })) in by.of(phase).enumerate() {
-            for peer in plan.rotation().skip(1) {
+            for peer in plan.peers() {
                 let (list, src) = (self.list(Outgoing, peer, phase), x.cols(cols));
                 let from = list.indices(Table::NewTokens, part);
-                plan.send_rows(
-                    by.channel,
-                    round,
-                    peer,
-                    RowMove { from, ..list.tokens(part, src, src) },
-                );
+                let sent = RowMove { from, ..list.tokens(part, src, src) };
+                plan.send_rows(by.channel, round, peer, sent);
             }
             if index == 0 {
                 expand(plan, me, x);
             }
-            for peer in plan.rotation().skip(1) {
+            for peer in plan.peers() {
                 let src = plan.receive(by.channel, round, peer, Block::sized(part.len, cols.len));
                 let (list, dst) = (self.list(Incoming, peer, phase), from(peer).cols(cols));
                 let to = list.indices(Table::NewTokens, part);
@@ -107,7 +103,7 @@ impl Sorted {
                 plan.release(by.channel, round, peer);
             }
         }
-        plan.rotation().skip(1).for_each(|peer| expand(plan, peer, from(peer)));
+        plan.peers().for_each(|peer| expand(plan, peer, from(peer)));
     }
 
     /// Opens the channel for experts' results, in the rest of the bank.
@@ -121,15 +117,11 @@ impl Sorted {
         let (returned, me) = (plan.operand(RETURNED), plan.rank);
         let all = Span::to(self.layout.list_slots());
         for (index, (round, Block { rows: part, cols })) in by.of(phase).enumerate() {
-            for peer in plan.rotation().skip(1) {
+            for peer in plan.peers() {
                 let (list, src) = (self.list(Incoming, peer, phase), results.cols(cols));
                 let from = list.indices(Table::Rows, part);
-                plan.send_rows(
-                    by.channel,
-                    round,
-                    peer,
-                    RowMove { from, ..list.slots(part, src, src) },
-                );
+                let sent = RowMove { from, ..list.slots(part, src, src) };
+                plan.send_rows(by.channel, round, peer, sent);
             }
             if index == 0 {
                 let list = self.list(Incoming, me, phase);
@@ -137,7 +129,7 @@ impl Sorted {
                 let own = list.slots(all, results, returned);
                 plan.move_rows(RowMove { from, to, ..own }, returned);
             }
-            for peer in plan.rotation().skip(1) {
+            for peer in plan.peers() {
                 let src = plan.receive(by.channel, round, peer, Block::sized(part.len, cols.len));
                 let (list, dst) = (self.list(Outgoing, peer, phase), returned.cols(cols));
                 let to = list.indices(Table::Slots, part);

@@ -110,7 +110,7 @@ impl Partials {
         round: usize,
         block_of: impl Fn(usize) -> Block,
     ) {
-        for peer in plan.rotation().skip(1) {
+        for peer in plan.peers() {
             let partial = self.produce_for(plan, channel, round, peer, block_of(peer));
             plan.send(channel, round, peer, partial);
         }
@@ -157,7 +157,7 @@ impl Partials {
         };
         let parts: Vec<_> = ranks.map(part).collect();
         plan.reduce(&parts, self.reduction, epilogue, dst);
-        plan.rotation().skip(1).for_each(|peer| plan.release(channel, round, peer));
+        plan.peers().for_each(|peer| plan.release(channel, round, peer));
     }
 
     /// What adds the bias to a tile of the result.

@@ -35,7 +35,7 @@ pub fn exchange(plan: &mut Builder, problem: &Problem, src: Region, dst: Region,
         let whole_dst = dst;
         let (src, dst, me) = (src.cols(cols), dst.cols(cols), plan.rank);
         let size = |pieces: &[Piece]| Block::sized(pieces[pieces.len() - 1].slot.end(), cols.len);
-        for peer in plan.rotation().skip(1) {
+        for peer in plan.peers() {
             let Some(pieces) = sends[peer].get(index) else { continue };
             if let Some(list) = list {
                 let (rows, from) = listed(list, pieces[0].rows, src, src);
@@ -53,7 +53,7 @@ pub fn exchange(plan: &mut Builder, problem: &Problem, src: Region, dst: Region,
                 plan.copy(src.rows(from.rows), dst.rows(to.rows));
             }
         }
-        for peer in plan.rotation().skip(1) {
+        for peer in plan.peers() {
             let Some(pieces) = receives[peer].get(index) else { continue };
             let message = plan.receive(channel, round, peer, size(pieces));
             if let Some(list) = list {
