@@ -154,7 +154,7 @@ impl<'a> Builder<'a> {
             // Scales that hold for all of K can wait until the sums are done.
             let (scales, col_scales) = match format {
                 Format::Plain => (None, None),
-                Format::Quantised { scales } => (None, Some(scales)),
+                Format::ColScaled(scales) => (None, Some(scales)),
                 Format::Grouped(scales) => (Some(scales.rows(Span::to(depth))), None),
             };
             let (epilogue, dst) = (Epilogue { row_scales, col_scales, addend }, dst.part(tile));

@@ -14,9 +14,9 @@ pub struct Weight {
 pub enum Format {
     /// Themselves.
     Plain,
-    /// Themselves times a scale for each column. All of K is one group, so `scales` has one row.
-    Quantised { scales: Region },
-    /// Integers that become floats before they are multiplied.
+    /// Int8 that meets int8 rows. The sums are multiplied by this row of scales, one for each column.
+    ColScaled(Region),
+    /// Integers that meet floating-point rows, and become floats before they are multiplied.
     Grouped(GroupScales),
 }
 
@@ -39,7 +39,7 @@ impl Weight {
     pub fn cols(self, cols: Span) -> Self {
         let format = match self.format {
             Format::Plain => Format::Plain,
-            Format::Quantised { scales } => Format::Quantised { scales: scales.cols(cols) },
+            Format::ColScaled(scales) => Format::ColScaled(scales.cols(cols)),
             Format::Grouped(scales) => Format::Grouped(scales.cols(cols)),
         };
         Self { values: self.values.cols(cols), format }

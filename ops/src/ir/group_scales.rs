@@ -27,6 +27,11 @@ impl GroupScales {
         Self { values, has_zeros: values.width() > weight.width(), group_rows, first_row: 0 }
     }
 
+    /// How many columns of `values` each column of the weight has.
+    pub fn values_per_col(self) -> usize {
+        1 + usize::from(self.has_zeros)
+    }
+
     /// Those of some of the block's rows.
     pub fn rows(self, rows: Span) -> Self {
         let values = self.values.rows(self.covering(rows, self.group_rows));
@@ -35,7 +40,7 @@ impl GroupScales {
 
     /// Those of some of its columns.
     pub fn cols(self, cols: Span) -> Self {
-        let each = 1 + usize::from(self.has_zeros);
+        let each = self.values_per_col();
         let cols = Span { start: cols.start * each, len: cols.len * each };
         Self { values: self.values.cols(cols), ..self }
     }
@@ -43,7 +48,7 @@ impl GroupScales {
     /// Whether they are the scales of `b`, and it stands for `depth` rows of `elem`.
     pub fn fit(self, b: Region, depth: usize, elem: Elem) -> bool {
         let rows = |unit| self.covering(Span::to(depth), unit).len;
-        let cols = b.width() * (1 + usize::from(self.has_zeros));
+        let cols = b.width() * self.values_per_col();
         elem.is_float()
             && matches!(b.elem, Elem::I8 | Elem::U8)
             && b.height() == rows(b.elem.weight_rows())

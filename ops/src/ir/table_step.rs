@@ -126,7 +126,7 @@ impl Stacked {
     /// That block's scales.
     pub fn scales_of(self, expert: usize, cols: usize) -> Option<GroupScales> {
         let mut scales = self.scales?;
-        let (block, each) = (scales.values.block, 1 + usize::from(scales.has_zeros));
+        let (block, each) = (scales.values.block, scales.values_per_col());
         scales.values.block = block.down(expert * block.rows.len).right(cols * each);
         Some(scales)
     }

@@ -32,12 +32,8 @@ impl Quantised {
         let with = |role| operands.0.iter().map(|entry| entry.0).find(|own| own.role == role);
         let (weight, scales) = (with(Role::Weight)?, with(Role::GroupScales)?);
         let matrix = operands[weight];
-        Self::new(
-            operands,
-            [weight, scales],
-            1,
-            [matrix.rows * matrix.elem.weight_rows(), matrix.cols],
-        )
+        let depth = matrix.rows * matrix.elem.weight_rows();
+        Self::new(operands, [weight, scales], 1, [depth, matrix.cols])
     }
 
     /// A `weight` of that many `experts` and that size each, if it has `scales` and any elements.

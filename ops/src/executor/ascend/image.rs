@@ -120,7 +120,7 @@ fn lower(
                 kind: ASCEND_STEP_UNPACK,
                 depth: size(scales.group_rows)?,
                 index: size(scales.first_row % scales.group_rows)?,
-                scales_cols: 1 + u32::from(scales.has_zeros),
+                scales_cols: scales.values_per_col() as u32,
                 ..Default::default()
             }
         }

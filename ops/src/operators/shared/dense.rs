@@ -184,7 +184,7 @@ pub fn reduction(reduce_op: &str) -> Result<Reduction, Refusal> {
 /// This rank's `a @ b`, scaled, plus its bias.
 pub fn biased_product(plan: &Builder) -> MatmulExpr {
     let (a, b) = (plan.operand(A), Weight::new(plan.operand(B), plan.optional(GROUP_SCALES)));
-    let format = plan.optional(B_SCALE).map_or(b.format, |scales| Format::Quantised { scales });
+    let format = plan.optional(B_SCALE).map_or(b.format, Format::ColScaled);
     let b = Weight { format, ..b };
     MatmulExpr { a, b, row_scales: plan.optional(A_SCALE), addend: plan.optional(BIAS) }
 }

@@ -6,7 +6,7 @@
 use smallvec::smallvec;
 
 use super::dense::{A, B, OUT};
-use crate::builder::{Builder, Format, MatmulExpr, Weight};
+use crate::builder::{Builder, MatmulExpr, Weight};
 use crate::call::checks::{self, require};
 use crate::call::{
     Arguments, Call, Extent, Halves, PairCount, PairCounts, Problem, Refusal, Routing, Sample,
@@ -77,7 +77,7 @@ pub fn shape(arguments: &Arguments, counts: &'static str, like: &'static str) ->
 
 /// Multiplies each expert's rows of `src` by its weight.
 pub fn multiply(plan: &mut Builder, problem: &Problem, src: Region, dst: Region) {
-    let (weights, depth) = (Weight { values: plan.operand(B), format: Format::Plain }, src.width());
+    let (weights, depth) = (Weight::new(plan.operand(B), None), src.width());
     let experts = problem.routing.iter().flat_map(|routing| &routing.experts);
     for (expert, &rows) in experts.enumerate().filter(|(_, rows)| rows.len > 0) {
         let weight = weights.rows(Span { start: expert * depth, len: depth });
