@@ -288,7 +288,7 @@ unsafe fn run(
                 return Ok(false);
             };
             group.runs_collectives.store(true, Relaxed);
-            // In the background, torch's threads are the program's.
+            // A background call stays on one thread, as the program may be using torch's pool.
             let (pool, alone) = (Invocation::default(), ScopedThreads(1));
             let threads: &dyn CpuFramework = if IS_BACKGROUND.get() { &alone } else { &pool };
             stopwatch::lap(|| match call {

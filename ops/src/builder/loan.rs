@@ -25,7 +25,7 @@ impl Loans {
 }
 
 impl Builder<'_> {
-    /// Opens them as every rank does, like a channel.
+    /// Reserves a channel's pair of signals for loans. All ranks must do so at the same point.
     pub fn loans(&mut self) -> Loans {
         self.channels += 1;
         Loans { first_signal: 2 * (self.channels - 1) }

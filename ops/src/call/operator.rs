@@ -38,7 +38,7 @@ pub struct Operator {
     pub(crate) prepare: fn(&mut Context) -> Result<Call, Refusal>,
     /// The program that one rank would run on one core.
     pub(crate) planner: fn(&mut Builder, &Problem),
-    /// Its quantised weights, and if it has experts, how many matmuls a plan has with each weight.
+    /// Its quantised weights, and how many matmuls a plan has with each if they are experts, else 0.
     pub(crate) quantised: fn(&Problem, &Profile) -> (QuantisedWeights, usize),
     /// Removes from a problem what may differ between ranks, so that all tune for the same one.
     pub(crate) normalise: fn(&mut Problem),

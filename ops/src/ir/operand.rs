@@ -41,7 +41,7 @@ pub enum Role {
     Addend,
     /// A column with a scale for each row.
     RowScales,
-    /// A row with a scale for each column of a weight.
+    /// A row with a scale for each column: an int8 weight's, or a norm's `gamma`.
     ColScales,
     /// The whole of a quantised weight's [`super::GroupScales`].
     GroupScales,
@@ -95,7 +95,7 @@ impl Operands {
         self.0.iter().any(|entry| entry.0.role == Role::GroupScales)
     }
 
-    /// The weight, if the call multiplies.
+    /// The first weight, if the call multiplies.
     pub fn weight(&self) -> Option<Matrix> {
         self.0.iter().find(|entry| entry.0.role == Role::Weight).map(|entry| entry.1)
     }

@@ -20,7 +20,7 @@ pub struct Plan {
     pub parts: Vec<Region>,
     /// How much of the bank the stages take.
     pub staging_bytes: usize,
-    /// Those that hold unpacked weights.
+    /// The stages that hold unpacked weights, if cubes cannot read quantised ones.
     pub unpack_ring: Option<UnpackRing>,
     /// How many cores there is enough work for.
     pub useful_cores: usize,
@@ -181,7 +181,7 @@ impl Step {
         }
     }
 
-    /// A step without tables, and how many of it cost what this one usually does.
+    /// For the cost model: [`TableStep::usual_work`], or else the step itself, once.
     pub fn usual_work(&self) -> (Self, usize) {
         if let Self::Table(step) = self { step.usual_work() } else { (*self, 1) }
     }

@@ -43,7 +43,7 @@ pub struct Profile {
     pub least_turns: usize,
     /// No message is made smaller than this for the sake of `least_turns`.
     pub least_message_bytes: usize,
-    /// Unless its matmul has this much arithmetic, beside which a message costs little.
+    /// A message may be smaller than `least_message_bytes` if its matmul has this much arithmetic.
     pub least_message_flops: usize,
     /// Ranks with fewer rows than this between them share one pass over the weight.
     pub batch_rows: usize,
@@ -51,7 +51,8 @@ pub struct Profile {
     pub one_shot_bytes: usize,
     /// Rows and columns are best cut at multiples of this.
     pub granule: usize,
-    /// Whether a matmul step takes scales, an addend and a depth of 0. If not, vector lanes do.
+    /// Whether a matmul step takes scales, an addend, a gate, a quantised weight and a depth of 0.
+    /// If not, vector lanes do that work.
     pub cube_adds: bool,
     /// Whether a sum over ranks must be rounded in the same way whatever its size.
     pub batch_invariant: bool,

@@ -20,7 +20,7 @@ pub struct Quantised {
     pub operand: usize,
     /// The K of each matmul.
     pub depth: usize,
-    /// Its N.
+    /// The N of each.
     pub cols: usize,
     /// Whether it is int4, and a group ends within a byte.
     pub splits_bytes: bool,

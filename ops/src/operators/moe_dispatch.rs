@@ -12,7 +12,7 @@ use crate::ir::{Access, Operand, Span, Tables, TopK};
 use crate::tensor::{DType, Tensor, View};
 
 const ROWS: Operand = Operand::rows("rows", Access::Partial);
-/// As pairs of int32.
+/// Each expert's number of rows. The plan sees each int64 as two int32.
 const COUNTS: Operand = Operand::rows("counts", Access::Write);
 const HANDLE: Operand = Operand::rows("handle", Access::Write);
 

@@ -25,9 +25,9 @@ const ROWS: Operand = Operand::rows("rows", Access::Partial);
 const PRODUCTS: Operand = Operand::rows("products", Access::Partial);
 const HIDDEN: Operand = Operand::rows("hidden", Access::Partial);
 
-/// This many rows repay another pass over an expert's weights.
+/// With this many rows for each phase, it pays to read an expert's weights in more than one.
 const REPAYING_ROWS: usize = 128;
-/// More would only add flags for an NPU's cores to wait on.
+/// The most phases on an NPU. More would only add flags for its cores to wait on.
 const NPU_PHASES: usize = 4;
 
 /// Its definition.
@@ -165,7 +165,7 @@ fn stacked(all: Region, scales: Option<Region>, experts: usize, cols: usize) -> 
     Stacked { first, step, scales: scales.map(|all| GroupScales::new(top(all), first)) }
 }
 
-/// Enough to hide the link, but none so short that it is all latency or rereads the weights.
+/// How many phases: enough to hide the link, but none that is all latency or rereads the weights.
 fn phases(profile: &Profile, top_k: TopK, row_bytes: usize) -> usize {
     let (least_bytes, most) = match profile.shared_memory {
         _ if profile.ranks == 1 => return 1,
@@ -236,7 +236,7 @@ fn planner(plan: &mut Builder, problem: &Problem) {
     sorted.sum(plan, out);
 }
 
-/// H is K, and I is N.
+/// The sample's K is the tokens' width H, and its N the experts' inner width I.
 fn sample(sample: &Sample) -> Result<Arguments, Refusal> {
     let Sample { m, k, n, experts, ranks, .. } = *sample;
     Ok(top_k::sample(sample)?

@@ -1,7 +1,7 @@
 //! The operators on `tch::Tensor`, for Rust programs that have no Python.
 //!
-//! They take CPU tensors, and record no gradients. Otherwise they
-//! mean what their namesakes in Python do, and read the same `SHMEM_OPS_*` settings.
+//! They take CPU tensors, and record no gradients. Otherwise they mean what their namesakes in
+//! Python do, and read the same `SHMEM_OPS_*` settings.
 
 mod operators;
 mod store;

@@ -14,17 +14,19 @@ type Described = std::result::Result<Arguments, Refusal>;
 pub struct Product<'a> {
     /// `[..., K]`.
     pub a: &'a Tensor,
-    /// `[K, N]`. A transposed one costs no copy.
+    /// `[K, N]`. A transposed one costs no copy. Beside a floating-point `a` it may be quantised:
+    /// int8, or int4 packed in a uint8 `[K / 2, N]`.
     pub b: &'a Tensor,
     /// One entry for each column of the result.
     pub bias: Option<&'a Tensor>,
     /// For int8 operands: one for each row of `a`, or one in all.
     pub a_scale: Option<&'a Tensor>,
-    /// For int8 operands: one for each column of `b`, or one in all.
+    /// For int8 operands: one for each column of `b`, or one in all. For a quantised `b`, which
+    /// needs it: `[N]`, `[G, N]` for G groups of rows, or `[G, N, 2]` with a zero after each scale.
     pub b_scale: Option<&'a Tensor>,
     /// How many chunks each rank's rows travel in, or 0 to let the planner choose.
     pub comm_turn: i64,
-    /// The result's type, if not the operands' (for int8, bfloat16).
+    /// The result's type, if not that of `a` (for int8, bfloat16).
     pub out_kind: Option<Kind>,
 }
 

@@ -1,3 +1,5 @@
+//! A store for programs that have no other.
+
 use std::path::PathBuf;
 use std::{fs, io};
 

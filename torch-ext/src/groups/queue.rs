@@ -19,11 +19,11 @@ use crate::torch::interrupt;
 const WATCH_EVERY: Duration = Duration::from_millis(50);
 
 thread_local! {
-    /// Whether this thread runs calls behind the program's back, and so must leave it torch's pool.
+    /// Whether this thread runs asynchronous calls, and so must not use torch's thread pool.
     pub static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
 }
 
-/// It must not panic.
+/// An asynchronous call. It must not panic.
 type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]

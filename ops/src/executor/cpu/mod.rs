@@ -144,6 +144,8 @@ impl Runner {
         result.map(drop)
     }
 
+    /// Plans the call, unless its plan is cached, and returns what [`run()`] does.
+    ///
     /// # Safety
     /// As for [`Executor::run`].
     unsafe fn run(

@@ -13,7 +13,7 @@ use crate::ir::{Activation, Buffer, Elem, GroupedMatmul, Region, RowMove, Span, 
 /// A group is multiplied this many rows at a time, because failures are noticed between tiles.
 const TILE_ROWS: usize = 1024;
 
-/// Returns what is wrong with the choices, if the step sorts them. `has_failed` is polled between tiles.
+/// Fails if the step sorts choices that are not valid. `has_failed` is polled between tiles.
 ///
 /// # Safety
 /// The step's buffers must be alive. Meanwhile nobody may write what it may read, or touch what it

@@ -8,7 +8,7 @@ use crate::builder::{Builder, Channel, Cut, Grid, Route};
 use crate::ir::Direction::{Incoming, Outgoing};
 use crate::ir::{Block, Direction, Matrix, Region, RowMove, Span, Table, TableStep, Tables};
 
-/// The ids take at most this share of the bank.
+/// The ids take at most one part in this many of the bank.
 const ID_SHARE: usize = 8;
 
 /// A rank's tables, once a step has been planned that fills them.

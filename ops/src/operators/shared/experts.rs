@@ -1,4 +1,4 @@
-//! What the two halves of an expert-parallel layer share.
+//! What `alltoallv_grouped_matmul` and `grouped_matmul_alltoallv` share.
 //!
 //! Rows have two orders. At home they follow the counts: by rank, then by expert. At the experts
 //! they go by expert, then by the rank that they belong to.

@@ -1,4 +1,4 @@
-//! The scales of int8 operands.
+//! The scales of a product whose factors are both int8. A quantised weight's are in `quantised`.
 
 use shmem_cpu::MAX_INT8_DEPTH;
 
@@ -17,7 +17,7 @@ pub fn check(
     require!(
         a.dtype != DType::I8 || k <= MAX_INT8_DEPTH,
         "a has {k} columns, but int8 operands must have at most {MAX_INT8_DEPTH}, so that \
-             their sums fit in int32"
+         their sums fit in int32"
     );
     let check = |name: &str, scale: &Tensor, each: &str, shapes: &[&[usize]]| {
         require!(
