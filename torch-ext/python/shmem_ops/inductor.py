@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from shmem_ops._layers import attempts, norm_fusion
+from shmem_ops._layers import attempts, graphs, norm_fusion
+from shmem_ops._layers.graphs import RESHAPES, add, erase_unused, evaluate
 from shmem_ops._ops import local
 from shmem_ops._torch_compat.compiler import (
     CustomGraphPass,
     InferenceAwarePass,
-    V,
     config,
     functional_collectives,
     get_hash_for_files,
@@ -23,7 +23,6 @@ from shmem_ops._torch_compat.compiler import (
 __all__ = ["enable"]
 
 _aten, _c10d = torch.ops.aten, functional_collectives
-_RESHAPES = (_aten.reshape.default, _aten.view.default, _aten._unsafe_view.default)
 
 
 def enable() -> None:
@@ -49,15 +48,12 @@ class _Pass(InferenceAwarePass or CustomGraphPass):  # type: ignore[misc]
             if (fuse := _FUSIONS.get(collective.target)) and _is_ours(collective):
                 fuse(graph, collective, wait)
                 stable_topological_sort(graph)
-        norm_fusion.fuse(graph, _add, _erase_unused)
+        norm_fusion.fuse(graph)
 
     def uuid(self) -> Any:
         others = [getattr(other, "uuid", lambda: None)() for other in self.earlier]
-        return (
-            None
-            if None in others
-            else (get_hash_for_files((__file__, attempts.__file__, norm_fusion.__file__)), *others)
-        )
+        files = __file__, attempts.__file__, graphs.__file__, norm_fusion.__file__
+        return None if None in others else (get_hash_for_files(files), *others)
 
 
 def _is_ours(collective: Node) -> bool:
@@ -88,19 +84,19 @@ def _fuse_gather(graph: Graph, gather: Any, wait: Node) -> None:
     whole, dim, matmul = match
     _, b, bias = _operands(matmul)
     with graph.inserting_before(matmul):
-        fused = _add(graph, attempts.allgather_matmul, shard, b, bias, dim, True, group)
-        out, gathered = (_add(graph, operator.getitem, fused, index) for index in (0, 1))
-        flat = _add(graph, _aten.reshape.default, out, [-1, _sizes(graph, b)[1]])
+        fused = add(graph, attempts.allgather_matmul, shard, b, bias, dim, True, group)
+        out, gathered = (add(graph, operator.getitem, fused, index) for index in (0, 1))
+        flat = add(graph, _aten.reshape.default, out, [-1, _sizes(graph, b)[1]])
         matmul.replace_all_uses_with(flat)
         whole.replace_all_uses_with(gathered)
         if whole is not wait:
             # The backward pass often keeps the shards as they arrived.
             wait.replace_all_uses_with(_stacked(graph, gathered, shard, dim, ranks))
     for node in (matmul, whole, wait):
-        _erase_unused(graph, node)
+        erase_unused(graph, node)
     if not gathered.users:
         fused.update_arg(4, False)
-        fused.meta["val"] = _evaluate(fused)
+        fused.meta["val"] = evaluate(fused)
 
 
 def _fuse_reduction(graph: Graph, reduction: Any, wait: Node) -> None:
@@ -114,7 +110,7 @@ def _fuse_reduction(graph: Graph, reduction: Any, wait: Node) -> None:
         readers = max(len(piece.users) for piece in split.users)
         source, dim = split.args[0], dims[0]
     matmul = source
-    while matmul.target in _RESHAPES and len(matmul.users) == 1:
+    while matmul.target in RESHAPES and len(matmul.users) == 1:
         matmul = matmul.args[0]
     if not (
         _is_matmul(matmul)
@@ -125,16 +121,16 @@ def _fuse_reduction(graph: Graph, reduction: Any, wait: Node) -> None:
         if _follows_a_matmul(source):
             with graph.inserting_before(reduction):
                 alone = reduction.args[0], reduce_op, 0 if ranks else None, group
-                wait.replace_all_uses_with(_add(graph, attempts.reduce, *alone))
-            _erase_unused(graph, wait)
+                wait.replace_all_uses_with(add(graph, attempts.reduce, *alone))
+            erase_unused(graph, wait)
         return
     a, b, bias = _operands(matmul)
     with graph.inserting_before(reduction):
         if source is not matmul:
-            a = _add(graph, _aten.reshape.default, a, [*source.args[1][:-1], _sizes(graph, b)[0]])
+            a = add(graph, _aten.reshape.default, a, [*source.args[1][:-1], _sizes(graph, b)[0]])
         arguments = a, b, bias, reduce_op, dim if ranks else None, group
-        wait.replace_all_uses_with(_add(graph, attempts.matmul_reduce, *arguments))
-    _erase_unused(graph, wait)
+        wait.replace_all_uses_with(add(graph, attempts.matmul_reduce, *arguments))
+    erase_unused(graph, wait)
 
 
 _FUSIONS: dict[Any, Callable[[Graph, Any, Node], None]] = {
@@ -157,7 +153,7 @@ def _follows_a_matmul(node: Node) -> bool:
         target = (node := pending.pop()).target
         if target in (_aten.mm.default, _aten.addmm.default):
             return True
-        if target in _RESHAPES or torch.Tag.pointwise in getattr(target, "tags", ()):
+        if target in RESHAPES or torch.Tag.pointwise in getattr(target, "tags", ()):
             pending += [x for x in node.all_input_nodes if x not in seen]
             seen.update(pending)
     return False
@@ -171,7 +167,7 @@ def _operands(matmul: Any) -> tuple[Any, Any, Any]:
 def _matmuls_of_rows(x: Node) -> Iterator[Node]:
     """The matmuls whose left factor is ``x``, after reshapes that keep its rows whole."""
     for user in x.users:
-        if user.target in _RESHAPES and _same_width(user, x):
+        if user.target in RESHAPES and _same_width(user, x):
             yield from _matmuls_of_rows(user)
         elif _is_matmul(user) and _operands(user)[0] is x:
             yield user
@@ -200,10 +196,10 @@ def _stacked(graph: Graph, gathered: Node, shard: Node, dim: int, ranks: int) ->
     """Shards that were joined on ``dim``, joined on dimension 0."""
     sizes = _sizes(graph, shard)
     order = [dim, *range(dim), *range(dim + 1, len(sizes) + 1)]
-    x = _add(graph, _aten.reshape.default, gathered, [*sizes[:dim], ranks, *sizes[dim:]])
-    x = _add(graph, _aten.permute.default, x, order)
-    x = _add(graph, _aten.clone.default, x, memory_format=torch.contiguous_format)
-    return _add(graph, _aten.reshape.default, x, [-1, *sizes[1:]])
+    x = add(graph, _aten.reshape.default, gathered, [*sizes[:dim], ranks, *sizes[dim:]])
+    x = add(graph, _aten.permute.default, x, order)
+    x = add(graph, _aten.clone.default, x, memory_format=torch.contiguous_format)
+    return add(graph, _aten.reshape.default, x, [-1, *sizes[1:]])
 
 
 def _depends(node: Node, on: Node) -> bool:
@@ -226,28 +222,4 @@ def _same_width(x: Node, y: Node) -> bool:
 
 
 def _sizes(graph: Graph, x: Node) -> list[int | Node]:
-    return [
-        size if isinstance(size, int) else _add(graph, _aten.sym_size.int, x, dim)
-        for dim, size in enumerate(_shape(x))
-    ]
-
-
-def _add(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
-    node = graph.call_function(target, args, kwargs)
-    node.meta["val"] = _evaluate(node)
-    return node
-
-
-def _evaluate(node: Any) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-    with V.fake_mode:
-        return node.target(*args, **kwargs)
-
-
-def _erase_unused(graph: Graph, node: Node) -> None:
-    """Erases a node and what only fed it, which dead-code elimination will not for a collective."""
-    if node.op == "call_function" and not node.users and not node._erased:
-        inputs = node.all_input_nodes
-        graph.erase_node(node)
-        for x in inputs:
-            _erase_unused(graph, x)
+    return [graphs.size(graph, x, dim) for dim in range(len(_shape(x)))]

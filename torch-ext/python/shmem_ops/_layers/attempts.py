@@ -16,9 +16,11 @@ from shmem_ops import _native, _torch_compat
 from shmem_ops._layers import unfused
 from shmem_ops._ops import local
 from shmem_ops._ops._rules import library, shmem
+from shmem_ops._ops.matmul_allreduce_rms_norm import rms_norm
 from shmem_ops._torch_compat import compiler
 
 _SHAPES_DIFFER = "a compiled matmul's shape differs between ranks"
+_NO_PAIR = "another rank's compiled graph has no such pair"
 
 
 def _allgather_matmul(
@@ -38,11 +40,6 @@ def _matmul_reduce(
     a: Tensor, b: Tensor, bias: Tensor | None, reduce_op: str, dim: int | None, group: str
 ) -> Tensor:
     """A reduce-scatter on ``dim``, or else an all-reduce. Each rank's bias is inside the sum."""
-
-    def summed_bias() -> Tensor:
-        own = b.new_zeros(b.shape[1]) if bias is None else bias
-        return shmem_ops.all_reduce(own, group, reduce_op=reduce_op)
-
     # An NPU's error would come too late to try again.
     if a.is_cpu:
         try:
@@ -51,13 +48,13 @@ def _matmul_reduce(
             out = _fused_reduction(a, b, zeros, reduce_op, dim, group)
         except RuntimeError:
             if _failure(a) == "declined":
-                unfused.note(_operator(dim), "another rank's compiled graph has no such pair")
+                unfused.note(_operator(dim), _NO_PAIR)
                 return compiler.reduce_functionally(local.matmul(a, b, bias), reduce_op, dim, group)
             if _failure(a) != "shapes_differ":
                 raise
         else:
-            return out if bias is None else out.add_(summed_bias())
-    total = summed_bias()
+            return out if bias is None else out.add_(_summed_bias(b, bias, reduce_op, group))
+    total = _summed_bias(b, bias, reduce_op, group)
     try:
         return _fused_reduction(a, b, total, reduce_op, dim, group)
     except RuntimeError:
@@ -89,12 +86,62 @@ def _fused_reduction(
     return out
 
 
+def _fused_norm(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    residual: Tensor,
+    gamma: Tensor,
+    eps: float,
+    group: str,
+) -> tuple[Tensor, Tensor]:
+    return shmem_ops.matmul_allreduce_rms_norm(a, b, residual, gamma, group, bias, eps=eps)
+
+
+def _matmul_allreduce_rms_norm(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    residual: Tensor,
+    gamma: Tensor,
+    eps: float,
+    group: str,
+) -> tuple[Tensor, Tensor]:
+    """Each rank's bias is inside the sum."""
+    # An NPU's error would come too late to try again.
+    if not a.is_cpu:
+        return _fused_norm(a, b, _summed_bias(b, bias, "sum", group), residual, gamma, eps, group)
+    try:
+        # The call shows whether all ranks have a bias, which they must know to sum it.
+        zeros = None if bias is None else torch.zeros_like(bias)
+        normed, hidden = _fused_norm(a, b, zeros, residual, gamma, eps, group)
+    except RuntimeError:
+        if _failure(a) == "declined":
+            unfused.note("matmul_allreduce", _NO_PAIR)
+            total = compiler.reduce_functionally(local.matmul(a, b, bias), "sum", None, group)
+        elif _failure(a) == "shapes_differ":
+            total = matmul_reduce(a, b, bias, "sum", None, group)
+        else:
+            raise
+        hidden = (total + residual).contiguous()
+    else:
+        if bias is None:
+            return normed, hidden
+        hidden += _summed_bias(b, bias, "sum", group)
+    return rms_norm(hidden, gamma, eps), hidden
+
+
+def _summed_bias(b: Tensor, bias: Tensor | None, reduce_op: str, group: str) -> Tensor:
+    own = b.new_zeros(b.shape[1]) if bias is None else bias
+    return shmem_ops.all_reduce(own, group, reduce_op=reduce_op)
+
+
 def _operator(dim: int | None) -> str:
     return "matmul_allreduce" if dim is None else "matmul_reduce_scatter"
 
 
 def _failure(a: Tensor) -> str | None:
-    """An NPU's error is an earlier call's."""
+    """Why the latest call failed. Unknown on an NPU, where an error belongs to an earlier call."""
     return _native.last_failure() if a.is_cpu else None
 
 
@@ -132,4 +179,11 @@ reduce = _define(
     "(Tensor x, str reduce_op, int? dim, Any group) -> Tensor",
     _reduce,
     compiler.reduce_functionally,
+)
+matmul_allreduce_rms_norm = _define(
+    "_try_matmul_allreduce_rms_norm",
+    "(Tensor a, Tensor b, Tensor? bias, Tensor residual, Tensor gamma, float eps, Any group)"
+    " -> (Tensor, Tensor)",
+    _matmul_allreduce_rms_norm,
+    _fused_norm,
 )

@@ -1,7 +1,7 @@
 """The compiler pass's second step: a fused all-reduce takes in the residual and norm after it."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,75 +9,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-import shmem_ops
-from shmem_ops._layers import attempts, unfused
+from shmem_ops._layers import attempts
+from shmem_ops._layers.graphs import RESHAPES, add, erase_unused, size, value
 from shmem_ops._ops import local
-from shmem_ops._ops.matmul_allreduce_rms_norm import rms_norm
 from shmem_ops._torch_compat import compiler
 
 _aten = torch.ops.aten
-_RESHAPES = (_aten.reshape.default, _aten.view.default, _aten._unsafe_view.default)
 _CONVERT = torch.ops.prims.convert_element_type.default
-
-Pair = tuple[Tensor, Tensor]
-
-
-def _fused(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    residual: Tensor,
-    gamma: Tensor,
-    eps: float,
-    group: str,
-) -> Pair:
-    return shmem_ops.matmul_allreduce_rms_norm(a, b, residual, gamma, group, bias, eps=eps)
-
-
-def _attempt(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    residual: Tensor,
-    gamma: Tensor,
-    eps: float,
-    group: str,
-) -> Pair:
-    """Each rank's bias is inside the sum. Ranks may differ as `attempts` describes."""
-
-    def summed_bias() -> Tensor:
-        return shmem_ops.all_reduce(b.new_zeros(b.shape[1]) if bias is None else bias, group)
-
-    # An NPU's error would come too late to try again.
-    if not a.is_cpu:
-        return _fused(a, b, summed_bias(), residual, gamma, eps, group)
-    try:
-        # The call shows whether all ranks have a bias, which they must know to sum it.
-        zeros = None if bias is None else torch.zeros_like(bias)
-        normed, hidden = _fused(a, b, zeros, residual, gamma, eps, group)
-    except RuntimeError:
-        if attempts._failure(a) == "declined":
-            unfused.note("matmul_allreduce", "another rank's compiled graph has no such pair")
-            total = compiler.reduce_functionally(local.matmul(a, b, bias), "sum", None, group)
-        elif attempts._failure(a) == "shapes_differ":
-            total = attempts.matmul_reduce(a, b, bias, "sum", None, group)
-        else:
-            raise
-        hidden = (total + residual).contiguous()
-    else:
-        if bias is None:
-            return normed, hidden
-        hidden += summed_bias()
-    return rms_norm(hidden, gamma, eps), hidden
-
-
-_OPERATOR = attempts._define(
-    "_try_matmul_allreduce_rms_norm",
-    "(Tensor a, Tensor b, Tensor? bias, Tensor residual, Tensor gamma, float eps, Any group)"
-    " -> (Tensor, Tensor)",
-    _attempt,
-    _fused,
-)
 
 
 class _Norm(NamedTuple):
@@ -86,13 +24,15 @@ class _Norm(NamedTuple):
     eps: float
 
 
-def fuse(graph: Graph, add_node: Callable[..., Node], erase: Callable[[Graph, Node], None]) -> None:
-    """Rewrites: fused all-reduce, reshapes, residual, norm. A backward pass that keeps one of the
-    norm's own steps still has that computed from the second result."""
+def fuse(graph: Graph) -> None:
+    """Rewrites: fused all-reduce, reshapes, residual, norm.
+
+    An intermediate of the norm that the backward pass keeps is computed from the second result.
+    """
     for reduction in graph.find_nodes(op="call_function", target=attempts.matmul_reduce):
         a, b, bias, reduce_op, dim, group = reduction.args
         total = reduction
-        while len(total.users) == 1 and (user := next(iter(total.users))).target in _RESHAPES:
+        while len(total.users) == 1 and (user := next(iter(total.users))).target in RESHAPES:
             total = user
         if (reduce_op, dim, len(total.users)) != ("sum", None, 1):
             continue
@@ -101,31 +41,26 @@ def fuse(graph: Graph, add_node: Callable[..., Node], erase: Callable[[Graph, No
             if norm is None or not _fits(reduction, total, residual, hidden, norm):
                 continue
             with graph.inserting_before(reduction):
-                rows = _reshaped(graph, add_node, a, residual)
+                rows = _reshaped(graph, a, residual)
                 arguments = rows, b, bias, residual, norm.gamma, norm.eps, group
-                fused = add_node(graph, _OPERATOR, *arguments)
+                fused = add(graph, attempts.matmul_allreduce_rms_norm, *arguments)
                 for index, old in enumerate([norm.result, hidden]):
-                    old.replace_all_uses_with(add_node(graph, operator.getitem, fused, index))
-            erase(graph, norm.result)
-            erase(graph, hidden)
+                    old.replace_all_uses_with(add(graph, operator.getitem, fused, index))
+            erase_unused(graph, norm.result)
+            erase_unused(graph, hidden)
             compiler.stable_topological_sort(graph)
 
 
-def _reshaped(graph: Graph, add_node: Callable[..., Node], a: Any, like: Node) -> Any:
+def _reshaped(graph: Graph, a: Any, like: Node) -> Any:
     """``a`` with the leading dimensions of ``like``."""
-
-    def size(x: Node, dim: int) -> int | Node:
-        known = _value(x).shape[dim]
-        return known if isinstance(known, int) else add_node(graph, _aten.sym_size.int, x, dim)
-
-    sizes = [size(like, dim) for dim in range(_value(like).ndim - 1)]
-    return add_node(graph, _aten.reshape.default, a, [*sizes, size(a, _value(a).ndim - 1)])
+    sizes = [size(graph, like, dim) for dim in range(value(like).ndim - 1)]
+    return add(graph, _aten.reshape.default, a, [*sizes, size(graph, a, value(a).ndim - 1)])
 
 
 def _norms(hidden: Node) -> Iterator[_Norm]:
     """``x * rsqrt(mean(x^2) + eps) * gamma``, with the casts of torch's and of transformers'."""
     for x in _with_casts(hidden):
-        if _value(x).dtype != torch.float32:
+        if value(x).dtype != torch.float32:
             continue
         squares = [node for node, power in _uses(x, _aten.pow.Tensor_Scalar) if power == 2]
         means = [user for square in squares for user in square.users if _is_row_mean(user)]
@@ -140,25 +75,25 @@ def _scaled(hidden: Node, shifted: Node, eps: float) -> Iterator[_Norm]:
     for unit, x in (use for scale in scales for use in _uses(scale, _aten.mul.Tensor)):
         if x not in _with_casts(hidden):
             continue
-        for cast in _with_casts(unit, _value(hidden).dtype):
+        for cast in _with_casts(unit, value(hidden).dtype):
             for product, gamma in _uses(cast, _aten.mul.Tensor):
-                for result in _with_casts(product, _value(hidden).dtype):
-                    if isinstance(gamma, Node) and _value(result).dtype == _value(hidden).dtype:
+                for result in _with_casts(product, value(hidden).dtype):
+                    if isinstance(gamma, Node) and value(result).dtype == value(hidden).dtype:
                         yield _Norm(result, gamma, eps)
 
 
 def _fits(reduction: Node, total: Node, residual: Any, hidden: Node, norm: _Norm) -> bool:
-    if not (isinstance(residual, Node) and isinstance(_value(residual), Tensor)):
+    if not (isinstance(residual, Node) and isinstance(value(residual), Tensor)):
         return False
-    shape, gamma = _value(hidden).shape, _value(norm.gamma)
+    shape, gamma = value(hidden).shape, value(norm.gamma)
     return (
         isinstance(gamma, Tensor)
         and gamma.dtype in local.FLOATS
         and len(shape) >= 2
         and _is_same(gamma.shape, shape[-1:])
-        and _is_same(_value(reduction).shape[-1:], shape[-1:])
-        and all(_is_same(_value(x).shape, shape) for x in (total, residual))
-        and _value(residual).dtype in (_value(total).dtype, torch.float32)
+        and _is_same(value(reduction).shape[-1:], shape[-1:])
+        and all(_is_same(value(x).shape, shape) for x in (total, residual))
+        and value(residual).dtype in (value(total).dtype, torch.float32)
         and not any(_is_too_late(x, reduction) for x in (residual, norm.gamma))
     )
 
@@ -189,12 +124,8 @@ def _with_casts(x: Node, dtype: torch.dtype = torch.float32) -> list[Node]:
 def _is_row_mean(node: Any) -> bool:
     if node.target is not _aten.mean.dim or node.kwargs or node.args[2:] != (True,):
         return False
-    return list(node.args[1] or []) in ([-1], [_value(node).ndim - 1])
+    return list(node.args[1] or []) in ([-1], [value(node).ndim - 1])
 
 
 def _is_same(shape: torch.Size, other: torch.Size) -> bool:
     return statically_known_true(sym_eq(tuple(shape), tuple(other)))
-
-
-def _value(node: Node) -> Any:
-    return node.meta["val"]
