@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shmem_ops._ops import local
-from shmem_ops._ops._quantised import QuantisedWeight
+from shmem_ops._ops._quantised import QuantisedWeight, pack_int4, unpack_int4
 from shmem_ops._torch_compat import modules
 
 # torch's int4 layout depends on the CPU, but never mixes two runs of this many output features.
@@ -97,7 +97,7 @@ def _affine(weight: Any) -> tuple[Tensor | None, Tensor | None]:
     group_elems = values.shape[1] // len(scale)
     bits = str(getattr(weight, "target_dtype", "")).removeprefix("torch.int")
     fits_a_nibble = bits in ("1", "2", "3", "4") and group_elems % 2 == 0
-    return _paired((values + 8).to(torch.uint8)) if fits_a_nibble else None, scale
+    return pack_int4((values + 8).to(torch.uint8)) if fits_a_nibble else None, scale
 
 
 def _per_group(x: Tensor, values: Tensor) -> Tensor | None:
@@ -121,8 +121,9 @@ def _int4_for_cpu(weight: Any) -> tuple[Tensor | None, Tensor | None]:
     values = weight.qdata
     if isinstance(values, DTensor) or not values.is_cpu or 2 * values.numel() != weight.numel():
         return None, None
+    k = weight.shape[1]
     blocks = [
-        _paired(_nibbles(block)[_int4_places(len(block), weight.shape[1])].view(len(block), -1))
+        pack_int4(unpack_int4(block).flatten()[_int4_places(len(block), k)].view(len(block), -1))
         for block in values.split(_INT4_BLOCK_ROWS)
     ]
     return torch.cat(blocks), weight.scale_and_zero.to(torch.float32, copy=True)
@@ -135,16 +136,8 @@ def _int4_places(rows: int, k: int) -> Tensor:
     held = torch.zeros(rows * k, dtype=torch.int32)
     for shift in range(0, (rows * k).bit_length(), 4):
         packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(indices >> shift & 15, 1)
-        held |= _nibbles(packed).int() << shift
+        held |= unpack_int4(packed).flatten().int() << shift
     return held.argsort()
-
-
-def _nibbles(packed: Tensor) -> Tensor:
-    return torch.stack([packed & 15, packed >> 4], -1).flatten()
-
-
-def _paired(nibbles: Tensor) -> Tensor:
-    return nibbles[:, ::2] | nibbles[:, 1::2] << 4
 
 
 _CONVERSIONS: dict[str, Callable[[Any], tuple[Tensor | None, Tensor | None]]] = {

@@ -42,7 +42,7 @@ def _fusing(stock: Callable[..., Tensor], may_be_captured: bool) -> Callable[...
             unfused.decline(x, self.ep_mesh.get_group().group_name)
         elif (out := unfused.unless_declined(x, None, fused)) is not None:
             return out
-        unfused.note("moe_ffn", reason or "another rank cannot fuse a layer")
+        unfused.note("moe_ffn", reason or unfused.DECLINED)
         return stock(self, x, ids, weights)
 
     vars(call)["_shmem_ops"] = True

@@ -63,13 +63,14 @@ def factor_gradients(
     call: Call, exchange: Exchange, grad: Tensor, **options: Any
 ) -> dict[str, Tensor | None]:
     """The gradients of ``a`` and ``b``, from what `keep_factors` kept."""
+    group = getattr(call, "group", "")
     if call.b is not None and not call.b.is_floating_point():
-        weight, group = QuantisedWeight(call.b, call.b_scale), getattr(call, "group", "")
+        weight = QuantisedWeight(call.b, call.b_scale)
         options.pop("x_is_shard", None)
-        return {"a": quantised_backward(exchange, group, grad, weight, **options)}
+        return {"a": _quantised_backward(exchange, group, grad, weight, **options)}
     found = linear_backward(
         exchange,
-        getattr(call, "group", ""),
+        group,
         grad,
         call.a,
         None if call.b is None else call.b.t(),
@@ -81,7 +82,7 @@ def factor_gradients(
     return dict(zip("ab", found, strict=True))
 
 
-def quantised_backward(
+def _quantised_backward(
     exchange: Exchange,
     group: str,
     grad: Tensor,

@@ -23,6 +23,15 @@ def depth(b: Tensor) -> int:
     return b.shape[-2] * (2 if b.dtype == torch.uint8 else 1)
 
 
+def pack_int4(nibbles: Tensor) -> Tensor:
+    """``[N, K]`` values from 0 to 15 as ``[N, K / 2]`` bytes, the earlier in the low half."""
+    return nibbles[:, ::2] | nibbles[:, 1::2] << 4
+
+
+def unpack_int4(packed: Tensor) -> Tensor:
+    return torch.stack([packed & 15, packed >> 4], -1).flatten(1)
+
+
 class QuantisedWeight(NamedTuple):
     """``b`` and ``b_scale``, as the dense operators take them."""
 
@@ -58,7 +67,7 @@ class QuantisedWeight(NamedTuple):
     def _dequantised(self) -> Tensor:
         q, scale = self.values.t(), self.scale.transpose(0, 1).float()
         if q.dtype == torch.uint8:
-            q = torch.stack([q & 15, q >> 4], -1).flatten(1).to(torch.int8) - 8
+            q = unpack_int4(q).to(torch.int8) - 8
         groups = scale.shape[1]
         q = torch.unflatten(q, 1, (groups, q.shape[1] // max(1, groups))).float()
         if scale.dim() == 2:

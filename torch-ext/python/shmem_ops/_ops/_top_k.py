@@ -106,7 +106,7 @@ def sum_slots(y: Tensor, handle: Tensor, group: str, tokens: int) -> Tensor:
     return total
 
 
-# Gradients dispatch along a routing again. As an operator, that has a shape that compilers know.
+# A dispatch along an earlier handle, for gradients. Unlike `moe_dispatch`, its shape is known.
 _rules.library.define("_moe_redispatch(Tensor x, Tensor handle, SymInt rows, str group) -> Tensor")
 
 
@@ -125,5 +125,5 @@ _rules.shapes("_moe_redispatch")(lambda call: call.x.new_empty(call.rows, call.x
 @_rules.gradient(
     "_moe_redispatch", lambda call, _: {"handle": call.handle, "tokens": call.x.shape[0]}
 )
-def _redispatch_gradient(call: Call, grad: Tensor) -> Named:
+def dispatch_gradient(call: Call, grad: Tensor, *_others: None) -> Named:
     return {"x": sum_slots(grad, call.handle, call.group, call.tokens)}

@@ -8,7 +8,7 @@ from torch import Tensor
 from shmem_ops._ops import _experts, _top_k, _top_k_cases
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator
-from shmem_ops._ops._rules import Call, Named, shmem
+from shmem_ops._ops._rules import Call, shmem
 from shmem_ops._runtime.collectives import Collectives
 from shmem_ops._runtime.groups import GroupLike, in_step, name_of
 from shmem_ops._torch_compat import FakeTensor
@@ -58,10 +58,6 @@ def _keep(call: Call, _rows: Tensor, _counts: Tensor, handle: Tensor) -> dict[st
     return {"handle": handle, "tokens": call.x.shape[0]}
 
 
-def _gradient(call: Call, grad: Tensor, *_others: None) -> Named:
-    return {"x": _top_k.sum_slots(grad, call.handle, call.group, call.tokens)}
-
-
 def _on_process_group(
     call: Call, collectives: Collectives, rows: Tensor, counts: Tensor, handle: Tensor
 ) -> None:
@@ -96,7 +92,7 @@ Operator(
     _case,
     _experts.ROUTINGS,
     results=_results,
-    gradient=_gradient,
+    gradient=_top_k.dispatch_gradient,
     keep=_keep,
     explain_flags=["experts"],
 ).register()

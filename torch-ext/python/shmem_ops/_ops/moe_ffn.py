@@ -199,6 +199,11 @@ def _case(shape: Shape, like: Tensor, routing: str) -> Case:
     return Case(sizes, arguments, stock, 2 * _top_k_cases.sent_bytes(x, ids))
 
 
+def _flops_unit(call: Call, out: Any) -> Any:
+    """Of one H x I matmul on this rank's tokens. What its own experts get depends on the data."""
+    return call.expert_ids.shape[1] * out.numel() * call.gate_up.shape[2]
+
+
 Operator(
     moe_ffn,
     _on_process_group,
@@ -206,19 +211,12 @@ Operator(
     _experts.ROUTINGS,
     gradient=_gradient,
     keep=lambda call, _out: {name: getattr(call, name) for name in _TENSORS},
-    # Those of this rank's tokens, wherever they run: its experts' depend on the data.
-    flops=lambda call, out: 3 * call.expert_ids.shape[1] * out.numel() * call.gate_up.shape[2],
+    flops=lambda call, out: 3 * _flops_unit(call, out),
     roundings=3,
     explain_flags=["experts"],
 ).register()
 
 # The first matmul again, both inputs' gradients, and perhaps both weights'.
 count_flops(
-    "_moe_ffn_backward",
-    lambda call, out: (
-        (5 + 3 * call.trains_experts)
-        * call.expert_ids.shape[1]
-        * out.numel()
-        * call.gate_up.shape[2]
-    ),
+    "_moe_ffn_backward", lambda call, out: (5 + 3 * call.trains_experts) * _flops_unit(call, out)
 )

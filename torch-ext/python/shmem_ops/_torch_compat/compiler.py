@@ -50,7 +50,7 @@ def group_name(group: Any) -> str:
 
 def reduce_functionally(x: Tensor, reduce_op: str, scatter_dim: int | None, group: str) -> Tensor:
     """The collective that a compiled graph has for a reduce-scatter, or else an all-reduce. All."""
-    c10d, ranks = torch.ops._c10d_functional, groups.resolve(group).size
+    c10d, ranks = functional_collectives, groups.resolve(group).size
     if scatter_dim is None:
         started = c10d.all_reduce(x.contiguous(), reduce_op, group)
     else:

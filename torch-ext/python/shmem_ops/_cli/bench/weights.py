@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shmem_ops._cli import launch, rivals
+from shmem_ops._ops._quantised import unpack_int4
 from shmem_ops._torch_compat import matmuls
 
 Contender = Callable[[], Any]
@@ -80,8 +81,7 @@ def quantised_peer(
         if weight.dtype == torch.int8:
             return partial(matmuls.int8_weight_mm, a, stored, scale)
         if not packed:
-            halves = torch.stack([stored & 15, stored >> 4], -1).flatten(1)
-            packed.append(matmuls.pack_int4_weight(halves.int(), 1))
+            packed.append(matmuls.pack_int4_weight(unpack_int4(stored).int(), 1))
         group_rows = a.shape[1] // len(scale)
         return partial(matmuls.int4_weight_mm, a, packed[0].clone(), group_rows, scale.clone())
 

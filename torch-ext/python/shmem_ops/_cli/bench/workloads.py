@@ -15,6 +15,7 @@ from shmem_ops._cli.bench import weights
 from shmem_ops._cli.bench.weights import Contender, in_turn
 from shmem_ops._ops import OPERATORS, _cases
 from shmem_ops._ops._cases import Case
+from shmem_ops._ops._quantised import pack_int4
 from shmem_ops._ops._rules import written
 
 Shape = tuple[int, int, int]
@@ -109,8 +110,7 @@ def _quantised(operator: str, case: Case, pipelined: Callable[..., Any], dtype: 
     b = (q.view(n, groups, -1) * scale.t()[..., None]).reshape(n, k).t()
     factor, scales, peer_floats = a, {"b_scale": scale[0]}, b
     if bits == 4:
-        q = q.add(8).byte()
-        q, scales["b_scale"] = q[:, 0::2] | q[:, 1::2] << 4, torch.stack([scale, 0 * scale], -1)
+        q, scales["b_scale"] = pack_int4(q.add(8).byte()), torch.stack([scale, 0 * scale], -1)
     elif dtype == "int8":
         factor, whole = (torch.randint_like(x, -128, 128, dtype=torch.int8) for x in (a, whole))
         a_scale = 2.0 ** torch.randint(-9, -7, (len(a), 1)).to(a.device)

@@ -15,6 +15,7 @@ from typing import Any
 from shmem_ops import _native, _torch_compat
 from shmem_ops._cli import launch
 from shmem_ops._cli.bench.models import MODELS
+from shmem_ops._cli.bench.workloads import DENSE
 from shmem_ops._cli.explain import svg, text
 from shmem_ops._ops import OPERATORS
 
@@ -30,7 +31,7 @@ _ONLY_FOR: dict[str, tuple[str, Sequence[str]]] = {
     },
     "blocks": ("target", ("a2", "a3")),
     "threads": ("target", ("cpu",)),
-    "model": ("operator", ("allgather_matmul", "matmul_reduce_scatter", "matmul_allreduce")),
+    "model": ("operator", DENSE),
 }
 
 
