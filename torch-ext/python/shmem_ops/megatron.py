@@ -30,10 +30,8 @@ _REDUCTIONS = {
     "reduce_scatter_to_sequence_parallel_region": Exchange.SCATTER_OUTPUT,
     "reduce_from_tensor_model_parallel_region": Exchange.SUM_OUTPUT,
 }
-_GATHER, _SPLIT = (
-    "gather_from_tensor_model_parallel_region",
-    "scatter_to_tensor_model_parallel_region",
-)
+_GATHER = "gather_from_tensor_model_parallel_region"
+_SPLIT = "scatter_to_tensor_model_parallel_region"
 _OPERATORS = {
     Exchange.GATHER_INPUT: "allgather_matmul",
     Exchange.SCATTER_OUTPUT: "matmul_reduce_scatter",
@@ -181,11 +179,9 @@ def _fused(product: _Call, x: Tensor, exchange: Exchange, collective: _Call) -> 
         product.arguments.get("wgrad_deferral_limit") or 0,
     )
     if place is None:
-        return (
-            None
-            if reason
-            else linear.linear(x, weight, bias, Exchange.NONE, "", sink.take, sink.defers)
-        )
+        if reason:
+            return None
+        return linear.linear(x, weight, bias, Exchange.NONE, "", sink.take, sink.defers)
     fused = functools.partial(
         linear.linear, x, weight, bias, exchange, place.group, sink.take, sink.defers
     )

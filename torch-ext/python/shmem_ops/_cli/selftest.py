@@ -105,12 +105,9 @@ def _check(operator: str, arguments: Arguments) -> tuple[str, str]:
 def _calls(device: str) -> Iterator[tuple[str, str, Arguments]]:
     for (m, k, n), dtype in itertools.product(_SHAPES, [torch.bfloat16, torch.float16]):
         label = f"{str(dtype).removeprefix('torch.')} {m},{k},{n}"
+        like = torch.empty(0, dtype=dtype, device=device)
         for operator in OPERATORS:
-            yield (
-                operator,
-                label,
-                _call(operator, m, k, n, torch.empty(0, dtype=dtype, device=device)),
-            )
+            yield operator, label, _call(operator, m, k, n, like)
 
     like = torch.empty(0, dtype=torch.bfloat16, device=device)
     for operator in (name for name, one in OPERATORS.items() if one.is_dense):

@@ -78,10 +78,8 @@ class Routing:
         (m, k, n), ranks = shape, dist.get_world_size()
         sent = choose(m // ranks, routing).flatten().bincount(minlength=ranks * EXPERTS)
         self.sent, self.received = sent.tolist(), _cases.all_to_all(sent).tolist()
-        self._sizes, self._b = (
-            {"routing": routing, "m": m, "k": k, "n": n},
-            _cases.weight(like, EXPERTS, k, n),
-        )
+        self._sizes = {"routing": routing, "m": m, "k": k, "n": n}
+        self._b = _cases.weight(like, EXPERTS, k, n)
         self._rows = sums(self.received, EXPERTS)[1]
         order = by_expert(torch.arange(sum(self.received)), self.received, EXPERTS)
         self.order, self.order_back = order.to(like.device), order.argsort().to(like.device)

@@ -53,16 +53,14 @@ class StockRouting:
         self._order = local.repeat_interleave(received.flatten()).argsort(stable=True)
 
     def dispatch(self, x: Tensor) -> Tensor:
-        return self._exchange(x.index_select(0, self._tokens), *self._sizes).index_select(
-            0, self._order
-        )
+        arrivals = self._exchange(x.index_select(0, self._tokens), *self._sizes)
+        return arrivals.index_select(0, self._order)
 
     def combine(self, y: Tensor, weights: Tensor) -> Tensor:
         sent = torch.empty_like(y).index_copy_(0, self._order, y)
         terms = self._exchange(sent, *self._sizes[::-1]) * weights.flatten()[self._slots, None]
-        return (
-            terms.new_zeros(len(weights), y.shape[1]).index_add_(0, self._tokens, terms).to(y.dtype)
-        )
+        total = terms.new_zeros(len(weights), y.shape[1]).index_add_(0, self._tokens, terms)
+        return total.to(y.dtype)
 
 
 def handle(ids: Tensor) -> Tensor:

@@ -47,11 +47,8 @@ def _in_place(*args: Any) -> None:
     caches = args[:2]
     refuse_tangents("kv_shuffle", args)
     if torch.is_grad_enabled() and any(cache.requires_grad for cache in caches):
-        refuse(
-            "kv_shuffle",
-            args,
-            "a cache requires a gradient, but a shuffle has none: pass cache.detach()",
-        )
+        reason = "a cache requires a gradient, but a shuffle has none: pass cache.detach()"
+        refuse("kv_shuffle", args, reason)
     torch.autograd.graph.increment_version(caches)
     with _torch_compat.below_version_counting():
         shmem.kv_shuffle.default(*args)
@@ -93,11 +90,8 @@ torch.library.register_torch_dispatch(
 
 
 def _on_process_group(call: Call, collectives: Collectives) -> None:
-    (partner, role), src, dst = (
-        call.shuffle_table[collectives.rank].tolist(),
-        call.src_blocks,
-        call.dst_blocks,
-    )
+    partner, role = call.shuffle_table[collectives.rank].tolist()
+    src, dst = call.src_blocks, call.dst_blocks
     blocks_by_peer = [len(src) * (peer == partner) for peer in range(collectives.size)]
     sent, received = ([n * (role == own) for n in blocks_by_peer] for own in range(2))
     for cache in (call.k_cache, call.v_cache):

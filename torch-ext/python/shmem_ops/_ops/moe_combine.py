@@ -39,11 +39,8 @@ def _gradient(call: Call, grad: Tensor) -> Named:
     grad_rows = shmem._moe_redispatch(grad, *along).float()
     is_slot = _top_k.slots_of_rows(call.handle, call.group, call.rows)
     if "y" in call.needs:
-        factors = (
-            shmem._moe_redispatch(call.weights.float(), *along)
-            .where(is_slot, 0)
-            .sum(1, keepdim=True)
-        )
+        weights = shmem._moe_redispatch(call.weights.float(), *along)
+        factors = weights.where(is_slot, 0).sum(1, keepdim=True)
         found["y"] = (grad_rows * factors).to(call.dtype)
     if "weights" in call.needs:
         # Rows past the counts may hold NaN.

@@ -63,11 +63,8 @@ def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     Otherwise this rank's next call would pair with the one that its peers are waiting in.
     """
-    operator, position = (
-        function.__name__,
-        list(inspect.signature(function).parameters).index("group"),
-    )
-
+    operator = function.__name__
+    position = list(inspect.signature(function).parameters).index("group")
     is_compiling, count_turns = torch.compiler.is_compiling, _native.turns
 
     @functools.wraps(function)

@@ -74,14 +74,9 @@ class DeviceAllocation:
         return storage  # type: ignore[no-any-return]
 
     def put(self, function: str, dst: Tensor, src: Tensor, pe: int) -> None:
-        is_direct = self._is_direct(src, dst)
-        self._copy(
-            function,
-            "put",
-            dst,
-            src if is_direct else src.new_empty(src.shape).copy_(src.detach()),
-            pe,
-        )
+        if not self._is_direct(src, dst):
+            src = src.new_empty(src.shape).copy_(src.detach())
+        self._copy(function, "put", dst, src, pe)
 
     def get(self, dst: Tensor, src: Tensor, pe: int) -> None:
         arrivals = dst if self._is_direct(dst, src) else src.new_empty(src.shape)
