@@ -195,7 +195,7 @@ class ShmemProcessGroup(dist.ProcessGroup):
         return self._calls.point_to_point("recv", tensors, start)
 
     def _one_each(self, own: Tensors, call: Call, opts: Any, method: str, *arguments: Any) -> Any:
-        """Several tensors in ``own`` stand for several devices, as only Gloo has it."""
+        """Several tensors in ``own`` stand for several devices, which only Gloo supports."""
         if len(own) == 1:
             return self._calls.start(call, opts, method, *arguments)
         return self._calls.start_with([], call, opts, method, *arguments)

@@ -1,4 +1,4 @@
-"""What an asynchronous collective returns."""
+"""The `Work` objects that the back end's collectives return."""
 
 import threading
 from concurrent.futures import Executor
@@ -70,9 +70,9 @@ class QueuedWork(FinishedWork):
         if self._future is None:
             # Only a callback can fail a future in a way that C++ sees. It must not hold this work,
             # as the garbage collector cannot follow it.
-            twin = QueuedWork(self._ticket, self._results, self._completer)
+            duplicate = QueuedWork(self._ticket, self._results, self._completer)
             start: Future[Any] = torch.futures.Future()
-            self._future = start.then(lambda _: twin.result())
+            self._future = start.then(lambda _: duplicate.result())
             # A callback may wait for the future that it asks for, and so hold up its own thread.
             # And no executor takes work once the main thread has returned.
             if self.is_completed() or vars(_completing) or not threading.main_thread().is_alive():

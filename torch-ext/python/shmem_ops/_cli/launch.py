@@ -130,7 +130,7 @@ def _start_with(mpiexec: Path, body: Body, options: argparse.Namespace, folder: 
     (folder / "job").write_bytes(pickle.dumps((body, options)))
     script = f"from {__name__} import _mpi_rank_main; _mpi_rank_main({str(folder)!r})"
     command = [str(mpiexec), "-n", str(options.ranks), sys.executable, "-c", script]
-    # Its status is 0 even if a rank crashes, so each rank leaves word.
+    # mpiexec exits with 0 even if a rank crashes, so each rank writes its outcome to a file.
     subprocess.run(command, stdin=subprocess.DEVNULL)
     # The others fail because the first did.
     failures = sorted(folder.glob("failure-*"), key=lambda path: path.stat().st_mtime_ns)

@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor, Replicate
 from shmem_ops._layers import linear, quantised, sharded, shared_gather, unfused
 from shmem_ops._torch_compat import dtensor, modules
 
-# Hooks from these modules make nothing of a layer's input, or of whether its output is partial.
+# Hooks from these modules ignore a layer's input, and whether its output is partial.
 _INDIFFERENT = (
     __name__,
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel.style",
 )
-# Nor does `FlopCounterMode`'s, but it hooks a block's gathered input.
+# So does `FlopCounterMode`'s on a layer. On a block, it hooks the gathered input.
 _INDIFFERENT_ON_LAYERS = (*_INDIFFERENT, "torch.utils.module_tracker")
 
 

@@ -157,7 +157,7 @@ def split_features(x: Tensor, place: Place) -> Tensor:
 
 
 def _needs_backward(*operands: Tensor | None) -> bool:
-    """Not with a tangent, which is left for the operator to refuse by name, and on every rank."""
+    """False if any has a tangent, so that the operator refuses it by name, and on every rank."""
     tensors = [x for x in operands if x is not None]
     if is_forward_ad_active() and any(unpack_dual(x).tangent is not None for x in tensors):
         return False

@@ -52,7 +52,7 @@ def unless_declined(
 
 
 def _can_tell_peers(x: Tensor) -> bool:
-    """A traced call has no peers, and an NPU's fails too late."""
+    """A traced call has no peers, and on an NPU the refusal would be raised by a later call."""
     return not torch.compiler.is_compiling() and x.is_cpu and not modules.is_faking()
 
 

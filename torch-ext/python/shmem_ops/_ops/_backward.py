@@ -113,4 +113,5 @@ def accumulate(found: dict[str, Tensor], name: str, term: Tensor) -> None:
 
 
 def side_by_side(call: Call, x: Tensor) -> Tensor:
+    """An all-to-all whose arrivals are joined on the last dimension."""
     return torch.cat(shmem.all_to_all(x, call.group).tensor_split(resolve(call.group).size), -1)

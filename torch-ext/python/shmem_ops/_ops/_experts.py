@@ -1,4 +1,4 @@
-"""What the two halves of a mixture of experts share."""
+"""What the two grouped matmuls share, and made-up routings for `selftest` and `bench`."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar

@@ -43,7 +43,7 @@ def run(
 
     With a ``header``, the ranks have yet to check that they are making the same call.
     """
-    # Any others are the fused path's temporaries.
+    # Results beyond the schema's are the fused path's temporaries.
     results = results[: len(_torch_compat.schema(operator).returns)]
     _fill(results, operator, Call(**arguments), Collectives(group, is_serial, header))
     # Last, because a warning can be set to raise, and the other ranks need our part.

@@ -109,7 +109,7 @@ def linear_backward(
 
 
 def _waits_for_a_network(grad: Tensor, group: str) -> bool:
-    """Whether another thread can use the core meanwhile, and nothing would miss its operators."""
+    """Whether a second thread could use the wait, unseen by autograd and by dispatch modes."""
     if modules.has_dispatch_mode() or torch.is_grad_enabled() or not grad.is_cpu:
         return False
     return grad.nbytes >= _LEAST_BYTES_TO_OVERLAP and _native.spans_hosts(group)
@@ -131,7 +131,7 @@ def _meanwhile(function: Callable[..., _W], *args: Tensor) -> Iterator[futures.F
 
 @functools.cache
 def _worker(_process_id: int) -> futures.ThreadPoolExecutor:
-    """A fork needs its own."""
+    """Cached by process, as a fork does not inherit the thread."""
     return futures.ThreadPoolExecutor(1, "shmem-ops weight gradient")
 
 

@@ -92,7 +92,7 @@ def shards(x: Tensor, dim: int, ranks: int) -> Tensor:
 
 
 def matrix(x: Tensor) -> Tensor:
-    """``x`` with one dimension of rows. Here and below, a view takes long enough to be avoided."""
+    """``x`` as a matrix. Like `part`, it makes no needless view, which would slow a small call."""
     return x if x.dim() == 2 else x.flatten(0, -2)
 
 

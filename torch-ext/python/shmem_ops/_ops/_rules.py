@@ -53,7 +53,7 @@ def shapes(operator: str) -> Callable[[Rule], Rule]:
             return rule(call)
 
         torch.library.register_fake(f"shmem::{operator}", fake, lib=library)
-        # torch cannot do that for one that writes to its arguments: see `kv_shuffle`.
+        # torch cannot order an operator that writes to its arguments: see `kv_shuffle._traced`.
         if "group" in _defaults(operator) and not schema(operator).is_mutable:
             _torch_compat.register_ordered_effect(library, operator)
         return rule
@@ -135,7 +135,7 @@ def autocasted(x: Any) -> Any:
     device = x.device.type
     if not torch.is_autocast_enabled(device) or x.dtype == torch.get_autocast_dtype(device):
         return x
-    # A cast would read past its end. As it is, the operator refuses it.
+    # A cast would read past the end of a shrunk storage. Left uncast, the operator refuses it.
     return x if _torch_compat.outgrows_storage(x) else x.to(torch.get_autocast_dtype(device))
 
 

@@ -65,7 +65,7 @@ def _on_process_group(
     choices = _top_k.Choices(collectives, call.expert_ids, experts, call.max_tokens)
     found, (ranks, tokens, k) = choices.dispatch(call.x), choices.ids.shape
     if not call.max_tokens:
-        # Results that `_results` made have yet to get their sizes.
+        # Without a bound, `_results` could not know these sizes, and left both empty.
         rows.resize_(found.shape)
         handle.resize_(ranks, experts, -(-tokens // experts), k)
     rows[: len(found)] = found

@@ -1,1 +1,1 @@
-"""What the extension calls in Python: process groups, stores, the fall-back and torch_npu."""
+"""Process groups, stores, the fall-back's collectives, transfers between hosts, and torch_npu."""

@@ -59,7 +59,7 @@ def name_of(operator: str, group: GroupLike) -> str:
 
 
 def in_step(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Tells the peers of a call that fails before it reaches the group, as of one that we refuse.
+    """If a call raises before it reaches the group, makes the peers raise in theirs too.
 
     Otherwise this rank's next call would pair with the one that its peers are waiting in.
     """

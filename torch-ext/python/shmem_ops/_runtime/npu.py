@@ -60,7 +60,7 @@ def _stream_with_all_work(index: int) -> int:
 
 @functools.cache
 def _enqueue_address() -> int:
-    """The name holds the signature, so a release that changes that gives 0."""
+    """The mangled name encodes the signature, so this is 0 in a release that changes it."""
     function = getattr(ctypes.CDLL(torch_npu()._C.__file__), _ENQUEUE, None)
     return ctypes.cast(function or 0, ctypes.c_void_p).value or 0
 

@@ -36,7 +36,7 @@ def note_allocation(group: str, device: torch.device) -> None:
 
 
 def devices_of(group: str) -> list[torch.device]:
-    """Those that its fences and barriers are for, in the same order on every rank."""
+    """The devices that the group's fences and barriers cover, in the same order on every rank."""
     # Most processes have no NPU, and should not pay to look their group up.
     if "torch_npu" not in sys.modules:
         return [_CPU]
@@ -58,7 +58,7 @@ class DeviceAllocation:
 
     @property
     def segment(self) -> "DeviceAllocation":
-        """What updates and waits for words, as for an allocation on CPUs."""
+        """Itself, so that `symm` can call `update` and `wait_until` as on a CPU allocation."""
         return self
 
     def own_storage(self) -> torch.UntypedStorage:
@@ -108,7 +108,7 @@ class DeviceAllocation:
         )
 
     def _is_direct(self, local: Tensor, symmetric: Tensor) -> bool:
-        """Whether the kernel can take the local tensor as it is: contiguous, and not in the way."""
+        """Whether the kernel can take ``local`` as it is: contiguous, and in another storage."""
         return (
             type(local) in (Tensor, torch.nn.Parameter)
             and local.is_contiguous()
