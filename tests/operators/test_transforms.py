@@ -1,4 +1,4 @@
-"""What torch's FLOP counter and forward-mode differentiation make of each operator."""
+"""What torch's FLOP counter, `torch.func` and forward mode make of each operator."""
 
 import pytest
 import torch
@@ -82,5 +82,67 @@ def test_forward_mode_passes_by_a_call_on_constants():
         ones = torch.ones(3)
         _, tangent = torch.func.jvp(lambda x: shmem_ops.all_reduce(ones) * x, (ones,), (ones,))
         assert tangent.tolist() == [2, 2, 2]
+
+    ranks.run(2, body)
+
+
+def of_first_argument(name):
+    """The operator's first result as a function of its first argument, and a value for that."""
+    x, *others = sample_of(name).arguments.values()
+
+    def call(x):
+        results = OPERATORS[name].function(x, *others)
+        return results[0] if isinstance(results, tuple) else results
+
+    return call, x
+
+
+def test_vmap_makes_one_call_for_each_slice():
+    def body(rank):
+        for name in sorted(OPERATORS.keys() - {"kv_shuffle"}):
+            call, x = of_first_argument(name)
+            slices = torch.stack([x, 2 * x, -x])
+            expected, before = torch.stack([*map(call, slices)]), ranks.calls("fused")
+            # Rank 1's calls pair with those of rank 0's loop.
+            got = torch.vmap(call)(slices) if rank else torch.stack([*map(call, slices)])
+            assert torch.equal(got, expected), name
+            assert ranks.calls("fused") == before + len(slices), name
+        ranks.assert_all_fused()
+
+    ranks.run(2, body)
+
+
+def test_vmap_refuses_a_call_that_writes_to_an_argument():
+    def body(_rank):
+        shuffle, cache = of_first_argument("kv_shuffle")
+        with pytest.raises(RuntimeError, match="Batching rule not implemented"):
+            torch.vmap(shuffle)(cache[None])
+        x, out = torch.ones(2, 3), torch.zeros(2, 3)
+        with pytest.raises(RuntimeError, match="Batching rule not implemented"):
+            torch.vmap(lambda x, out: shmem_ops.all_reduce(x, out=out))(x, out)
+        assert not out.any()
+        good_call()
+        ranks.assert_all_fused()
+
+    ranks.run(2, body)
+
+
+def test_reverse_mode_transforms_raise_where_autograd_works():
+    def body(_rank):
+        for name in sorted(OPERATORS.keys() - {"kv_shuffle"}):
+            call, x = of_first_argument(name)
+
+            def loss(x, call=call):
+                return call(x).sum()
+
+            for transform in (torch.func.grad, torch.func.jacrev):
+                with pytest.raises(RuntimeError, match="functorch transforms"):
+                    transform(loss)(x)
+            with pytest.raises(RuntimeError, match="functorch transforms"):
+                torch.func.vjp(loss, x)
+            (grad,) = torch.autograd.grad(loss(x.requires_grad_()), x)
+            loss(x).backward()
+            assert torch.equal(x.grad, grad), name
+        ranks.assert_all_fused()
 
     ranks.run(2, body)
