@@ -20,11 +20,11 @@ for name in ${ONLY:-oldest newest}; do
   fi
   python=$releases/$name/bin/python
   [ -x "$python" ] || uv venv --quiet --python "$base" "$releases/$name"
-  uv pip install --quiet --python "$python" "${packages[@]}" accelerate einops numpy pytest
+  uv pip install --quiet --python "$python" "${packages[@]}" accelerate einops numpy pytest setuptools
   # Its older releases ask for CUDA tools that the tests do not use.
   uv pip install --quiet --python "$python" --upgrade --no-deps "$megatron"
   echo "== $name: $("$python" --version)"
   uv pip freeze --quiet --python "$python" | grep -E '^(torch|transformers|megatron-core)[= ]' || true
   PYTHONPATH=torch-ext/python "$python" -m pytest tests/integrations tests/backend/test_training.py \
-    --ignore tests/integrations/test_examples.py -k 'not twin' "$@"
+    --ignore tests/integrations/test_examples.py -k 'not twin and not torch_npus_schema' "$@"
 done

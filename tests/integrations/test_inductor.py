@@ -77,7 +77,7 @@ def test_what_only_looks_like_a_pair_is_left_alone():
             reduce(x @ weight, "max"),
             (reduce(product), product),
             scatter(x @ weight[:, :4], "sum", 1),
-            gather(x[:, :4], 1) @ weight,
+            gather(x[:, :4].contiguous(), 1) @ weight,
             gathered @ gathered.t(),
             reduce(torch.addmm(weight[0, :3], x, weight[:, :3], beta=2)),
             reduce(x.double() @ weight.double()),
