@@ -1,5 +1,6 @@
 """`shmem_ops.inductor`, on programs that know nothing of us."""
 
+import importlib
 import warnings
 
 import pytest
@@ -145,7 +146,7 @@ def test_beside_an_inference_aware_pass_and_compiled_on_one_rank():
         torch.manual_seed(rank)
         mesh, seen = init_device_mesh("cpu", (2,)), []
         torch._inductor.config.post_grad_custom_pre_pass = Other()
-        dist.config.compile_on_one_rank = True
+        importlib.import_module("torch.distributed.config").compile_on_one_rank = True
         compile_and_check(program, (numbers(4, 8), numbers(8, 6)))
         assert seen == [True]
         assert used() == {"allgather_matmul": 1, "matmul_allreduce": 1}
