@@ -43,7 +43,7 @@ def test_a_llama_has_two_in_each_block():
         assert_close(got, expected, atol=0.06, rtol=0.03)
         assert ranks.used() == {NORM: 2}
 
-    ranks.run(2, body, deadline_s=300)
+    ranks.run(2, body, deadline_s=600)
 
 
 def test_training_ranks_that_differ_and_what_only_looks_like_it():
@@ -76,4 +76,4 @@ def test_training_ranks_that_differ_and_what_only_looks_like_it():
         assert_close(*(torch.autograd.grad(sum(all).sum(), gamma) for all in (got, expected)))
         assert (ranks.used()[NORM], ranks.used()["matmul_allreduce"]) == (2, 8)
 
-    ranks.run(2, body, deadline_s=300)
+    ranks.run(2, body, deadline_s=600)

@@ -151,12 +151,12 @@ def test_a_group_needs_only_a_store_a_rank_and_a_size(tmp_path):
     def body(rank):
         store = dist.FileStore(str(tmp_path / "store"), 2)
         member = Membership("bare", rank, 2, lambda: store, lambda: timedelta(seconds=60))
-        _native.register_group(member)
+        _native.register_group(member, 0)
         assert shmem_ops.all_reduce(torch.tensor(rank + 1.0), "bare").item() == 3
         assert not dist.is_initialized()
         ranks.assert_all_fused()
         os.environ["SHMEM_OPS_BACKEND"] = "pipelined"
-        _native.register_group(dataclasses.replace(member, name="unfused", generation=None))
+        _native.register_group(dataclasses.replace(member, name="unfused", generation=None), 0)
         with pytest.raises(RuntimeError, match="no process group to fall back on: SHMEM_OPS_BACK"):
             shmem_ops.all_reduce(torch.ones(1), "unfused")
 
