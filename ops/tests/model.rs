@@ -180,6 +180,11 @@ fn shards_that_end_in_a_partly_empty_tile_are_no_slower_fused() {
 }
 
 #[test]
+fn a_large_problem_leaves_a_budget_for_every_choice() {
+    assert_eq!(slower_fused(2, &[1025], &[[1024, 8192]]), [""; 0]);
+}
+
+#[test]
 #[ignore = "it takes minutes"]
 fn no_shape_is_slower_fused() {
     let rows = [1, 3, 17, 33, 65, 113, 129, 200, 257, 513, 1025];

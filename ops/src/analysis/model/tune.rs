@@ -23,9 +23,9 @@ const LEAST_GAIN: f64 = 0.001;
 
 /// A way to vary a profile, which gives the alternatives.
 type Choice = fn(&Problem, &Profile) -> Vec<Profile>;
-/// They are tried one after the other. Stacking has a budget of its own, because the plans that it
-/// replaces are those with the most steps.
-const SEARCHES: [&[Choice]; 2] = [&[tiles, orders, chunks, depths, splits], &[stacks]];
+/// They are tried one after the other. Each group has a budget of its own, or the plans of a large
+/// problem would use it up before the later choices.
+const SEARCHES: [&[Choice]; 4] = [&[tiles, orders], &[chunks], &[depths, splits], &[stacks]];
 
 /// Chooses profiles for a target, and remembers its latest choices.
 pub struct Tuner {
