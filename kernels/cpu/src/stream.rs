@@ -25,6 +25,7 @@ pub fn copy_uncached(src: Mat<'_>, dst: MatMut<'_>) {
 /// written without being read first, and push out nothing.
 pub fn copy_past_cache(src: Mat<'_>, dst: MatMut<'_>) {
     let len_bytes = dst.rows().len() * dst.cols().len() * dst.elem().size_bytes();
+    #[allow(clippy::needless_return, reason = "only x86-64 has code after it")]
     if !cfg!(target_arch = "x86_64") || len_bytes <= 2 * AHEAD_BYTES || !are_runs([src], dst) {
         return copy_uncached(src, dst);
     }
