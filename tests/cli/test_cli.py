@@ -61,7 +61,10 @@ def test_bench_prints_json_shows_progress_and_draws_a_chart(tmp_path):
 def test_bench_races_the_other_libraries_and_leaves_no_files():
     before = set(Path("/dev/shm").glob("deepspeed*"))
     arguments = ["--shape=4,9,7", "--bytes=100", "--dtype", "bf16", "f32", "--rounds=1"]
-    done = shmem_ops("bench", "--json", *arguments, "--rivals", "mpich", "deepspeed")
+    # DeepSpeed compiles its library at its first use, which takes minutes on a busy machine.
+    done = shmem_ops(
+        "bench", "--json", *arguments, "--rivals", "mpich", "deepspeed", deadline_s=900
+    )
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)["results"]
     assert {row["operator"] for row in results if "mpich_us" in row} >= {*DENSE, "all_gather"}

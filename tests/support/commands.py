@@ -8,10 +8,10 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def shmem_ops(*arguments, launcher=(), **settings):
+def shmem_ops(*arguments, launcher=(), deadline_s=180, **settings):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **settings}
     command = [sys.executable, *launcher, "-m", "shmem_ops", *arguments]
-    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=180)
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=deadline_s)
 
 
 def python(*arguments):
