@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use half::{bf16, f16};
 
 use crate::copy::copy_with;
-use crate::experts::{Activation, apply_gate};
+use crate::experts::{Activation, apply_gate, weighted_sum_with};
 use crate::matmul::{self, Factors, Order, Widened};
 use crate::reduce::reduce_with;
 use crate::simd::{self, Simd};
@@ -96,6 +96,7 @@ pub fn reduce(parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: Mat
 /// Everything that is compiled once per instruction set.
 pub(crate) trait Isa: Engine {
     fn gate(&self, activation: Activation, gate: &mut [f32], up: &[f32]);
+    fn weighted_sum(&self, src: Mat<'_>, ids: &[i32], factors: &[f32], dst: MatMut<'_>);
     fn copy(&self, src: Mat<'_>, dst: MatMut<'_>);
     fn reduce(&self, parts: &[Mat<'_>], divisor: f32, addend: Option<Mat<'_>>, dst: MatMut<'_>);
 }
@@ -206,6 +207,10 @@ impl<S: Simd> Isa for Ordered<Generic<S>> {
             #[inline(always)]
             || apply_gate(activation, gate, up),
         );
+    }
+
+    fn weighted_sum(&self, src: Mat<'_>, ids: &[i32], factors: &[f32], dst: MatMut<'_>) {
+        weighted_sum_with(self.multiplier.0, src, ids, factors, dst);
     }
 
     fn copy(&self, src: Mat<'_>, dst: MatMut<'_>) {

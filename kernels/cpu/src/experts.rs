@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use crate::mat::{even_step, pieces};
-use crate::{Axis, Mat, MatMut, reduce};
+use crate::simd::Simd;
+use crate::{Axis, Elem, Mat, MatMut, reduce};
 
 /// The columns of a gated tile whose sums are held at once.
 const GATED_COLS: usize = 512;
@@ -105,29 +106,69 @@ fn exp_of_negative(x: f32) -> f32 {
 /// but for the slots `t * k + j` whose id is negative.
 ///
 /// # Panics
-/// If the shapes do not fit together, or a type is not a float.
+/// If the shapes do not fit together, a type is not a float, or a row of `src` or `dst` has gaps.
 pub fn weighted_sum(src: Mat<'_>, ids: &[i32], weights: Mat<'_>, dst: MatMut<'_>) {
-    let ((tokens, k), width) = (weights.shape(), dst.cols().len());
-    let widen = |from: Mat<'_>, to: &mut [f32]| {
-        let (rows, cols) = from.shape();
-        reduce(
-            &[from],
-            1.0,
-            None,
-            MatMut::new(to, Axis::strided(rows, cols), Axis::strided(cols, 1)),
-        );
-    };
-    let (mut factors, mut term, mut sum) =
-        (vec![0.0; tokens * k], vec![0.0; width], vec![0.0; width]);
-    widen(weights, &mut factors);
+    let (tokens, k) = weights.shape();
+    let mut factors = vec![0.0; tokens * k];
+    let widened = MatMut::new(&mut factors, Axis::strided(tokens, k), Axis::strided(k, 1));
+    reduce(&[weights], 1.0, None, widened);
+    crate::engine::isas()[0].weighted_sum(src, &ids[..tokens * k], &factors, dst);
+}
+
+/// Each product is rounded before it is added, so every CPU gives the same bits.
+pub(crate) fn weighted_sum_with<S: Simd>(
+    simd: S,
+    src: Mat<'_>,
+    ids: &[i32],
+    factors: &[f32],
+    dst: MatMut<'_>,
+) {
+    let (tokens, width) = dst.shape();
+    if tokens == 0 || width == 0 {
+        return;
+    }
+    let (k, elem) = (ids.len() / tokens, dst.elem());
+    assert!(src.shape() == (tokens * k, width) && src.elem() == elem && elem.is_float());
+    assert!(dst.cols().is_contiguous() && (k == 0 || src.cols().is_contiguous()));
+    let mut terms = Vec::with_capacity(k);
     for token in 0..tokens {
-        sum.fill(0.0);
-        for slot in (token * k..).take(k).filter(|&slot| ids[slot] >= 0) {
-            widen(src.block(slot..slot + 1, 0..width), &mut term);
-            let factor = factors[slot];
-            sum.iter_mut().zip(&term).for_each(|(sum, term)| *sum += factor * term);
+        let slots = (token * k..).take(k).filter(|&slot| ids[slot] >= 0);
+        terms.clear();
+        terms.extend(slots.map(|slot| (src.at(slot, 0), factors[slot])));
+        // SAFETY: these are contiguous rows of `width` elements of that type, as asserted.
+        simd.enter(
+            #[inline(always)]
+            || unsafe {
+                match elem {
+                    Elem::F16 => sum_row(simd, Elem::F16, &terms, dst.at(token, 0), width),
+                    Elem::BF16 => sum_row(simd, Elem::BF16, &terms, dst.at(token, 0), width),
+                    _ => sum_row(simd, Elem::F32, &terms, dst.at(token, 0), width),
+                }
+            },
+        );
+    }
+}
+
+/// # Safety
+/// `dst` and each term's row have `width` elements of type `elem`.
+#[inline(always)]
+unsafe fn sum_row<S: Simd>(
+    simd: S,
+    elem: Elem,
+    terms: &[(*const u8, f32)],
+    dst: *mut u8,
+    width: usize,
+) {
+    for start in (0..width).step_by(S::LANES) {
+        let (offset_bytes, count) = (start * elem.size_bytes(), S::LANES.min(width - start));
+        let mut sum = simd.splat(0.0);
+        // SAFETY: `count` elements are left of each row.
+        unsafe {
+            for &(row, factor) in terms {
+                let term = simd.load(elem, row.add(offset_bytes), count);
+                sum = simd.add(sum, simd.mul_add(term, simd.splat(factor), simd.splat(-0.0)));
+            }
+            simd.store(elem, dst.add(offset_bytes), count, simd.unify_nans(sum));
         }
-        let row = Mat::new(&sum, Axis::strided(1, width), Axis::strided(width, 1));
-        reduce(&[row], 1.0, None, dst.block(token..token + 1, 0..width));
     }
 }

@@ -30,7 +30,7 @@ use crate::ir::{
 };
 
 /// Below this many rows a matmul's time is that of reading the weight, which is the same for all.
-const MEMORY_BOUND_ROWS: usize = 16;
+pub(crate) const MEMORY_BOUND_ROWS: usize = 16;
 
 /// One rank's plan, under construction.
 pub struct Builder<'a> {

@@ -8,6 +8,8 @@ use crate::ir::{Block, GroupedMatmul, Region, RowMove, Span, Step, TableStep};
 
 /// A narrower part of a row is not worth a transfer of its own.
 const LEAST_STRIP_BYTES: usize = 1024;
+/// A thread passes messages on only between steps, so between hosts a matmul is up to this many.
+const MOST_TURNS: usize = 4;
 
 impl Builder<'_> {
     /// Adds a step that one vector lane runs whole.
@@ -75,7 +77,8 @@ impl Builder<'_> {
         let flops =
             2.0 * (active * rows.max(MEMORY_BOUND_ROWS)) as f64 * b.first.block.elems() as f64;
         let lanes = self.share(Pool::Cube, flops / profile.share_flops as f64);
-        let least = lanes.min(dst.width() / profile.min_tile[1].max(profile.granule));
+        let turns = (flops as usize / profile.least_message_flops).clamp(1, MOST_TURNS);
+        let least = lanes.max(turns).min(dst.width() / profile.min_tile[1].max(profile.granule));
         for strip in Cut::new(dst.width(), profile.max_tile[1], least, profile.granule).pieces() {
             let part = GroupedMatmul { a, b: b.cols(strip), dst: dst.cols(strip), ..product };
             self.push(Pool::Cube, Step::Table(TableStep::Matmul(part)));

@@ -10,6 +10,11 @@ use crate::tensor::{DType, Device, Dims, Tensor};
 pub trait Allocator {
     /// The address of a new contiguous tensor on the inputs' device.
     fn allocate(&mut self, shape: &[usize], dtype: DType) -> Result<*mut u8, Refusal>;
+
+    /// The same for a large temporary of a call on CPU tensors. It may be an earlier call's.
+    fn allocate_on_host(&mut self, shape: &[usize], dtype: DType) -> Result<*mut u8, Refusal> {
+        self.allocate(shape, dtype)
+    }
 }
 
 /// For calls that are only planned. It keeps a description of each tensor.
@@ -54,6 +59,16 @@ impl Context<'_> {
     pub fn allocate(&mut self, shape: Dims, dtype: DType) -> Result<Tensor, Refusal> {
         checks::addressable(&shape, dtype)?;
         let data = self.allocator.allocate(&shape, dtype)?;
+        Ok(Tensor::contiguous(data, dtype, self.device, shape))
+    }
+
+    /// The same for a temporary that is worth keeping for the next call.
+    pub fn allocate_reused(&mut self, shape: Dims, dtype: DType) -> Result<Tensor, Refusal> {
+        if self.device != Device::CPU {
+            return self.allocate(shape, dtype);
+        }
+        checks::addressable(&shape, dtype)?;
+        let data = self.allocator.allocate_on_host(&shape, dtype)?;
         Ok(Tensor::contiguous(data, dtype, self.device, shape))
     }
 

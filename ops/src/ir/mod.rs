@@ -21,5 +21,5 @@ pub use profile::Profile;
 pub use region::{Block, Buffer, Region, Span, Stage};
 pub use shmem_symm::Hosts;
 pub use table_step::{GroupedMatmul, RowMove, Stacked, TableStep};
-pub use top_k::{Activation, Direction, MAX_PHASES, Table, Tables, TopK};
+pub use top_k::{Activation, Direction, LEAST_ENDED_SHARES, MAX_PHASES, Table, Tables, TopK};
 pub use unpack_ring::{Quantised, QuantisedWeights, UnpackRing};

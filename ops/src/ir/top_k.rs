@@ -8,6 +8,8 @@ use super::region::Span;
 
 /// The most phases that a call is cut into.
 pub const MAX_PHASES: usize = 16;
+/// With fewer shares, phases of a rank's own slots would read most of the weights a second time.
+pub const LEAST_ENDED_SHARES: usize = 4;
 /// An NPU's cores write whole cache lines of this many words, so no two tables share one.
 const LINE_WORDS: usize = 16;
 
@@ -88,6 +90,9 @@ pub struct Tables {
     pub top_k: TopK,
     /// How many phases there are.
     pub phases: usize,
+    /// Whether the first and the last have only this rank's own slots, which hide the first and the
+    /// last message. They take them from their neighbours.
+    pub has_own_ends: bool,
 }
 
 impl Table {
@@ -107,19 +112,43 @@ impl Table {
 }
 
 impl Tables {
+    /// For slots that are cut into that many shares.
+    pub fn new(top_k: TopK, shares: usize, has_own_ends: bool) -> Self {
+        Self { top_k, phases: shares + 2 * usize::from(has_own_ends), has_own_ends }
+    }
+
     /// The most that `measure` is, for up to that many phases.
     pub fn most(top_k: TopK, phases: usize, measure: impl Fn(Self) -> usize) -> usize {
-        (1..=phases).map(|phases| measure(Self { top_k, phases })).max().unwrap_or(0)
+        let plain = (1..=phases).map(|shares| Self::new(top_k, shares, false));
+        let with_ends = (LEAST_ENDED_SHARES..phases.saturating_sub(1))
+            .map(|shares| Self::new(top_k, shares, true));
+        plain.chain(with_ends).map(measure).max().unwrap_or(0)
+    }
+
+    /// How many parts each pair's slots are cut into.
+    pub fn shares(self) -> usize {
+        self.phases - 2 * usize::from(self.has_own_ends)
+    }
+
+    /// The share that a pair has in `phase`, if any. `is_own` says that it is a rank and itself.
+    pub fn share(self, phase: usize, is_own: bool) -> Option<usize> {
+        let last = self.phases - 1;
+        match phase {
+            _ if !self.has_own_ends => Some(phase),
+            _ if phase == 0 || phase == last => is_own.then_some(phase.saturating_sub(2)),
+            _ if phase == 1 || phase == last - 1 => (!is_own).then_some(phase - 1),
+            _ => Some(phase - 1),
+        }
     }
 
     /// The most slots in a list. A cut moves by up to half a share, to fall between two experts.
     pub fn list_slots(self) -> usize {
-        (2 * self.top_k.pair_slots.div_ceil(self.phases)).min(self.top_k.pair_slots)
+        (2 * self.top_k.pair_slots.div_ceil(self.shares())).min(self.top_k.pair_slots)
     }
 
     /// The least share of a pair's slots that is worth a phase.
     pub fn least_share(self) -> usize {
-        self.top_k.usual_pair_slots().div_ceil(2 * self.phases)
+        self.top_k.usual_pair_slots().div_ceil(2 * self.shares())
     }
 
     /// The most rows that reach a rank in one phase.

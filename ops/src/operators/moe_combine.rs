@@ -70,7 +70,7 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
 
 /// The ranks exchange their ids again, so that all learn of a `y` that is too short.
 fn planner(plan: &mut Builder, problem: &Problem) {
-    let layout = Tables { top_k: problem.top_k.expect("the operator has one"), phases: 1 };
+    let layout = Tables::new(problem.top_k.expect("the operator has one"), 1, false);
     let (y, out) = (plan.operand(Y), plan.operand(OUT));
     let sorted = Sorted::new(plan, layout, y.height());
     if y.width() > 0 {

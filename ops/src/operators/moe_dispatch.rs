@@ -67,7 +67,7 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
 }
 
 fn planner(plan: &mut Builder, problem: &Problem) {
-    let layout = Tables { top_k: problem.top_k.expect("the operator has one"), phases: 1 };
+    let layout = Tables::new(problem.top_k.expect("the operator has one"), 1, false);
     let (x, rows, handle) = (plan.operand(X), plan.operand(ROWS), plan.operand(HANDLE));
     let sorted = Sorted::new(plan, layout, rows.height());
     if x.width() > 0 && layout.list_slots() > 0 {

@@ -6,12 +6,12 @@ use super::shared::by_table::Sorted;
 use super::shared::collective::{OUT, X};
 use super::shared::quantised;
 use super::shared::top_k::{self, ARRIVALS, IDS, RETURNED, WEIGHTS};
-use crate::builder::Builder;
+use crate::builder::{Builder, MEMORY_BOUND_ROWS};
 use crate::call::checks::{self, require};
 use crate::call::{Arguments, Call, Context, Operator, Problem, Refusal, Sample, Shape};
 use crate::ir::{
-    Access, Activation, GroupScales, GroupedMatmul, MAX_PHASES, Operand, Profile, Quantised,
-    QuantisedWeights, Region, Role, Span, Stacked, Tables, TopK,
+    Access, Activation, GroupScales, GroupedMatmul, LEAST_ENDED_SHARES, MAX_PHASES, Operand,
+    Profile, Quantised, QuantisedWeights, Region, Role, Span, Stacked, Tables, TopK,
 };
 use crate::tensor::{Tensor, View};
 
@@ -26,7 +26,9 @@ const PRODUCTS: Operand = Operand::rows("products", Access::Partial);
 const HIDDEN: Operand = Operand::rows("hidden", Access::Partial);
 
 /// With this many rows for each phase, it pays to read an expert's weights in more than one.
-const REPAYING_ROWS: usize = 128;
+const NPU_REPAYING_ROWS: usize = 128;
+/// A CPU also packs them each time.
+const CPU_REPAYING_ROWS: usize = 512;
 /// The most phases on an NPU. More would only add flags for its cores to wait on.
 const NPU_PHASES: usize = 4;
 
@@ -165,16 +167,22 @@ fn stacked(all: Region, scales: Option<Region>, experts: usize, cols: usize) -> 
     Stacked { first, step, scales: scales.map(|all| GroupScales::new(top(all), first)) }
 }
 
-/// How many phases: enough to hide the link, but none that is all latency or rereads the weights.
-fn phases(profile: &Profile, top_k: TopK, row_bytes: usize) -> usize {
-    let (least_bytes, most) = match profile.shared_memory {
-        _ if profile.ranks == 1 => return 1,
-        true => (profile.least_message_bytes, MAX_PHASES),
-        false => (profile.chunk_bytes, NPU_PHASES),
+/// Phases enough to hide the link, but none that is all latency or rereads the weights.
+fn layout(profile: &Profile, top_k: TopK, row_bytes: usize) -> Tables {
+    let (least_bytes, repaying_rows, most) = match profile.shared_memory {
+        _ if profile.ranks == 1 => return Tables::new(top_k, 1, false),
+        true => (profile.least_message_bytes, CPU_REPAYING_ROWS, MAX_PHASES - 2),
+        false => (profile.chunk_bytes, NPU_REPAYING_ROWS, NPU_PHASES),
     };
     let usual = top_k.usual_pair_slots();
-    let repaid = top_k.experts.max(top_k.ranks * usual / REPAYING_ROWS);
-    (usual * row_bytes / least_bytes).min(repaid).clamp(1, most)
+    let has_rows = profile.shared_memory && usual / top_k.experts >= MEMORY_BOUND_ROWS;
+    let mut repaid = top_k.experts.max(top_k.ranks * usual / repaying_rows);
+    if has_rows {
+        // The fullest pair sets the time, and its experts have that many more rows.
+        repaid = repaid * top_k.pair_slots / usual;
+    }
+    let shares = (usual * row_bytes / least_bytes).min(repaid).clamp(1, most);
+    Tables::new(top_k, shares, has_rows && shares >= LEAST_ENDED_SHARES)
 }
 
 /// Each phase multiplies by each expert.
@@ -185,7 +193,7 @@ fn quantised_weights(problem: &Problem, profile: &Profile) -> (QuantisedWeights,
         Quantised::new(operands, [GATE_UP, GATE_UP_SCALE], experts, [x.cols, 2 * inner]),
         Quantised::new(operands, [DOWN, DOWN_SCALE], experts, [inner, x.cols]),
     ];
-    (weights, experts * phases(profile, top_k, x.cols * x.elem.size_bytes()))
+    (weights, experts * layout(profile, top_k, x.cols * x.elem.size_bytes()).phases)
 }
 
 /// Tokens travel in the order in which experts need them. A phase's experts start when its rows have
@@ -193,8 +201,8 @@ fn quantised_weights(problem: &Problem, profile: &Profile) -> (QuantisedWeights,
 fn planner(plan: &mut Builder, problem: &Problem) {
     let top_k = problem.top_k.expect("the operator has one");
     let (x, out) = (plan.operand(X), plan.operand(OUT));
-    let phases = phases(plan.profile, top_k, x.width() * x.elem.size_bytes());
-    let layout = Tables { top_k, phases };
+    let layout = layout(plan.profile, top_k, x.width() * x.elem.size_bytes());
+    let phases = layout.phases;
     let sorted = Sorted::new(plan, layout, i32::MAX as usize);
     if x.width() == 0 || plan.operand(HIDDEN).width() == 0 {
         // Every expert gives zeros, as does a sum of no terms.
@@ -209,8 +217,8 @@ fn planner(plan: &mut Builder, problem: &Problem) {
         .cols(Span::to(inner));
     let down = stacked(plan.operand(DOWN), plan.optional(DOWN_SCALE), experts, x.width());
     let gate = problem.activation.map(|activation| (activation, inner));
-    let usual_rows = (top_k.ranks * top_k.usual_pair_slots()).div_ceil(phases).max(1);
-    let active = experts.div_ceil(phases).min(usual_rows);
+    let usual_rows = (top_k.ranks * top_k.usual_pair_slots()).div_ceil(layout.shares()).max(1);
+    let active = experts.div_ceil(layout.shares()).min(usual_rows);
     let usual = [active, usual_rows.div_ceil(active)];
 
     let messages = sorted.open_dispatch(plan, x, 2);

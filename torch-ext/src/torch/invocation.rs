@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 
 use super::ffi::bridge;
 use super::python::{attached, lend};
+use super::temporaries::Temporaries;
 use super::tensors::{self, TorchAllocator};
 
 /// The default has no tensors, and is for calls that move nothing.
@@ -22,6 +23,7 @@ pub struct Invocation {
     inputs: SmallVec<[(&'static str, UniquePtr<bridge::Tensor>); 3]>,
     /// The results that we made, and then any temporaries.
     pub results: SmallVec<[UniquePtr<bridge::Tensor>; 2]>,
+    temporaries: Temporaries,
     /// What is wrong with the first argument that could not be described.
     refusal: Option<Refusal>,
 }
@@ -70,8 +72,11 @@ impl Invocation {
         ranks: usize,
     ) -> Result<Call, Refusal> {
         self.refusal.take().map_or(Ok(()), Err)?;
-        let mut results =
-            TorchAllocator { neighbour: &self.inputs[0].1, tensors: &mut self.results };
+        let mut results = TorchAllocator {
+            neighbour: &self.inputs[0].1,
+            tensors: &mut self.results,
+            temporaries: &mut self.temporaries,
+        };
         operator.check(&self.arguments, rank, ranks, &mut results)
     }
 

@@ -5,4 +5,5 @@ pub mod framework;
 pub mod interrupt;
 pub mod invocation;
 pub mod python;
+pub mod temporaries;
 pub mod tensors;

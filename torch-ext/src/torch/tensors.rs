@@ -7,6 +7,7 @@ use shmem_ops::tensor::{DType, Device, Dims, Tensor};
 use smallvec::SmallVec;
 
 use super::ffi::bridge;
+use super::temporaries::Temporaries;
 
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
@@ -61,6 +62,7 @@ pub fn describe(name: &str, tensor: &bridge::Tensor, is_written: bool) -> Result
 pub struct TorchAllocator<'a> {
     pub neighbour: &'a bridge::Tensor,
     pub tensors: &'a mut SmallVec<[UniquePtr<bridge::Tensor>; 2]>,
+    pub temporaries: &'a mut Temporaries,
 }
 
 impl Allocator for TorchAllocator<'_> {
@@ -80,6 +82,12 @@ impl Allocator for TorchAllocator<'_> {
         }
         self.tensors.push(tensor);
         Ok(made.data)
+    }
+
+    fn allocate_on_host(&mut self, shape: &[usize], dtype: DType) -> Result<*mut u8, Refusal> {
+        let form = Tensor::meta(dtype, shape);
+        let data = self.temporaries.next(form.reach_bytes(0), ask_for_huge_pages);
+        data.ok_or_else(|| Refusal(format!("there is not enough memory for its result, {form}")))
     }
 }
 

@@ -57,10 +57,13 @@ impl Product for Bf16Pairs {
     }
 
     #[inline(always)]
-    unsafe fn store(self, _: Elem, dst: *mut u8, count: usize, sums: __m512) {
+    unsafe fn store(self, elem: Elem, dst: *mut u8, count: usize, sums: __m512) {
         // SAFETY: `self` proves the features, both types are 32 plain bytes, and the caller
         // vouches for the elements.
         unsafe {
+            if elem == Elem::F32 {
+                return self.0.store(elem, dst, count, self.0.unify_nans(sums));
+            }
             let halves = transmute::<__m256bh, __m256>(_mm512_cvtneps_pbh(self.0.unify_nans(sums)));
             self.0.store_bytes(dst, 2 * count, _mm512_castps256_ps512(halves));
         }

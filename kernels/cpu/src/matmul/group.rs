@@ -38,7 +38,7 @@ pub(super) struct RowGroup<'a, P> {
     pub first: bool,
     /// Whether each product is added to them in turn, rather than the products' own sum.
     pub is_sequential: bool,
-    /// Where finished sums go instead: contiguous rows of the inputs' type, one for each row of `a`.
+    /// Where finished sums go instead: contiguous rows of f32 or the inputs' type, one for each row of `a`.
     pub direct: Option<MatMut<'a>>,
     pub ahead: Ahead<'a>,
 }
@@ -262,7 +262,7 @@ unsafe fn add_word<P: Product, const ROWS: usize, const WIDTH: usize>(
 /// reaches.
 ///
 /// # Safety
-/// `c` holds an input type of `product` in contiguous rows, and each of the tile's vectors starts
+/// `c` holds f32 or an input type of `product` in contiguous rows, and each of the tile's vectors starts
 /// within them.
 unsafe fn store_tile<P: Product>(
     product: P,

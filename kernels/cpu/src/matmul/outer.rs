@@ -13,7 +13,7 @@ use crate::mat::{even_step, pieces};
 use crate::scratch::{LINE_WORDS, PANELS_WORDS, SUMS_WORDS, Scratch, WORD_BYTES, padded_words};
 use crate::simd::{QUAD_LANES, Simd, l2_bytes};
 use crate::sums::Sums;
-use crate::{Axis, Mat, Tile};
+use crate::{Axis, Elem, Mat, Tile};
 
 /// The rows that are packed, prefetched and finished together: whole tiles and whole vectors.
 const GROUP_ROWS: usize = 48;
@@ -129,9 +129,11 @@ fn multiply_block<P: Product>(
     let (stride_words, keeps_sums) = (padded_words(n), depth_elems < k);
     let panel_cols = n - ragged_cols::<P>(&factors);
     let (quad_words, panels) = scratch.panels.split_at_mut(P::LANES * DEEP_WORDS);
-    // Rows of the inputs' own type leave straight from the registers, so that their stores overlap
+    // Rows of f32 or the inputs' own type leave straight from the registers, so that their stores overlap
     // the next tile's multiplies. Their sums start from the addend.
-    let is_direct = panel_cols == n && tile.c.elem() == P::ELEM && tile.c.cols().is_contiguous();
+    let is_direct = panel_cols == n
+        && [P::ELEM, Elem::F32].contains(&tile.c.elem())
+        && tile.c.cols().is_contiguous();
     for depth in pieces(0..k, depth_elems) {
         let last = depth.end == k;
         let b_cols = |cols| tile.b.block(depth.clone(), cols).transposed();

@@ -46,7 +46,7 @@ pub(crate) trait Product: Copy {
     /// Adds the products of the words in `a` and `b` to `sums`, lane by lane.
     fn mul_add(self, a: Vector<Self>, b: Vector<Self>, sums: Vector<Self>) -> Vector<Self>;
 
-    /// Rounds the first `count` lanes of `sums` to `elem`, which is an input type of the
+    /// Rounds the first `count` lanes of `sums` to `elem`, which is f32 or an input type of the
     /// instruction, and writes them.
     ///
     /// # Safety

@@ -19,6 +19,7 @@ pub fn lower(step: &TableStep) -> (AscendStep, Vec<Region>, AscendRegion) {
             ASCEND_STEP_LOAD_IDS
         }
         TableStep::Sort { tables, .. } => {
+            assert!(!tables.has_own_ends, "the kernel's sort makes a phase of each share");
             let own = tables.top_k;
             [sizes.experts, sizes.tokens, sizes.k, sizes.pair_slots] =
                 [own.experts, own.tokens, own.k, own.pair_slots].map(word);

@@ -27,8 +27,9 @@ pub fn sort(choices: &[i32], layout: Tables, rank: usize, words: &mut [i32]) -> 
         let cuts = order_pair(ids_of(choices, layout.top_k, from), to, layout, order, marks);
         marks[..layout.top_k.tokens].fill(0);
         for phase in 0..phases {
+            let Some(share) = layout.share(phase, peer == rank) else { continue };
             let (list, own) =
-                (layout.list(direction, peer, phase), &order[cuts[phase]..cuts[phase + 1]]);
+                (layout.list(direction, peer, phase), &order[cuts[share]..cuts[share + 1]]);
             slot_counts[list] = own.len() as i32;
             slots[list * list_slots..][..own.len()].copy_from_slice(own);
             for token in own.iter().map(|&slot| slot as usize / k) {
@@ -113,7 +114,7 @@ fn check(choices: &[i32], top_k: TopK, marks: &mut [i32]) -> Result<(), Error> {
     }
 }
 
-/// Fills `order` with the slots of `ids` for the experts of `to`. Returns where each phase starts.
+/// Fills `order` with the slots of `ids` for the experts of `to`. Returns where each share starts.
 fn order_pair(
     ids: &[i32],
     to: usize,
@@ -130,10 +131,10 @@ fn order_pair(
     ids.iter().enumerate().filter_map(local).for_each(|(_, expert)| starts[expert] += 1);
     let count = starts.iter_mut().fold(0, |sum, own| sum + std::mem::replace(own, sum)) as usize;
 
-    let share = count.div_ceil(layout.phases).max(layout.least_share());
+    let share = count.div_ceil(layout.shares()).max(layout.least_share());
     let mut cuts = [count; MAX_PHASES + 1];
-    for (phase, cut) in cuts[..layout.phases].iter_mut().enumerate() {
-        let even = count.min(phase * share);
+    for (index, cut) in cuts[..layout.shares()].iter_mut().enumerate() {
+        let even = count.min(index * share);
         let edges = starts.iter().map(|&start| start as usize).chain([count]);
         let nearest = edges.min_by_key(|edge| edge.abs_diff(even)).expect("there is an expert");
         *cut = if nearest.abs_diff(even) <= share / 2 { nearest } else { even };

@@ -25,13 +25,15 @@ pub struct Messages {
     channel: Channel,
     rows: Cut,
     cols: Cut,
+    layout: Tables,
 }
 
 impl Messages {
     /// Each message of a phase, with its round.
     fn of(self, phase: usize) -> impl Iterator<Item = (usize, Block)> {
         let grid = Grid { rows: self.rows, cols: self.cols };
-        (phase * grid.count()..).zip(grid.blocks())
+        let share = self.layout.share(phase, false);
+        share.into_iter().flat_map(move |share| (share * grid.count()..).zip(grid.blocks()))
     }
 }
 
@@ -85,6 +87,9 @@ impl Sorted {
             let [from, to] = [Table::Tokens, Table::Rows].map(|table| list.indices(table, all));
             plan.move_rows(RowMove { from, to, ..list.slots(all, src, rows) }, rows);
         };
+        if self.layout.share(phase, false).is_none() {
+            return expand(plan, me, x);
+        }
         for (index, (round, Block { rows: part, cols })) in by.of(phase).enumerate() {
             for peer in plan.peers() {
                 let (list, src) = (self.list(Outgoing, peer, phase), x.cols(cols));
@@ -115,7 +120,14 @@ impl Sorted {
     /// Returns a phase's `results` to their tokens' ranks.
     pub fn give_back(self, plan: &mut Builder, by: Messages, phase: usize, results: Region) {
         let (returned, me) = (plan.operand(RETURNED), plan.rank);
-        let all = Span::to(self.layout.list_slots());
+        let keep_own = |plan: &mut Builder| {
+            let (list, all) = (self.list(Incoming, me, phase), Span::to(self.layout.list_slots()));
+            let [from, to] = [Table::Rows, Table::Slots].map(|own| list.indices(own, all));
+            plan.move_rows(RowMove { from, to, ..list.slots(all, results, returned) }, returned);
+        };
+        if self.layout.share(phase, false).is_none() {
+            return keep_own(plan);
+        }
         for (index, (round, Block { rows: part, cols })) in by.of(phase).enumerate() {
             for peer in plan.peers() {
                 let (list, src) = (self.list(Incoming, peer, phase), results.cols(cols));
@@ -124,10 +136,7 @@ impl Sorted {
                 plan.send_rows(by.channel, round, peer, sent);
             }
             if index == 0 {
-                let list = self.list(Incoming, me, phase);
-                let [from, to] = [Table::Rows, Table::Slots].map(|own| list.indices(own, all));
-                let own = list.slots(all, results, returned);
-                plan.move_rows(RowMove { from, to, ..own }, returned);
+                keep_own(plan);
             }
             for peer in plan.peers() {
                 let src = plan.receive(by.channel, round, peer, Block::sized(part.len, cols.len));
@@ -156,12 +165,12 @@ impl Sorted {
         let cols = Cut::new(width, limit_elems, 1, plan.profile.granule);
         let rows = Cut::new(list_rows, limit_elems / cols.longest().max(1), 1, 1);
         let message = Matrix { rows: rows.longest(), cols: cols.longest(), elem: like.elem };
-        let rounds = self.layout.phases * rows.count * cols.count;
+        let rounds = self.layout.shares() * rows.count * cols.count;
         let channel = match exchanges {
             1 => plan.deep_channel(Route::Unicast, message, rounds),
             _ => plan.channel(Route::Unicast, message, rounds),
         };
-        Messages { channel, rows, cols }
+        Messages { channel, rows, cols, layout: self.layout }
     }
 
     fn list(self, direction: Direction, peer: usize, phase: usize) -> List {
@@ -188,7 +197,7 @@ impl List {
     /// A move of a row for each slot in `part`, as yet without indices.
     fn slots(self, part: Span, src: Region, dst: Region) -> RowMove {
         let layout = self.sorted.layout;
-        let usual = layout.top_k.usual_pair_slots().div_ceil(layout.phases);
+        let usual = layout.top_k.usual_pair_slots().div_ceil(layout.shares());
         let (skipped, most_rows, count) = (part.start, part.len, self.entry(Table::SlotCounts));
         let usual_rows = usual.saturating_sub(skipped).min(most_rows);
         RowMove { src, from: None, to: None, count, skipped, most_rows, usual_rows, dst }

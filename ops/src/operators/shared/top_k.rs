@@ -113,7 +113,7 @@ pub fn bind_new(
     [rows, cols]: [usize; 2],
     dtype: DType,
 ) -> Result<(), Refusal> {
-    call.bind(operand, View::new(&context.allocate(smallvec![rows, cols], dtype)?, 1, None));
+    call.bind(operand, View::new(&context.allocate_reused(smallvec![rows, cols], dtype)?, 1, None));
     Ok(())
 }
 
