@@ -3,9 +3,10 @@
 mod arguments;
 pub(crate) mod checks;
 mod context;
+mod npu_obstacle;
 mod operator;
 mod pair_counts;
-mod plan_size;
+pub(crate) mod plan_size;
 mod problem;
 mod sample;
 mod schema;

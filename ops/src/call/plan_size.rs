@@ -3,15 +3,14 @@
 use shmem_symm::Error;
 
 use super::problem::Problem;
-use crate::collectives::Collective;
-use crate::ir::{Access, Matrix, Profile, UnpackRing};
+use crate::ir::{Access, Matrix, Profile};
 
 /// The most messages and tiles in one rank's plan, which then takes a second or two to make.
-const MAX_PIECES: f64 = (1 << 18) as f64;
+pub(super) const MAX_PIECES: f64 = (1 << 18) as f64;
 /// Operands this small stay below that on any profile, so small calls pay for no estimate.
 const SMALL_BYTES: usize = 16 << 20;
-/// How many rows share a message when a whole one does not fit.
-const LONG_ROWS: f64 = 16.0;
+/// How many rows share a message, and a pass over the weight, when a whole one does not fit a stage.
+pub(crate) const LONG_ROWS: usize = 16;
 
 impl Problem {
     /// About how many messages and tiles one rank's plan has.
@@ -42,10 +41,11 @@ impl Problem {
             // Long rows of a factor travel once for each strip of fp32 sums that fills a message.
             let is_long = x.cols as f64 * elem_bytes > message_bytes;
             let weight = self.operands.weight().filter(|weight| is_long && weight.rows == x.cols);
-            let sums_bytes = weight.map_or(0.0, |weight| 4.0 * LONG_ROWS * weight.cols as f64);
+            let sums_bytes =
+                weight.map_or(0.0, |weight| (4 * LONG_ROWS) as f64 * weight.cols as f64);
             elems(x) * elem_bytes / message_bytes * (ranks * sums_bytes / message_bytes).max(1.0)
         };
-        let ring = UnpackRing::new(&self.operands, profile);
+        let ring = self.unpack_ring(profile);
         let tile_cols = ring.map_or(profile.max_tile[1], |ring| ring.cols);
         let tiles = |x: Matrix| {
             let rows = most_rows.min(x.rows as f64);
@@ -72,13 +72,9 @@ impl Problem {
     }
 }
 
-impl Collective {
-    /// The same for a collective.
-    pub(crate) fn check_plan_size(&self, profile: &Profile) -> Result<(), Error> {
-        let sides = self.lens_elems.iter().map(|lens| lens.iter().map(|&len| len as f64).sum());
-        let size_bytes = sides.fold(0.0, f64::max) * self.elem.size_bytes() as f64;
-        check_pieces(size_bytes / rough_message_bytes(profile))
-    }
+/// The same for a plan that only moves that many bytes.
+pub(crate) fn check_transfer(size_bytes: f64, profile: &Profile) -> Result<(), Error> {
+    check_pieces(size_bytes / rough_message_bytes(profile))
 }
 
 fn rough_message_bytes(profile: &Profile) -> f64 {

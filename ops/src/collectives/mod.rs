@@ -14,9 +14,11 @@ use std::fmt;
 use chain::Chain;
 use reduce::Reduce;
 pub use request::{Options, Request};
+use shmem_symm::Result;
 use smallvec::SmallVec;
 
 use crate::builder::{Builder, Route};
+use crate::call::plan_size;
 use crate::ir::{
     Access, Buffer, Elem, Matrix, Operand, Operands, Plan, Profile, Reduction, Region,
 };
@@ -101,6 +103,13 @@ pub struct Collective {
 }
 
 impl Collective {
+    /// Refuses one whose plan would take too much time and memory to make.
+    pub(crate) fn check_plan_size(&self, profile: &Profile) -> Result<()> {
+        let sides = self.lens_elems.iter().map(|lens| lens.iter().map(|&len| len as f64).sum());
+        let size_bytes = sides.fold(0.0, f64::max) * self.elem.size_bytes() as f64;
+        plan_size::check_transfer(size_bytes, profile)
+    }
+
     /// The plan of `rank`, whose operands are the runs. It may lend those of `least_loan_bytes`.
     pub fn plan(&self, profile: &Profile, rank: usize, least_loan_bytes: usize) -> Plan {
         let Self { pattern, elem, reduction, root, tensors, .. } = *self;

@@ -70,13 +70,8 @@ pub struct UnpackRing {
 }
 
 impl UnpackRing {
-    /// The ring of a dense operator with these operands, if its cubes need one.
-    pub fn new(operands: &Operands, profile: &Profile) -> Option<Self> {
-        Self::for_weights([Quantised::only(operands), None], profile)
-    }
-
-    /// The same for any call with these `weights`.
-    pub fn for_weights(weights: QuantisedWeights, profile: &Profile) -> Option<Self> {
+    /// The ring of a call with these `weights`, if its cubes need one.
+    pub fn new(weights: QuantisedWeights, profile: &Profile) -> Option<Self> {
         let widest =
             weights.iter().flatten().map(|own| own.cols).max().filter(|_| !profile.cube_adds)?;
         let align_elems = (profile.stage_align_bytes / ELEM_BYTES).max(1);

@@ -4,6 +4,7 @@
 use super::stacked;
 use crate::builder::{Builder, Channel, Cut, Grid, MatmulExpr, Route};
 use crate::call::Problem;
+use crate::call::plan_size::LONG_ROWS;
 use crate::ir::{Access, Block, Elem, Matrix, Operand, Region, Span};
 use crate::operators::all_gather;
 use crate::operators::shared::dense::{self, A, A_SCALE, OUT};
@@ -12,8 +13,6 @@ pub const GATHERED: Operand = Operand::rows("gathered", Access::Write);
 pub const GATHERED_SCALES: Operand =
     Operand { name: "gathered_scales", access: Access::Write, ..A_SCALE };
 
-/// How many rows share a pass over the weight when a whole one does not fit a stage.
-const LONG_ROWS: usize = 16;
 /// A cut between rows costs a pass over the weight, and a cut along K one over the fp32 sums. The
 /// second is cheaper where K is this many times the rows.
 const DEPTH_PER_ROW: usize = 64;
