@@ -149,6 +149,13 @@ def test_a_thin_shape_of_too_many_tiles_is_refused():
         explain("matmul_allreduce", m=1 << 34, k=1, n=1)
 
 
+def test_a_long_row_without_a_matmul_has_no_tiles_to_count():
+    found = explain("all_reduce", m=1, k=1 << 27, target="a2", no_verify=True)
+    assert found["performance"]["fused_us"] > 0
+    with pytest.raises(ValueError, match="too large"):
+        explain("all_gather", m=1 << 30, k=1 << 20, ranks=1)
+
+
 def test_a_plan_that_deadlocks_is_reported(command, monkeypatch, capsys, tmp_path):
     def deadlocked(question, native=shmem_ops._native.explain):
         answer = json.loads(native(question))

@@ -146,6 +146,15 @@ def test_a_result_past_two_to_the_31_elements():
     ranks.run(2, body)
 
 
+def test_a_flat_tensor_past_two_to_the_30_elements():
+    def body(rank):
+        x = torch.full([(1 << 30) + 4096], rank + 1, dtype=torch.uint8)
+        assert torch.stack(shmem_ops.all_reduce(x, out=x).aminmax()).tolist() == [3, 3]
+        ranks.assert_all_fused()
+
+    ranks.run(2, body)
+
+
 @pytest.mark.parametrize("operator", ["allgather_matmul", "matmul_reduce_scatter"])
 def test_an_operand_that_reaches_past_two_to_the_32_elements(operator):
     def body(_rank):

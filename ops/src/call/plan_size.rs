@@ -45,15 +45,21 @@ impl Problem {
                 weight.map_or(0.0, |weight| (4 * LONG_ROWS) as f64 * weight.cols as f64);
             elems(x) * elem_bytes / message_bytes * (ranks * sums_bytes / message_bytes).max(1.0)
         };
+        let messages = moved.operands.0.iter().map(|entry| messages(entry.1)).fold(0.0, f64::max);
+        let results = matmul.operands.0.iter().filter(|entry| entry.0.access != Access::Read);
+        if self.operands.weight().is_none() {
+            // It has no tiles. A rank that is alone has no messages either, but copies in chunks.
+            let chunks =
+                |x: Matrix| elems(x) * x.elem.size_bytes() as f64 / profile.chunk_bytes as f64;
+            return results.map(|entry| chunks(entry.1)).fold(messages, f64::max) + self.runs();
+        }
         let ring = self.unpack_ring(profile);
         let tile_cols = ring.map_or(profile.max_tile[1], |ring| ring.cols);
         let tiles = |x: Matrix| {
             let rows = most_rows.min(x.rows as f64);
             (rows / profile.max_tile[0] as f64).ceil() * x.cols.div_ceil(tile_cols) as f64
         };
-        let results = matmul.operands.0.iter().filter(|entry| entry.0.access != Access::Read);
-        results.map(|entry| tiles(entry.1)).fold(self.runs(), f64::max)
-            + moved.operands.0.iter().map(|entry| messages(entry.1)).fold(0.0, f64::max)
+        results.map(|entry| tiles(entry.1)).fold(self.runs(), f64::max) + messages
     }
 
     /// The runs of rows that a routing sends or receives, whichever are more. Each takes a step.
