@@ -121,7 +121,11 @@ def test_planning_is_bounded_under_a_cap_on_memory():
             with pytest.raises(RuntimeError, match="too large"):
                 shmem_ops.alltoallv_grouped_matmul(a, b, counts, counts)
             table = torch.tensor([[1, 0], [0, 1]])
-            for count, reason in [(1 << 23, "twice"), (1 << 26, "at most 8388608")]:
+            for count, reason in [
+                (1 << 23, "twice"),
+                (1 << 26, "twice|not enough memory"),
+                ((1 << 26) + 1, "at most 67108864"),
+            ]:
                 blocks = torch.zeros(1, dtype=torch.int64).expand(count)
                 with pytest.raises(RuntimeError, match=reason):
                     shmem_ops.kv_shuffle(a, a.clone(), table, blocks, blocks)

@@ -52,6 +52,16 @@ def test_scattered_blocks_take_little_memory():
     on_ranks(2, body)
 
 
+def test_more_than_two_to_the_23_blocks():
+    def body(rank):
+        blocks = torch.arange((1 << 23) + 1)
+        caches = ((blocks + rank) % 251).byte().repeat(2, 1)
+        shmem_ops.kv_shuffle(*caches, torch.tensor([[1, 0], [0, 1]]), blocks.flip(0), blocks)
+        assert (caches == (blocks.flip(0) if rank else blocks) % 251).all()
+
+    on_ranks(2, body)
+
+
 # The rank that errs, what it passes, and what all ranks' errors must say.
 MISTAKES = [
     (0, {"src_blocks": [0, 4]}, r"src_blocks\[1\] is 4, but must be one of this rank's 4 blocks"),

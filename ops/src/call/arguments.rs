@@ -110,7 +110,7 @@ impl Arguments {
     }
 }
 
-/// Far beyond any cache, and little enough to copy.
+/// Far beyond any cache, and little enough to copy and to number in 32 bits.
 const MAX_INDICES: usize = 1 << 26;
 
 /// A copy of a tensor of integers that say what moves where.

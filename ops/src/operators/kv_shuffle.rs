@@ -17,8 +17,6 @@ const CACHES: [Operand; 2] =
 const IDLE: i64 = -1;
 const SEND: i64 = 0;
 const RECEIVE: i64 = 1;
-/// Sorting the lists takes some tens of bytes for each entry.
-const MAX_BLOCKS: usize = 1 << 23;
 
 /// With more runs than this, their steps would cost more than a table that names every block.
 const MAX_RUNS: usize = 256;
@@ -58,11 +56,6 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
         src_blocks.shape,
         dst_blocks.shape
     );
-    require!(
-        src_blocks.values.len() <= MAX_BLOCKS,
-        "src_blocks has {} entries, but must have at most {MAX_BLOCKS}: split the call",
-        src_blocks.values.len()
-    );
 
     let nothing = vec![Vec::new(); context.ranks];
     let mut routing = Routing { sends: nothing.clone(), receives: nothing, experts: Vec::new() };
@@ -70,23 +63,30 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     let ([partner, role], mut row_list) = (table[context.rank], None);
     if let Ok(partner) = usize::try_from(partner) {
         // Both partners take the blocks in the order in which they land, so that neighbours merge.
-        let mut order: Vec<_> = (0..dst_blocks.values.len()).collect();
-        order.sort_by_key(|&index| dst_blocks.values[index]);
+        let count = dst_blocks.values.len();
+        let mut order = collect(count, 0..count as u32)?;
+        order.sort_unstable_by_key(|&index| dst_blocks.values[index as usize]);
         let (name, list, spans) = match role {
             SEND => ("src_blocks", src_blocks, &mut routing.sends[partner]),
             _ => ("dst_blocks", dst_blocks, &mut routing.receives[partner]),
         };
-        *spans = runs(name, list, &order, blocks)?;
+        check_range(name, list, blocks)?;
         if role == RECEIVE {
             check_distinct(dst_blocks, &order)?;
         }
-        if spans.len() > MAX_RUNS && i32::try_from(blocks.max(order.len())).is_ok() {
-            let numbers = order.iter().map(|&index| list.values[index] as i32);
-            row_list = Some([order.len() as i32].into_iter().chain(numbers).collect());
-            *spans = vec![Span::to(order.len())];
+        let block = |&index: &u32| list.values[index as usize] as usize;
+        let runs = order.chunk_by(|index, next| block(index) + 1 == block(next));
+        let run_count = runs.clone().count();
+        if run_count > MAX_RUNS && i32::try_from(blocks).is_ok() {
+            let words = [count].into_iter().chain(order.iter().map(block));
+            row_list = Some(collect(1 + count, words.map(|word| word as i32))?);
+            *spans = vec![Span::to(count)];
+        } else {
+            let span = |run: &[u32]| Span { start: block(&run[0]), len: run.len() };
+            *spans = collect(run_count, runs.map(span))?;
         }
         by_peer[partner][role as usize] =
-            PairCount::new(src_blocks.values.len(), [&src_blocks.values, &dst_blocks.values]);
+            PairCount::new(count, [&src_blocks.values, &dst_blocks.values]);
     }
 
     // Ranks may have different numbers of blocks. A large table would not fit in a call's header.
@@ -164,28 +164,32 @@ fn check_table(table: &Indices, ranks: usize) -> Result<&[[i64; 2]], Refusal> {
     Ok(rows)
 }
 
-/// The runs of adjacent blocks that `list` names, when it is read in `order`.
-fn runs(name: &str, list: &Indices, order: &[usize], blocks: usize) -> Result<Vec<Span>, Refusal> {
-    let mut runs = Vec::<Span>::new();
-    for &index in order {
-        let block = list.values[index];
+fn check_range(name: &str, list: &Indices, blocks: usize) -> Result<(), Refusal> {
+    list.values.iter().enumerate().try_for_each(|(index, block)| {
         require!(
-            (0..blocks as i64).contains(&block),
+            (0..blocks as i64).contains(block),
             "{name}[{index}] is {block}, but must be one of this rank's {blocks} blocks"
         );
-        match runs.last_mut() {
-            Some(run) if run.end() == block as usize => run.len += 1,
-            _ => runs.push(Span { start: block as usize, len: 1 }),
-        }
-    }
-    Ok(runs)
+        Ok(())
+    })
 }
 
 /// `order` sorts the list.
-fn check_distinct(list: &Indices, order: &[usize]) -> Result<(), Refusal> {
+fn check_distinct(list: &Indices, order: &[u32]) -> Result<(), Refusal> {
     order.windows(2).try_for_each(|pair| {
-        let [block, next] = [pair[0], pair[1]].map(|index| list.values[index]);
+        let [block, next] = [pair[0], pair[1]].map(|index| list.values[index as usize]);
         require!(block != next, "dst_blocks has block {block} twice, but must name each once");
         Ok(())
     })
+}
+
+/// An expanded view costs its caller nothing, so a list may be too long for the memory.
+fn collect<T>(count: usize, items: impl Iterator<Item = T>) -> Result<Vec<T>, Refusal> {
+    let mut all = Vec::new();
+    require!(
+        all.try_reserve_exact(count).is_ok(),
+        "there is not enough memory to sort src_blocks and dst_blocks: split the call"
+    );
+    all.extend(items);
+    Ok(all)
 }
