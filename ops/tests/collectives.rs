@@ -45,7 +45,7 @@ impl Case {
                 is_in_place: self.is_in_place && !parts.contains(&0),
                 is_uneven,
             };
-            collective.plan(profile, rank, self.least_loan_bytes)
+            collective.plan(profile, rank, self.least_loan_bytes, &|| Ok(())).unwrap()
         };
         (0..ranks).map(plan).collect()
     }

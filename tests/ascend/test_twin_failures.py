@@ -1,6 +1,7 @@
 """What the Ascend back end does when it cannot run a call, on the twin."""
 
 import os
+import signal
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ import shmem_ops
 from shmem_ops._ops import _fallback
 from support import on_twin, ranks
 from support.cases import Case
+from support.faults import INTERRUPT_S, SharedEvent, call_that_plans_long
 from support.kernel_sites import sites
 from support.on_twin import BF16, GOOD, call, check_serial
 from support.reference import DENSE
@@ -171,3 +173,19 @@ def test_calls_that_do_not_wait_raise_late_but_never_go_serial_alone():
         assert serial_call().eq(16).all()
 
     on_twin.run(2, body)
+
+
+@pytest.mark.timely
+def test_ctrl_c_during_planning_refuses_the_call():
+    def body(rank):
+        GOOD.check()
+        if rank == 0:
+            (pressed := SharedEvent()).send(signal.SIGINT, after_s=0.1)
+            with pressed.raises(None, KeyboardInterrupt, INTERRUPT_S):
+                call_that_plans_long(1 << 34)
+        else:
+            with pytest.raises(RuntimeError, match="rank 0 refused"):
+                call("allgather_matmul")
+        GOOD.check()
+
+    on_twin.run(2, body, deadline_s=30)

@@ -142,6 +142,26 @@ def test_ctrl_c_ends_a_wait(is_async):
     ranks.run(2, body, backend="shmem")
 
 
+def test_ctrl_c_ends_planning_and_the_peer_hears_of_it():
+    interrupt, done = SharedEvent(), SharedEvent()
+
+    def body(rank):
+        good_call()
+        # Its pages are never touched.
+        x = torch.empty(6 << 30, dtype=torch.uint8)
+        if rank != 0:
+            done.wait()
+            with raises_soon("rank 0 gave up: the call was interrupted", 30):
+                dist.all_reduce(x)
+            return
+        interrupt.send(signal.SIGINT, 0.05)
+        with interrupt.raises(None, KeyboardInterrupt, INTERRUPT_S):
+            dist.all_reduce(x)
+        done.mark()
+
+    ranks.run(3, body, backend="shmem", env={"WORKSPACE_MB": 1})
+
+
 def test_a_call_with_too_many_messages_is_refused_and_the_group_goes_on():
     def body(_rank):
         # Its pages are never touched.

@@ -16,6 +16,7 @@ from support.faults import (
     INTERRUPT_S,
     SharedEvent,
     assert_broken,
+    call_that_plans_long,
     good_call,
     long_call,
     raises_soon,
@@ -187,6 +188,24 @@ def test_ctrl_c_ends_a_call_that_never_waits(threads):
         good_call()
 
     ranks.run(1, body, threads=threads, deadline_s=30)
+
+
+@pytest.mark.timely
+def test_ctrl_c_ends_planning_here_and_on_the_peer():
+    pressed = SharedEvent()
+
+    def body(rank):
+        good_call()
+        if rank == 0:
+            pressed.send(signal.SIGINT, after_s=0.1)
+            expected = pressed.raises(None, KeyboardInterrupt, INTERRUPT_S)
+        else:
+            expected = pressed.raises("rank 0 gave up: the call was interrupted")
+        with expected:
+            call_that_plans_long(1 << 36)
+        assert_broken("interrupted")
+
+    ranks.run(2, body, threads=4, deadline_s=30)
 
 
 @pytest.mark.timely

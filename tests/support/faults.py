@@ -74,6 +74,12 @@ def long_call():
     shmem_ops.matmul_reduce_scatter(a, b)
 
 
+def call_that_plans_long(depth):
+    """A row of that length takes no memory, and a message for each piece of it."""
+    one = torch.ones(1, 1, dtype=torch.bfloat16)
+    shmem_ops.allgather_matmul(one.expand(1, depth), one.expand(depth, 1), gather_output=False)
+
+
 def assert_broken(cause, group=None):
     with raises_soon(f"unusable.*{cause}", within_s=0.5):
         good_call(group)

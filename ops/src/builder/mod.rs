@@ -14,6 +14,7 @@ mod relay;
 mod table_steps;
 mod tiling;
 mod unpack;
+mod watch;
 
 use std::cell::Cell;
 
@@ -22,7 +23,10 @@ use hazards::Hazards;
 use lanes::{Lanes, Pool};
 pub use loan::PIECE_BYTES;
 pub use product::{Format, MatmulExpr, Weight};
+use shmem_symm::Result;
 pub use tiling::{Cut, Grid};
+pub use watch::Check;
+use watch::Watch;
 
 use crate::ir::{
     Access, Block, Buffer, Elem, Epilogue, Operand, Operands, Plan, Profile, Reduction, Region,
@@ -53,6 +57,7 @@ pub struct Builder<'a> {
     unpacked_strips: usize,
     /// The work so far, in units that are each worth a core.
     shares: f64,
+    watch: Watch<'a>,
 }
 
 impl<'a> Builder<'a> {
@@ -62,6 +67,7 @@ impl<'a> Builder<'a> {
         unpack_ring: Option<UnpackRing>,
         profile: &'a Profile,
         rank: usize,
+        check: Check<'a>,
     ) -> Self {
         let is_in_place = |index: &usize| operands.0[*index].0.access == Access::InPlace;
         Self {
@@ -79,18 +85,21 @@ impl<'a> Builder<'a> {
             unpack_ring,
             unpacked_strips: 0,
             shares: 0.0,
+            watch: Watch::new(check),
         }
     }
 
-    pub fn finish(self) -> Plan {
-        Plan {
+    /// The plan that `planner` describes, unless the builder's check fails meanwhile.
+    pub fn build(mut self, planner: impl FnOnce(&mut Self)) -> Result<Plan> {
+        watch::catch(|| planner(&mut self))?;
+        Ok(Plan {
             operands: self.operands.clone(),
             lanes: self.lanes.finish(self.profile.flag_limit),
             parts: self.parts,
             staging_bytes: self.staging_bytes,
             unpack_ring: self.unpack_ring,
             useful_cores: (self.shares as usize).max(1),
-        }
+        })
     }
 
     pub fn ranks(&self) -> usize {
@@ -299,6 +308,7 @@ impl<'a> Builder<'a> {
 
     /// Adds a step to a lane, after whatever it depends on.
     fn push_to(&mut self, lane: usize, step: Step) {
+        self.watch.step();
         let dst = step.writes().expect("the step does work");
         if dst.block.elems() == 0 {
             return;

@@ -1,9 +1,10 @@
 //! What is left of a call once it has been checked: all that its plan depends on.
 
+use shmem_symm::Result;
 use smallvec::SmallVec;
 
 use super::operator::Operator;
-use crate::builder::Builder;
+use crate::builder::{Builder, Check};
 use crate::ir::{
     Access, Activation, Matrix, Operand, Operands, Plan, Profile, Reduction, Span, TopK, UnpackRing,
 };
@@ -64,15 +65,20 @@ impl Problem {
 
     /// The plan of `rank`. Ranks need not compare plans: the same problem gives ones that match.
     pub fn plan(&self, profile: &Profile, rank: usize) -> Plan {
-        let ring = self.unpack_ring(profile);
-        let mut builder = Builder::new(&self.operands, self.turns, ring, profile, rank);
+        self.try_plan(profile, rank, &|| Ok(())).expect("the check never fails")
+    }
+
+    /// The same, unless `check` fails. It is called a few times a second, if planning takes that long.
+    pub(crate) fn try_plan(&self, profile: &Profile, rank: usize, check: Check) -> Result<Plan> {
         let is_result = |(operand, matrix): &(Operand, Matrix)| {
             operand.access != Access::Read && matrix.size_bytes() > 0
         };
-        // Without a routing, a rank that has no results has nothing to send either.
-        if self.routing.is_some() || self.operands.0.iter().any(is_result) {
-            (self.operator.planner)(&mut builder, self);
-        }
-        builder.finish()
+        let ring = self.unpack_ring(profile);
+        Builder::new(&self.operands, self.turns, ring, profile, rank, check).build(|plan| {
+            // Without a routing, a rank that has no results has nothing to send either.
+            if self.routing.is_some() || self.operands.0.iter().any(is_result) {
+                (self.operator.planner)(plan, self);
+            }
+        })
     }
 }

@@ -17,7 +17,7 @@ pub use request::{Options, Request};
 use shmem_symm::Result;
 use smallvec::SmallVec;
 
-use crate::builder::{Builder, Route};
+use crate::builder::{Builder, Check, Route};
 use crate::call::plan_size;
 use crate::ir::{
     Access, Buffer, Elem, Matrix, Operand, Operands, Plan, Profile, Reduction, Region,
@@ -111,9 +111,16 @@ impl Collective {
     }
 
     /// The plan of `rank`, whose operands are the runs. It may lend those of `least_loan_bytes`.
-    pub fn plan(&self, profile: &Profile, rank: usize, least_loan_bytes: usize) -> Plan {
-        let Self { pattern, elem, reduction, root, tensors, .. } = *self;
-        let (ranks, first_output) = (profile.ranks, self.lens_elems[0].len());
+    /// `check` can end planning that takes long.
+    pub fn plan(
+        &self,
+        profile: &Profile,
+        rank: usize,
+        least_loan_bytes: usize,
+        check: Check,
+    ) -> Result<Plan> {
+        let Self { pattern, elem, tensors, .. } = *self;
+        let first_output = self.lens_elems[0].len();
         let parts = self.lens_elems.each_ref().map(|lens| lens.len() / tensors);
         let own_part = parts.map(|count| rank % count.max(1));
         let entry = |side: usize, (index, &cols): (usize, &usize)| {
@@ -137,9 +144,18 @@ impl Collective {
         if self.is_in_place {
             inputs[own_part[0]] = outputs[own_part[1]].clone();
         }
+        Builder::new(&operands, 0, None, profile, rank, check)
+            .build(|plan| self.schedule(plan, [&inputs, &outputs], least_loan_bytes))
+    }
 
-        let mut plan = Builder::new(&operands, 0, None, profile, rank);
-        let none = Chain::new(1, elem, []);
+    fn schedule(
+        &self,
+        plan: &mut Builder,
+        [inputs, outputs]: [&[Chain]; 2],
+        least_loan_bytes: usize,
+    ) {
+        let Self { pattern, elem, reduction, root, tensors, .. } = *self;
+        let (ranks, none) = (plan.ranks(), Chain::new(1, elem, []));
         // A side's part for each rank. With `only`, its one part is that rank's alone.
         let by_rank = |parts: &[Chain], only: Option<usize>| -> Vec<Chain> {
             let part =
@@ -148,8 +164,8 @@ impl Collective {
         };
         let mut exchange = |route, to, from, lends: bool| {
             let least_bytes = if lends && tensors == 1 { least_loan_bytes } else { usize::MAX };
-            let (sends, receives) = (by_rank(&inputs, to), by_rank(&outputs, from));
-            exchange::exchange(&mut plan, route, [&sends, &receives], least_bytes);
+            let (sends, receives) = (by_rank(inputs, to), by_rank(outputs, from));
+            exchange::exchange(plan, route, [&sends, &receives], least_bytes);
         };
         // A loan spares the sender a copy, but the reader's is slower. That does not pay where the
         // sender has time to spare, or where one stage serves many readers.
@@ -160,15 +176,14 @@ impl Collective {
             Pattern::Scatter => exchange(Route::Unicast, None, Some(root), true),
             Pattern::AllToAll => exchange(Route::Unicast, None, None, true),
             Pattern::ReduceScatter => {
-                exchange::reduce_scatter(&mut plan, &inputs, &outputs[0], reduction);
+                exchange::reduce_scatter(plan, inputs, &outputs[0], reduction);
             }
             Pattern::AllReduce | Pattern::Reduce => {
                 let (out, root) =
                     (outputs.first().unwrap_or(&none), pattern.has_root().then_some(root));
-                Reduce { x: &inputs[0], out, reduction, root }.schedule(&mut plan);
+                Reduce { x: &inputs[0], out, reduction, root }.schedule(plan);
             }
         }
-        plan.finish()
     }
 }
 

@@ -71,6 +71,11 @@ impl Team {
         self.fabric.heaps.layout.bank_bytes
     }
 
+    /// Fails if the user has interrupted this thread.
+    pub fn check_interrupt(&self) -> Result<()> {
+        if (self.policy.interrupted)() { Err(Error::Interrupted) } else { Ok(()) }
+    }
+
     /// Runs `body` as the team's next call. It succeeds only if every rank gave the same
     /// `fingerprint`, which should read well after "rank 1 called".
     ///

@@ -85,8 +85,8 @@ impl ActiveCall<'_> {
     }
 
     fn check_everything(&self) -> Result<()> {
-        if self.is_caller() && (self.team.policy.interrupted)() {
-            return Err(Error::Interrupted);
+        if self.is_caller() {
+            self.team.check_interrupt()?;
         }
         // Look for deaths first: a header sent just before one is the better explanation.
         let failure =

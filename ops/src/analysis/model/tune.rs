@@ -3,9 +3,11 @@
 use std::num::NonZeroUsize;
 
 use lru::LruCache;
+use shmem_symm::Result;
 
 use super::machine::FRACTAL_SIDE;
 use super::{Machine, Target, Wiring, simulate};
+use crate::builder::Check;
 use crate::call::Problem;
 use crate::ir::{Matrix, Profile, Role};
 use crate::operators::{allgather_matmul, matmul_reduce_scatter};
@@ -41,14 +43,19 @@ impl Tuner {
 
     /// The profile to plan `problem` with. It depends on nothing else, so ranks agree on it.
     pub fn profile_for(&mut self, problem: &Problem) -> &Profile {
+        self.try_profile_for(problem, &|| Ok(())).expect("the check never fails")
+    }
+
+    /// The same, unless `check` ends the making of a plan that it tries.
+    pub(crate) fn try_profile_for(&mut self, problem: &Problem, check: Check) -> Result<&Profile> {
         let Target { profile, machine } = &self.target;
         // Only NPUs within one server have been calibrated.
         let is_known = machine.wiring != Wiring::Hosts && !profile.hosts.are_several();
         match sample(problem, profile).filter(|_| is_known) {
-            Some(sample) => {
-                self.choices.get_or_insert_ref(&sample, || best(&sample, profile, machine))
-            }
-            None => profile,
+            Some(sample) => self
+                .choices
+                .try_get_or_insert_ref(&sample, || best(&sample, profile, machine, check)),
+            None => Ok(profile),
         }
     }
 }
@@ -100,20 +107,20 @@ fn ragged_like(rows: usize, most_rows: usize, tile_rows: usize) -> usize {
 }
 
 /// The fastest profile found. Only rank 0's plan is simulated, so all ranks find the same one.
-fn best(problem: &Problem, usual: &Profile, machine: &Machine) -> Profile {
-    let attempt = |profile: &Profile| {
-        let plan = problem.plan(profile, 0);
+fn best(problem: &Problem, usual: &Profile, machine: &Machine, check: Check) -> Result<Profile> {
+    let attempt = |profile: &Profile| -> Result<_> {
+        let plan = problem.try_plan(profile, 0, check)?;
         let steps: usize = plan.lanes.iter().map(|lane| lane.steps.len()).sum();
-        (simulate(&[plan], profile, machine, &mut |_| {}), steps)
+        Ok((simulate(&[plan], profile, machine, &mut |_| {}), steps))
     };
-    let (mut best, (mut best_s, mut spent_steps)) = (usual.clone(), attempt(usual));
+    let (mut best, (mut best_s, mut spent_steps)) = (usual.clone(), attempt(usual)?);
     for search in SEARCHES {
         for choice in search {
             for profile in choice(problem, &best) {
                 if spent_steps > BUDGET_STEPS {
                     break;
                 }
-                let (time_s, steps) = attempt(&profile);
+                let (time_s, steps) = attempt(&profile)?;
                 spent_steps += steps;
                 if time_s < best_s * (1.0 - LEAST_GAIN) {
                     (best, best_s) = (profile, time_s);
@@ -122,7 +129,7 @@ fn best(problem: &Problem, usual: &Profile, machine: &Machine) -> Profile {
         }
         spent_steps = 0;
     }
-    best
+    Ok(best)
 }
 
 fn chunks(_: &Problem, profile: &Profile) -> Vec<Profile> {

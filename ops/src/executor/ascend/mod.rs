@@ -21,6 +21,7 @@ use shmem_symm::{Error, Result, Team};
 use super::cache::PlanCache;
 use super::interface::{Executor, Outcome};
 use crate::analysis::model::Tuner;
+use crate::builder::Check;
 use crate::call::{Call, Problem, checksum};
 use crate::ir::{Elem, Matrix, Profile};
 use crate::operators::all_gather;
@@ -118,8 +119,8 @@ impl AscendExecutor {
             return Err(self.back_out(error.to_string(), framework));
         }
         let problem = Some(call.problem.clone());
-        let prepared =
-            self.load(&problem).and_then(|aligned| operands::locate(call, aligned, framework));
+        let loaded = self.load_unless(&problem, &|| framework.check_interrupt());
+        let prepared = loaded.and_then(|aligned| operands::locate(call, aligned, framework));
         let operands = prepared.map_err(|reason| self.back_out(reason, framework))?;
         // SAFETY: the operands are the problem's, and the caller vouches for their memory.
         unsafe { self.launch(&problem, operands, digest(&call.fingerprint), framework) }?;
@@ -191,14 +192,25 @@ impl AscendExecutor {
 
     /// Makes sure that the problem's plan is on the device. Returns its `aligns_weight`.
     fn load(&mut self, problem: &Option<Problem>) -> std::result::Result<[bool; 2], String> {
+        self.load_unless(problem, &|| Ok(()))
+    }
+
+    /// The same for a plan that may take long to make, which `check` can end.
+    fn load_unless(
+        &mut self,
+        problem: &Option<Problem>,
+        check: Check,
+    ) -> std::result::Result<[bool; 2], String> {
         let programs = &mut self.programs[cache_of(problem)];
         if let Some(loaded) = programs.get(problem) {
             return Ok(loaded.aligns_weight);
         }
         let image = match problem {
             Some(problem) => {
-                let profile = self.tuner.profile_for(problem);
-                image::of(&problem.plan(profile, self.rank), profile, self.rank)?
+                let text = |error: Error| error.to_string();
+                let profile = self.tuner.try_profile_for(problem, check).map_err(text)?;
+                let plan = problem.try_plan(profile, self.rank, check).map_err(text)?;
+                image::of(&plan, profile, self.rank)?
             }
             None => image::empty(&self.profile),
         };

@@ -32,6 +32,9 @@ pub trait DeviceFramework {
     /// Fails unless `device` is the group's.
     fn accepts(&self, device: Device) -> Result<(), String>;
 
+    /// Fails if the user has interrupted this thread.
+    fn check_interrupt(&self) -> shmem_symm::Result<()>;
+
     /// Where a launch comes after all the framework's earlier work.
     fn stream(&mut self) -> Result<sys::AscendStream, String>;
 

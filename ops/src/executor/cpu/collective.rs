@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shmem_symm::{Result, Team};
+use shmem_symm::{Error, Result, Team};
 use smallvec::SmallVec;
 
 use super::memory::Memory;
@@ -37,7 +37,8 @@ impl Planned {
             .across(team.hosts(), team.link_bytes_per_s());
         collective.check_plan_size(&profile)?;
         let least_loan_bytes = if team.makes_loans() { LEAST_LOAN_BYTES } else { usize::MAX };
-        let plan = collective.plan(&profile, team.rank(), least_loan_bytes);
+        let plan =
+            collective.plan(&profile, team.rank(), least_loan_bytes, &|| team.check_interrupt())?;
         Ok(Self { fingerprint: collective.to_string(), plan, profile })
     }
 }
@@ -55,6 +56,10 @@ impl CpuExecutor {
     ) -> Result<()> {
         let planned = match self.planned(&request.collective, framework.thread_count()) {
             Ok(planned) => planned,
+            // As if it had come a moment later, within the call.
+            Err(error @ Error::Interrupted) => {
+                return self.team.call(&request.collective.to_string(), |_| Err(error));
+            }
             Err(error) => return self.team.refuse(&error.to_string()).and(Err(error)),
         };
         let Planned { fingerprint, plan, profile } = &*planned;

@@ -125,7 +125,7 @@ impl Runner {
         Self { rank, settings, plans: PlanCache::new(PLAN_CACHE_BYTES), trace }
     }
 
-    /// Runs a call on CPU tensors that involves no other rank. `interrupted` is polled between tiles.
+    /// Runs a call on CPU tensors that involves no other rank. `interrupted` is polled meanwhile.
     ///
     /// # Safety
     /// As for [`Executor::run`].
@@ -155,18 +155,7 @@ impl Runner {
         peers: Peers<'_>,
         framework: &dyn CpuFramework,
     ) -> Result<Option<Error>> {
-        let key = (call.problem.clone(), framework.thread_count());
-        let planned = self.plans.get(&key).cloned().unwrap_or_else(|| {
-            let profile =
-                Profile { batch_invariant: self.settings.batch_invariant, ..profile(key.1) };
-            let planned = Arc::new((call.problem.plan(&profile, self.rank), profile));
-            // A routing is new with every call, and a huge plan is for a call that dwarfs planning.
-            let size_bytes = planned.0.size_bytes();
-            if call.problem.routing.is_none() && size_bytes <= PLAN_CACHE_BYTES {
-                self.plans.insert(key, Arc::clone(&planned), size_bytes);
-            }
-            planned
-        });
+        let planned = self.planned(&call.problem, framework.thread_count(), profile, peers)?;
         let (plan, profile) = &*planned;
         let (elem, shape) = plan.operands.weight().map_or((Elem::F32, (0, 0, 0)), |weight| {
             (weight.elem, (plan.operands.0[0].1.rows, weight.rows, weight.cols))
@@ -180,5 +169,39 @@ impl Runner {
             trace.add_steps(plan, profile, steps);
         }
         result
+    }
+
+    fn planned(
+        &mut self,
+        problem: &Problem,
+        threads: usize,
+        profile: impl FnOnce(usize) -> Profile,
+        peers: Peers<'_>,
+    ) -> Result<Arc<(Plan, Profile)>> {
+        let key = (problem.clone(), threads);
+        if let Some(planned) = self.plans.get(&key) {
+            return Ok(Arc::clone(planned));
+        }
+        let profile =
+            Profile { batch_invariant: self.settings.batch_invariant, ..profile(threads) };
+        let planned =
+            Arc::new((problem.try_plan(&profile, self.rank, &|| peers.check())?, profile));
+        // A routing is new with every call, and a huge plan is for a call that dwarfs planning.
+        let size_bytes = planned.0.size_bytes();
+        if problem.routing.is_none() && size_bytes <= PLAN_CACHE_BYTES {
+            self.plans.insert(key, Arc::clone(&planned), size_bytes);
+        }
+        Ok(planned)
+    }
+}
+
+impl Peers<'_> {
+    /// Fails if there is no point in going on.
+    fn check(self) -> Result<()> {
+        match self {
+            Self::Team(call) => call.check_peers(),
+            Self::None { interrupted } if interrupted() => Err(Error::Interrupted),
+            Self::None { .. } => Ok(()),
+        }
     }
 }

@@ -4,10 +4,11 @@ use pyo3::prelude::*;
 use shmem_ops::executor::ascend::{DeviceFramework, Placement, sys};
 use shmem_ops::ir::{Access, Operand};
 use shmem_ops::tensor::{Device, View};
+use shmem_symm::Error;
 
 use crate::torch::ffi::bridge;
 use crate::torch::python::{self, attached};
-use crate::torch::tensors;
+use crate::torch::{interrupt, tensors};
 
 /// Runs `body` with the interpreter. The executor takes errors as text.
 pub fn ask<T>(body: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, String> {
@@ -76,6 +77,10 @@ impl DeviceFramework for TorchDevice<'_> {
             own if own == given => Ok(()),
             own => Err(format!("its tensors are on device {given}, but the group's are on {own}")),
         }
+    }
+
+    fn check_interrupt(&self) -> Result<(), Error> {
+        if interrupt::poll() { Err(Error::Interrupted) } else { Ok(()) }
     }
 
     fn upload(&mut self, bytes: &[u8]) -> Result<*mut u8, String> {
