@@ -1,6 +1,7 @@
 """`shmem-ops explain`, called in this process."""
 
 import json
+import signal
 import sys
 from xml.etree import ElementTree
 
@@ -9,6 +10,8 @@ import pytest
 import shmem_ops
 from shmem_ops._cli import main
 from shmem_ops._cli.explain import explain
+from support import ranks
+from support.faults import INTERRUPT_S, SharedEvent
 
 SECTIONS = ["interface", "semantics", "topology", "memory", "schedule", "correctness"]
 SMALL = ["--m=384", "--k=192", "--n=288", "--ranks=3"]
@@ -154,6 +157,16 @@ def test_a_long_row_without_a_matmul_has_no_tiles_to_count():
     assert found["performance"]["fused_us"] > 0
     with pytest.raises(ValueError, match="too large"):
         explain("all_gather", m=1 << 30, k=1 << 20, ranks=1)
+
+
+@pytest.mark.timely
+def test_ctrl_c_ends_it():
+    def body(_rank):
+        (pressed := SharedEvent()).send(signal.SIGINT, after_s=0.2)
+        with pressed.raises(None, KeyboardInterrupt, INTERRUPT_S):
+            explain("matmul_allreduce", m=1 << 17, ranks=8, target="a3")
+
+    ranks.run(1, body, init=False)
 
 
 def test_a_plan_that_deadlocks_is_reported(command, monkeypatch, capsys, tmp_path):

@@ -1,5 +1,8 @@
 //! What `shmem-ops explain`, `doctor` and `bench` ask of Rust.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -9,14 +12,37 @@ use shmem_ops::settings::Settings;
 use crate::backends::HAS_ASCEND;
 use crate::torch::framework::TorchEngine;
 
+/// How often `explain` runs Python's signal handlers.
+const WATCH_EVERY: Duration = Duration::from_millis(50);
+
 /// The types that tile engines multiply, by their names in torch.
 const FLOATS: [(&str, Elem); 3] =
     [("bfloat16", Elem::BF16), ("float16", Elem::F16), ("float32", Elem::F32)];
 
 /// Answers a `shmem_ops::analysis::explain::Question`. Both are JSON.
+///
+/// The planner, the model and the verifier can each take seconds. So they run on a thread of their
+/// own, which Ctrl-C leaves to finish unheard.
 #[pyfunction]
-pub fn explain(py: Python<'_>, question: &str) -> PyResult<String> {
-    py.detach(|| shmem_ops::analysis::explain::answer(question)).map_err(PyValueError::new_err)
+pub fn explain(py: Python<'_>, question: String) -> PyResult<String> {
+    let (reply, mut answer) = mpsc::channel();
+    let thread = std::thread::Builder::new().name("shmem-ops-explain".into());
+    let worker =
+        thread.spawn(move || _ = reply.send(shmem_ops::analysis::explain::answer(&question)))?;
+    loop {
+        let answer = &mut answer;
+        match py.detach(move || answer.recv_timeout(WATCH_EVERY)) {
+            Ok(answer) => {
+                // A fork that follows should find no other thread.
+                let _ = worker.join();
+                return answer.map_err(PyValueError::new_err);
+            }
+            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Disconnected) => {
+                std::panic::resume_unwind(worker.join().expect_err("it sent no answer"))
+            }
+        }
+    }
 }
 
 /// What this build finds on this machine, under the present settings.
