@@ -89,6 +89,26 @@ def test_gradients_flops_and_compilation(path):
     on_ranks(2, body, path)
 
 
+@on_both_paths
+@pytest.mark.parametrize("culprits", [[0], [0, 1]])
+def test_a_scale_that_requires_a_gradient_leaves_the_ranks_in_step(path, culprits):
+    def body(rank):
+        b, b_scale, _ = weight(8, 16, 6, 2, True)
+        b_scale.requires_grad_(rank in culprits)
+        for operator in DENSE:
+            out = getattr(shmem_ops, operator)(integers(4, 16).requires_grad_(), b, b_scale=b_scale)
+            loss = (out[0] if isinstance(out, tuple) else out).sum()
+            # The backward pass of an all-reduce makes no call, in which a peer could hear of it.
+            if rank in culprits or operator != "matmul_allreduce":
+                with pytest.raises(RuntimeError, match="b_scale requires a gradient"):
+                    loss.backward()
+            else:
+                loss.backward()
+            assert shmem_ops.all_reduce(torch.ones(1)) == 2
+
+    on_ranks(2, body, path, timeout_s=20)
+
+
 def test_a_local_matmul():
     def body(_rank):
         (b, b_scale, floats), a = weight(4, 64, 5, 2, True), integers(3, 64).requires_grad_()

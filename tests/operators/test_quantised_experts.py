@@ -108,6 +108,10 @@ def test_one_rank_s_mistake_raises_on_both(path):
         good["down_scale"].requires_grad_()
         with pytest.raises(RuntimeError, match="down_scale has no gradient"):
             shmem_ops.moe_ffn(**good).sum().backward()
+        good["x"].requires_grad_()
+        good["down_scale"].requires_grad_(rank == 1)
+        with pytest.raises(RuntimeError, match="down_scale has no gradient"):
+            shmem_ops.moe_ffn(**good).sum().backward()
         layer.check()
 
     on_ranks(2, body, path)

@@ -4,11 +4,12 @@ The conventions are Megatron's. An all-reduce's result is replicated, so its gra
 unsummed, and a bias gets this rank's part of its gradient.
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from shmem_ops import _native, _torch_compat
 from shmem_ops._ops import local
 from shmem_ops._ops._linear_backward import Exchange, linear_backward, with_summed_gradient
 from shmem_ops._ops._quantised import QuantisedWeight
@@ -26,13 +27,29 @@ def keep_factors(call: Call, *_results: Tensor) -> dict[str, Any]:
     }
 
 
-def begin(call: Call, operator: str, grad: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-    """The bias's gradient by name, and the product's in the factors' type."""
+def refuse(call: Call, operator: str, grad: Tensor, reason: str, *, peers_call: bool) -> NoReturn:
+    """Raises in a backward pass, and makes the other ranks raise if it has a call on the group.
+
+    A turn that the peers do not take would pair with their next call.
+    """
+    if peers_call and not _torch_compat.is_traced(grad):
+        raise RuntimeError(_native.refuse(operator, call.group, reason))
+    raise RuntimeError(f"shmem.{operator}: {reason}")
+
+
+def begin(
+    call: Call, operator: str, grad: Tensor, *, exchanges: bool = False
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The bias's gradient by name, and the product's in the factors' type.
+
+    ``exchanges`` says whether the gradient of ``a`` takes a call on the group.
+    """
     for scale in sorted(call.needs & {"a_scale", "b_scale"}):
-        raise RuntimeError(
-            f"shmem.{operator}: {scale} requires a gradient, but a quantised call has one only "
+        reason = (
+            f"{scale} requires a gradient, but a quantised call has one only "
             f"for its bias and a floating-point a: pass {scale}.detach()"
         )
+        refuse(call, operator, grad, reason, peers_call=exchanges and "a" in call.needs)
     found = {"bias": local.rows(grad).sum(0)} if "bias" in call.needs else {}
     return found, grad.to(call.dtype) if call.dtype.is_floating_point else grad
 

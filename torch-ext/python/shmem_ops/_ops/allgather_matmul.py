@@ -100,7 +100,7 @@ def _gradient(call: Call, grad: Tensor | None, grad_gathered: Tensor | None) -> 
             return {}
         return {name: shmem.reduce_scatter(grad_gathered, call.group, scatter_dim=dim)}
 
-    found, grad = begin(call, "allgather_matmul", grad)
+    found, grad = begin(call, "allgather_matmul", grad, exchanges=True)
     options: dict[str, Any] = {"x_is_shard": not call.gather_output, "grad_gathered": grad_gathered}
     if name == "a":
         return found | factor_gradients(call, Exchange.GATHER_INPUT, grad, dim=dim, **options)

@@ -53,7 +53,7 @@ def matmul_reduce_scatter(
 
 
 def _gradient(call: Call, grad: Tensor) -> Named:
-    found, grad = begin(call, "matmul_reduce_scatter", grad)
+    found, grad = begin(call, "matmul_reduce_scatter", grad, exchanges=True)
     grad = of_one_term(call, grad)
     return found | factor_gradients(call, Exchange.SCATTER_OUTPUT, grad, dim=call.scatter_dim)
 

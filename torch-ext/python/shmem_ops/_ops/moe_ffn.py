@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shmem_ops._ops import _cases, _experts, _rules, _top_k, _top_k_cases, local
+from shmem_ops._ops._backward import refuse
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator, count_flops
 from shmem_ops._ops._quantised import QuantisedWeight
@@ -88,9 +89,10 @@ def _trains(call: Call, weight: Tensor) -> bool:
 
 
 def _gradient(call: Call, grad: Tensor) -> Named:
-    for scale in sorted(call.needs & {"gate_up_scale", "down_scale"}):
-        raise RuntimeError(f"shmem.moe_ffn: {scale} has no gradient: pass {scale}.detach()")
     names = ("x", "weights", "gate_up", "down")
+    for scale in sorted(call.needs & {"gate_up_scale", "down_scale"}):
+        reason = f"{scale} has no gradient: pass {scale}.detach()"
+        refuse(call, "moe_ffn", grad, reason, peers_call=bool(call.needs & {*names}))
     tensors, trains = (getattr(call, name) for name in _TENSORS), bool(call.needs & {*names[2:]})
     found = shmem._moe_ffn_backward(grad, *tensors, call.group, call.activation, trains)
     return {name: own for name, own in zip(names, found, strict=True) if name in call.needs}

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-# All, for these five.
+# All, for these six.
 from torch._library.autograd import Info, make_autograd_impl
 from torch._library.effects import EffectType
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.distributed import distributed_c10d as c10d
@@ -95,6 +96,11 @@ def is_intercepted(x: torch.Tensor) -> bool:
     """Whether a mode, a subclass or a fake-tensor rule would see a call on ``x``. All."""
     is_plain = type(x).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
     return not is_plain or x.is_meta or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    """Whether it is a fake tensor, or a compiler's wrapper of one. All."""
+    return bool(fake_tensor.is_fake(x))
 
 
 def outgrows_storage(x: torch.Tensor) -> bool:
