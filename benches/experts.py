@@ -23,7 +23,8 @@ import torch.distributed as dist
 import shmem_ops
 from shmem_ops._cli import launch, rivals, timing
 from shmem_ops._cli.bench import mpich
-from shmem_ops._ops import OPERATORS, _cases, _experts, _top_k_cases, local
+from shmem_ops._ops import OPERATORS, _cases, _top_k_cases, local
+from shmem_ops._ops import _expert_cases as _experts
 
 
 def cells(options):

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmem_ops._ops import _cases, _experts
+from shmem_ops._ops import _cases, _expert_cases
 from shmem_ops._ops._cases import Shape
 
 # Sends each rank its number of rows, and returns those that arrive, given how many each sends.
@@ -20,12 +20,12 @@ def tokens(shape: Shape, like: Tensor, routing: str) -> tuple[Tensor, Tensor, Te
     """This rank's share of the tokens, their choices of experts, and their weights."""
     ranks = dist.get_world_size()
     rows, width = shape[:2] if len(shape) > 1 else (-(-shape[0] // _WIDTH), _WIDTH)
-    ids = _experts.choose(-(-rows // ranks), routing).to(like.device)
+    ids = _expert_cases.choose(-(-rows // ranks), routing).to(like.device)
     return _cases.random(like, len(ids), width), ids, torch.rand(ids.shape).to(like.device)
 
 
 def total_experts() -> int:
-    return dist.get_world_size() * _experts.EXPERTS
+    return dist.get_world_size() * _expert_cases.EXPERTS
 
 
 def sent_bytes(x: Tensor, ids: Tensor) -> float:
@@ -42,7 +42,7 @@ class StockRouting:
     """Sorts the slots, exchanges the counts and brings them to the host."""
 
     def __init__(self, ids: Tensor, exchange: Exchange = on_process_group) -> None:
-        ranks, experts = dist.get_world_size(), _experts.EXPERTS
+        ranks, experts = dist.get_world_size(), _expert_cases.EXPERTS
         self._exchange, self._slots = exchange, ids.flatten().argsort(stable=True)
         self._tokens = self._slots // ids.shape[1]
         sent = ids.flatten().bincount(minlength=ranks * experts)
@@ -65,6 +65,6 @@ class StockRouting:
 
 def handle(ids: Tensor) -> Tensor:
     """What `moe_dispatch` returns if all ranks have as many tokens."""
-    padding = ids.new_full([-len(ids) % _experts.EXPERTS, ids.shape[1]], -1)
+    padding = ids.new_full([-len(ids) % _expert_cases.EXPERTS, ids.shape[1]], -1)
     everybody = _cases.all_gather(torch.cat([ids, padding]).int())
-    return everybody.view(dist.get_world_size(), _experts.EXPERTS, -1, ids.shape[1])
+    return everybody.view(dist.get_world_size(), _expert_cases.EXPERTS, -1, ids.shape[1])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shmem_ops._ops import _experts
+from shmem_ops._ops import _expert_cases, _experts
 from shmem_ops._ops._backward import accumulate, keep_arrivals
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator, flops_after_exchange
@@ -76,7 +76,7 @@ def _on_process_group(call: Call, collectives: Collectives, out: Tensor, arrival
 
 
 def _case(shape: Shape, like: Tensor, routing: str) -> Case:
-    routes = _experts.Routing(shape, like, routing)
+    routes = _expert_cases.Routing(shape, like, routing)
 
     def stock(a: Tensor, b: Tensor, *counts: list[int]) -> tuple[Tensor, Tensor]:
         arrivals = routes.exchange(a, *counts).index_select(0, routes.order)
@@ -89,7 +89,7 @@ Operator(
     alltoallv_grouped_matmul,
     _on_process_group,
     _case,
-    _experts.ROUTINGS,
+    _expert_cases.ROUTINGS,
     gradient=_gradient,
     keep=keep_arrivals,
     flops=flops_after_exchange,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shmem_ops._ops import _experts
+from shmem_ops._ops import _expert_cases, _experts
 from shmem_ops._ops._backward import keep_arrivals
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator, flops_before_exchange
@@ -52,7 +52,7 @@ def _on_process_group(call: Call, collectives: Collectives, out: Tensor) -> None
 
 
 def _case(shape: Shape, like: Tensor, routing: str) -> Case:
-    routes = _experts.Routing(shape, like, routing)
+    routes = _expert_cases.Routing(shape, like, routing)
 
     def stock(a: Tensor, b: Tensor, *counts: list[int]) -> Tensor:
         return routes.exchange(routes.multiply(a, b).index_select(0, routes.order_back), *counts)
@@ -64,7 +64,7 @@ Operator(
     grouped_matmul_alltoallv,
     _on_process_group,
     _case,
-    _experts.ROUTINGS,
+    _expert_cases.ROUTINGS,
     gradient=_gradient,
     keep=keep_arrivals,
     flops=flops_before_exchange,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmem_ops._ops import _cases, _experts, _top_k, _top_k_cases
+from shmem_ops._ops import _cases, _expert_cases, _top_k, _top_k_cases
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator
 from shmem_ops._ops._rules import Call, Named, shmem
@@ -73,7 +73,7 @@ Operator(
     moe_combine,
     _on_process_group,
     _case,
-    _experts.ROUTINGS,
+    _expert_cases.ROUTINGS,
     gradient=_gradient,
     keep=_keep,
     explain_flags=["experts"],

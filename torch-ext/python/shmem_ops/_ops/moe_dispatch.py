@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmem_ops._ops import _experts, _top_k, _top_k_cases
+from shmem_ops._ops import _expert_cases, _top_k, _top_k_cases
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator
 from shmem_ops._ops._rules import Call, shmem
@@ -90,7 +90,7 @@ Operator(
     moe_dispatch,
     _on_process_group,
     _case,
-    _experts.ROUTINGS,
+    _expert_cases.ROUTINGS,
     results=_results,
     gradient=_top_k.dispatch_gradient,
     keep=_keep,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shmem_ops._ops import _cases, _experts, _rules, _top_k, _top_k_cases, local
+from shmem_ops._ops import _cases, _expert_cases, _rules, _top_k, _top_k_cases, local
 from shmem_ops._ops._backward import refuse
 from shmem_ops._ops._cases import Case, Shape
 from shmem_ops._ops._operator import Operator, count_flops
@@ -195,7 +195,9 @@ def stock(
 def _case(shape: Shape, like: Tensor, routing: str) -> Case:
     """K is the tokens' length, and N the experts' inner one."""
     (m, k, n), (x, ids, weights) = shape, _top_k_cases.tokens(shape, like, routing)
-    gate_up, down = (_cases.weight(like, _experts.EXPERTS, *own) for own in ((k, 2 * n), (n, k)))
+    gate_up, down = (
+        _cases.weight(like, _expert_cases.EXPERTS, *own) for own in ((k, 2 * n), (n, k))
+    )
     arguments = {"x": x, "expert_ids": ids, "weights": weights, "gate_up": gate_up, "down": down}
     sizes = {"routing": routing, "m": m, "k": k, "n": n}
     return Case(sizes, arguments, stock, 2 * _top_k_cases.sent_bytes(x, ids))
@@ -210,7 +212,7 @@ Operator(
     moe_ffn,
     _on_process_group,
     _case,
-    _experts.ROUTINGS,
+    _expert_cases.ROUTINGS,
     gradient=_gradient,
     keep=lambda call, _out: {name: getattr(call, name) for name in _TENSORS},
     flops=lambda call, out: 3 * _flops_unit(call, out),
