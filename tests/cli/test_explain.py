@@ -113,6 +113,11 @@ def test_empty_sizes(command, tmp_path, operator):
         assert "The verifier passed" in text
 
 
+def test_a_type_has_both_of_its_spellings(command):
+    short, long = (command("matmul_allreduce", *SMALL, f"--dtype={x}") for x in ("i8", "int8"))
+    assert short == long
+
+
 def test_a_verifier_that_would_not_fit_in_memory_is_skipped():
     found = explain("all_reduce", m=64, k=1024, ranks=64, hosts=64, threads=8)["correctness"]
     assert (found["verdict"], "GiB" in found["reason"]) == ("skipped", True)

@@ -31,10 +31,10 @@ from shmem_ops._cli import launch
 from shmem_ops._cli.bench import chart, figures, mpich, workloads
 from shmem_ops._cli.bench.deepspeed import DeepSpeed
 from shmem_ops._cli.bench.figures import Row
-from shmem_ops._cli.bench.models import MODELS
 from shmem_ops._cli.bench.table import Table, label
 from shmem_ops._cli.bench.weights import in_turn
-from shmem_ops._cli.bench.workloads import DENSE, PLAIN, QUANTISED, Shape
+from shmem_ops._cli.bench.workloads import PLAIN, QUANTISED
+from shmem_ops._cli.models import DENSE, MODELS, Shape
 from shmem_ops._ops import OPERATORS
 from shmem_ops._runtime import npu
 from shmem_ops._runtime.collectives import Collectives

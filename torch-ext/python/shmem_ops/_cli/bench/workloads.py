@@ -18,9 +18,6 @@ from shmem_ops._ops._cases import Case
 from shmem_ops._ops._quantised import pack_int4
 from shmem_ops._ops._rules import written
 
-Shape = tuple[int, int, int]
-
-DENSE = [name for name, operator in OPERATORS.items() if operator.is_dense]
 PLAIN = [name for name, operator in OPERATORS.items() if not operator.flops]
 
 # The types that only dense operators take. The last two are bfloat16 rows with a quantised weight.

@@ -14,12 +14,11 @@ from typing import Any
 
 from shmem_ops import _native, _torch_compat
 from shmem_ops._cli import launch
-from shmem_ops._cli.bench.models import MODELS
-from shmem_ops._cli.bench.workloads import DENSE
 from shmem_ops._cli.explain import svg, text
+from shmem_ops._cli.models import DENSE, MODELS
 from shmem_ops._ops import OPERATORS
 
-_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "int8": "int8"}
+_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i8": "int8"}
 _SIZE = 4096
 _SECTIONS = "interface semantics topology memory schedule correctness performance".split()  # noqa: SIM905
 # The flags that mean something only for some operators or targets.

@@ -2,7 +2,13 @@
 
 from typing import NamedTuple
 
-from shmem_ops._cli.bench.workloads import Shape
+from shmem_ops._ops import OPERATORS
+
+# M, K and N.
+Shape = tuple[int, int, int]
+
+# The operators that a model has shapes for.
+DENSE = [name for name, operator in OPERATORS.items() if operator.is_dense]
 
 
 class Model(NamedTuple):
