@@ -173,7 +173,10 @@ class GroupHandle(Membership):
 
 @functools.cache
 def _source_checksum() -> int:
-    """Of the package's Python, which ranks compare when they connect."""
+    """Of the package's Python, which ranks compare when they connect.
+
+    It is read with the first group, as by the first call the files may not be those that run.
+    """
     paths = sorted(Path(__file__).parents[1].rglob("[_a-z]*.py"))
     return zlib.crc32(b"".join(map(Path.read_bytes, paths)))
 

@@ -1,6 +1,6 @@
 """Every use of torch's private interfaces, each with the releases that need it.
 
-"All" is every release from 2.10 to 2.13: none has a public way. What takes seconds to import has
+"All" is every release from 2.10 to 2.16: none has a public way. What takes seconds to import has
 a submodule of its own, which is imported on first use.
 """
 
