@@ -4,7 +4,6 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use crate::protocol::control::State;
 use crate::protocol::wait;
 use crate::team::fabric::Fabric;
 use crate::transport::{Message, Operation, Reply, Transport};
@@ -90,7 +89,7 @@ impl Segment {
         let (fabric, reply) = (live(&self.fabric)?, Reply::default());
         let is_here = || Error::Local(format!("rank {rank} is on this host"));
         let transport = fabric.route(rank).ok_or_else(is_here)?;
-        peer_failure(&fabric, rank).map_or(Ok(()), Err)?;
+        fabric.peer_failure(rank).map_or(Ok(()), Err)?;
         transport.submit(rank, operation(Arc::clone(&reply)));
         Ok(Receipt { rank, reply, fabric: self.fabric.clone(), policy: Arc::clone(&self.policy) })
     }
@@ -102,7 +101,7 @@ impl Receipt {
         let (rank, is_done) = (self.rank, || self.reply.get().is_some());
         let expired = |after| Error::Timeout { after, rank, what: "to confirm a transfer".into() };
         if !is_done() {
-            let obstacle = |fabric: &Fabric| peer_failure(fabric, rank);
+            let obstacle = |fabric: &Fabric| fabric.peer_failure(rank);
             wait_for(&self.fabric, &self.policy, is_done, obstacle, expired)?;
         }
         Ok(self.reply.get().expect("it is done"))
@@ -126,20 +125,9 @@ fn wait_for(
     wait::until(&fabric.heaps.control(fabric.rank).doorbell, ready, watch, after)
 }
 
-/// Why `rank` will not be writing or answering, if it will not.
-fn peer_failure(fabric: &Fabric, rank: usize) -> Option<Error> {
-    // In this order, so that a rank which leaves and exits is not taken for dead.
-    let unreachable = fabric.unreachable(rank);
-    match fabric.status(rank).state() {
-        State::Member => unreachable,
-        State::GaveUp(reason) => Some(Error::GaveUp { rank, reason }),
-        State::Left => Some(Error::Left { rank }),
-    }
-}
-
 /// Any peer may be the one to write, so those that left in good order count only if all did.
 fn any_peer_failure(fabric: &Fabric) -> Option<Error> {
-    let failures = fabric.peers().filter_map(|rank| peer_failure(fabric, rank));
+    let failures = fabric.peers().filter_map(|rank| fabric.peer_failure(rank));
     let (mut left, others): (Vec<_>, Vec<_>) =
         failures.partition(|failure| matches!(failure, Error::Left { .. }));
     let all_left = left.len() == fabric.peers().count();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crate::memory::heap::Heaps;
-use crate::protocol::control::{Inbox, Status};
+use crate::protocol::control::{Inbox, State, Status};
 use crate::protocol::signal::Change;
 use crate::transport::{Health, InboxFlag, Operation, Order, Reply, Transport};
 use crate::{Error, Hosts};
@@ -92,6 +92,17 @@ impl Fabric {
         match self.route(rank) {
             Some(_) => &self.inbox(rank, self.rank).status,
             None => &self.heaps.control(rank).status,
+        }
+    }
+
+    /// Why `rank` will do no more, if it will not (rule 8).
+    pub fn peer_failure(&self, rank: usize) -> Option<Error> {
+        // In this order, so that a rank which leaves and exits is not taken for dead.
+        let unreachable = self.unreachable(rank);
+        match self.status(rank).state() {
+            State::Member => unreachable,
+            State::Left => Some(Error::Left { rank }),
+            State::GaveUp(reason) => Some(Error::GaveUp { rank, reason }),
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::call::{ActiveCall, CHECK_EVERY_MS};
-use crate::protocol::control::{CallHeader, Intent, State};
+use crate::protocol::control::{CallHeader, Intent};
 use crate::protocol::wait;
 use crate::transport::{Reply, Transport};
 use crate::{Error, Result};
@@ -27,10 +27,7 @@ impl ActiveCall<'_> {
         let (fabric, needed_epoch) = (&self.team.fabric, self.needed_epoch());
         // After a failed call, a peer that stays may have finished without our data, which must not
         // land in its later calls.
-        let stays = |rank| {
-            matches!(fabric.status(rank).state(), State::Member)
-                && fabric.unreachable(rank).is_none()
-        };
+        let stays = |rank| fabric.peer_failure(rank).is_none();
         let is_pending = |&&(rank, ref reply): &&(usize, Reply)| {
             reply.get().is_none()
                 && (!fabric.status(rank).has_finished(needed_epoch)
@@ -130,14 +127,8 @@ impl ActiveCall<'_> {
     /// Why `rank` will never do its part, if it will not (rule 8).
     fn peer_failure(&self, rank: usize) -> Option<Error> {
         // In this order, so that a rank which finishes and exits is not taken for dead.
-        let unreachable = self.team.fabric.unreachable(rank);
-        let status = self.team.fabric.status(rank);
-        match status.state() {
-            _ if status.has_finished(self.needed_epoch()) => None,
-            State::Member => unreachable,
-            State::Left => Some(Error::Left { rank }),
-            State::GaveUp(reason) => Some(Error::GaveUp { rank, reason }),
-        }
+        let failure = self.team.fabric.peer_failure(rank);
+        failure.filter(|_| !self.team.fabric.status(rank).has_finished(self.needed_epoch()))
     }
 
     /// Without a fingerprint, this rank is on its way into the next call.

@@ -7,8 +7,7 @@ use shmem_symm::BANKS;
 
 use crate::analysis::model::{Estimate, Interval, Machine};
 use crate::analysis::verify::verify;
-use crate::ir::{Lane, Step};
-use crate::ir::{Plan, Profile};
+use crate::ir::{Lane, Plan, Profile, Step};
 
 /// The most memory that the verifier may take for its clocks.
 const MAX_CLOCKS_BYTES: usize = 2 << 30;

@@ -10,8 +10,7 @@ use shmem_symm::SIGNALS_PER_PEER;
 
 use super::link::SharedLink;
 use super::machine::{Machine, Prices, Wiring};
-use crate::ir::{Core, Event, Flag, Step};
-use crate::ir::{Plan, Profile};
+use crate::ir::{Core, Event, Flag, Plan, Profile, Step};
 
 /// When a step does its work.
 #[derive(Clone, Copy, Debug, PartialEq)]
