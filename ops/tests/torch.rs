@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use shmem_ops::torch::ReduceOp::{Avg, Sum};
-use shmem_ops::torch::{Error, FolderStore, Gather, Group, Product, Result, Store};
+use shmem_ops::torch::{Error, FolderStore, GatedExperts, Gather, Group, Product, Result, Store};
 use tch::{Device, Kind, Tensor};
 
 /// Both ranks' matrices of small integers.
@@ -73,6 +73,39 @@ fn exchanges() {
         group.kv_shuffle(&mut keys, &mut values, &[[1, 0], [0, 1]], &[1], &[3]).unwrap();
         let expected = a[0].get([3, 1][me]);
         assert_eq!((-&expected, expected), (values.get(3), keys.get(3)));
+    });
+}
+
+#[test]
+fn top_k_experts() {
+    on_two_ranks(|group, me| {
+        // Each rank has one expert, which every token chooses. Column `e` weighs expert `e`.
+        let (x, weights, gate_up, down) = (both(3, 4), both(3, 2), both(4, 10), both(5, 4));
+        let ids = Tensor::from_slice(&[0_i64, 1]).repeat([3, 1]);
+        let weighted = |terms: [Tensor; 2]| {
+            &terms[0] * weights[me].narrow(1, 0, 1) + &terms[1] * weights[me].narrow(1, 1, 1)
+        };
+        let expert = |rank: usize| {
+            let halves = x[me].mm(&gate_up[rank]).chunk(2, 1);
+            (halves[0].relu() * &halves[1]).mm(&down[rank])
+        };
+        let (own_gate_up, own_down) = (gate_up[me].unsqueeze(0), down[me].unsqueeze(0));
+        let experts = GatedExperts {
+            gate_up: &own_gate_up,
+            down: &own_down,
+            gate_up_scale: None,
+            down_scale: None,
+            activation: "relu",
+        };
+        // Without a bound, the ranks first compare their sizes.
+        for max_tokens in [0, 3] {
+            let [rows, counts, handle] = group.moe_dispatch(&x[me], &ids, 2, max_tokens).unwrap();
+            assert_eq!((&rows, counts), (&Tensor::cat(&x, 0), Tensor::from_slice(&[6_i64])));
+            let out = group.moe_combine(&(rows * (me as i64 + 1)), &weights[me], &handle).unwrap();
+            assert_eq!(out, weighted([x[me].copy(), &x[me] * 2]));
+            let out = group.moe_ffn(&x[me], &ids, &weights[me], experts, max_tokens).unwrap();
+            assert_eq!(out, weighted([0, 1].map(expert)));
+        }
     });
 }
 
