@@ -24,7 +24,7 @@ import shmem_ops
 from shmem_ops._cli import launch, rivals, timing
 from shmem_ops._cli.bench import mpich
 from shmem_ops._ops import OPERATORS, _cases, _top_k_cases, local
-from shmem_ops._ops import _expert_cases as _experts
+from shmem_ops._ops import _expert_cases
 
 
 def cells(options):
@@ -131,9 +131,9 @@ def on_a_link(options):
     def body(rank):
         torch.manual_seed(rank)
         for label, _, (x, ids, weights, *experts) in cells(options):
-            rows, counts, _ = shmem_ops.moe_dispatch(x, ids, 2 * _experts.EXPERTS)
+            rows, counts, _ = shmem_ops.moe_dispatch(x, ids, 2 * _expert_cases.EXPERTS)
             alone = partial(matmuls, rows.split(counts.tolist()), *experts)
-            is_away = ids // _experts.EXPERTS != rank
+            is_away = ids // _expert_cases.EXPERTS != rank
             sent_rows = is_away.any(1).sum() + len(rows) - (~is_away).sum()
             payload_bytes = int(shmem_ops.all_reduce(sent_rows, reduce_op="max")) * x[0].nbytes
             transfer_s = statistics.median(time_of(alone) for _ in range(3))

@@ -26,6 +26,7 @@ mod matmul;
 mod prefetch;
 mod reduce;
 mod scratch;
+mod side_by_side;
 mod simd;
 mod stream;
 mod sums;

@@ -1,107 +1,172 @@
-//! Dot products of bytes that are widened to 16 bits in registers, for every instruction set.
+//! Dot products of bytes, for few columns or for an instruction set that has nothing better.
 
 use super::kernel::{Int8Rows, Kernel, copy_rows, packed_axes};
 use crate::Mat;
-use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, prefetch};
+use crate::side_by_side::SideBySide;
+use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd};
 
-/// The rows of a register tile.
-const TILE_ROWS: usize = QUAD_LANES;
+type Vector<P> = <<P as ByteProduct>::Simd as Simd>::Vector;
 
+/// An instruction that multiplies bytes, and adds up a few products in each lane.
+pub(super) trait ByteProduct: Copy {
+    type Simd: Simd;
+    /// The bytes along K in a vector.
+    const STEP_BYTES: usize;
+
+    fn simd(self) -> Self::Simd;
+    /// Like [`Simd::enter`], with the instruction enabled too.
+    fn enter(self, body: impl FnOnce());
+    /// Makes a factor of a step's bytes.
+    fn widen(self, bytes: Vector<Self>) -> Vector<Self>;
+    /// Adds the products to `sums`. It may take each byte of `a` to be more by some constant.
+    fn mul_add(self, a: Vector<Self>, b: Vector<Self>, sums: Vector<Self>) -> Vector<Self>;
+}
+
+/// Widens the bytes to 16 bits, which every instruction set can multiply.
 #[derive(Copy, Clone)]
-pub(super) struct Dots<S>(pub S);
+pub(super) struct Widened<S>(pub S);
 
-impl<S: Simd> Kernel for Dots<S> {
-    fn pack(self, src: Mat<'_>, packed: &mut [f32]) {
-        copy_rows(self.0, src, packed);
+impl<S: Simd> ByteProduct for Widened<S> {
+    type Simd = S;
+    const STEP_BYTES: usize = 2 * S::LANES;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
     }
 
-    fn add_products(self, mut group: Int8Rows<'_>) {
-        let (simd, (rows, depth)) = (self.0, group.a.shape());
-        let starts = packed_axes(group.cols, depth).0;
-        assert!(starts.offset(group.cols) <= size_of_val(group.packed));
-        simd.enter(
-            #[inline(always)]
-            || {
-                for i in (0..rows).step_by(TILE_ROWS) {
-                    let mut j = 0;
-                    while j < group.cols {
-                        // SAFETY: that many columns are left, and the assertion checks their room.
-                        j += unsafe {
-                            match group.cols - j {
-                                1 => add::<S, 1>(simd, &mut group, i, j),
-                                4.. if const { S::REGISTERS >= 32 } => {
-                                    add::<S, 4>(simd, &mut group, i, j)
-                                }
-                                _ => add::<S, 2>(simd, &mut group, i, j),
-                            }
-                        };
-                    }
-                }
-            },
-        );
+    #[inline(always)]
+    fn enter(self, body: impl FnOnce()) {
+        self.0.enter(body);
+    }
+
+    #[inline(always)]
+    fn widen(self, bytes: S::Vector) -> S::Vector {
+        self.0.widen_i8_pairs(bytes)
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: S::Vector, b: S::Vector, sums: S::Vector) -> S::Vector {
+        self.0.add_ints(sums, self.0.mul_pairs(a, b))
     }
 }
 
-/// Adds the register tile at row `i` and column `j` to the sums, and returns its width.
+#[derive(Copy, Clone)]
+pub(super) struct Dots<P>(pub P);
+
+impl<P: ByteProduct> Kernel for Dots<P> {
+    fn pack(self, src: Mat<'_>, packed: &mut [f32]) {
+        copy_rows(self.0.simd(), src, packed);
+    }
+
+    fn add_products(self, mut group: Int8Rows<'_>) {
+        let starts = packed_axes(group.cols, group.a.cols().len()).0;
+        assert!(starts.offset(group.cols) <= size_of_val(group.packed));
+        let mut j = 0;
+        while j < group.cols {
+            // SAFETY: that many columns are left, and the assertion checks their room.
+            j += unsafe {
+                match group.cols - j {
+                    1 => add::<P, 8, 1>(self.0, &mut group, j),
+                    3 if const { P::Simd::REGISTERS >= 32 } => {
+                        add::<P, 4, 3>(self.0, &mut group, j)
+                    }
+                    4.. if const { P::Simd::REGISTERS >= 32 } => {
+                        add::<P, 4, 4>(self.0, &mut group, j)
+                    }
+                    _ => add::<P, 4, 2>(self.0, &mut group, j),
+                }
+            };
+        }
+    }
+}
+
+/// Adds the products with `COLS` columns to the sums, whole quads of `ROWS` at a time.
+/// Returns that number of columns.
 ///
 /// # Safety
-/// The group has that row, and `COLS` packed columns from `j` on.
-#[inline(always)]
-unsafe fn add<S: Simd, const COLS: usize>(
-    simd: S,
+/// The group has that many packed columns from `j` on.
+unsafe fn add<P: ByteProduct, const ROWS: usize, const COLS: usize>(
+    product: P,
     group: &mut Int8Rows<'_>,
-    i: usize,
     j: usize,
 ) -> usize {
-    let ((rows, depth), step_bytes) = (group.a.shape(), 2 * S::LANES);
-    // Rows past the end repeat the last, and their sums go unused.
-    let strip = |a: Mat<'_>, i: usize| -> [_; TILE_ROWS] {
-        let last = a.rows().len() - 1;
-        std::array::from_fn(|r| if depth > 0 { a.at((i + r).min(last), 0) } else { a.as_ptr() })
-    };
-    let a = strip(group.a, i);
-    let next = match i + TILE_ROWS < rows || group.next_a.rows().is_empty() {
-        true => strip(group.a, i + TILE_ROWS),
-        false => strip(group.next_a, 0),
-    };
+    let (simd, (rows, depth)) = (product.simd(), group.a.shape());
     let b: [_; COLS] = std::array::from_fn(|c| {
         group.packed.as_ptr().cast::<u8>().wrapping_add(packed_axes(0, depth).0.offset(j + c))
     });
-    let (mut sums, whole) =
-        ([[simd.splat(0.0); TILE_ROWS]; COLS], depth - depth % CACHE_LINE_BYTES);
     // SAFETY: every row and column has `depth` bytes.
-    unsafe {
-        for line in (0..whole).step_by(CACHE_LINE_BYTES) {
-            next.iter().for_each(|row| prefetch(row.wrapping_add(line)));
-            for k in (0..CACHE_LINE_BYTES / step_bytes).map(|step| line + step * step_bytes) {
-                let mut a_pairs = [simd.splat(0.0); TILE_ROWS];
-                for (pairs, row) in a_pairs.iter_mut().zip(a) {
-                    *pairs = simd.widen_i8_pairs(simd.load_bytes(row.add(k), step_bytes));
+    product.enter(
+        #[inline(always)]
+        move || unsafe {
+            let whole = depth - depth % CACHE_LINE_BYTES;
+            // What the instruction's constant adds is what it makes of a row of zeros.
+            let mut excess = [simd.splat(0.0); COLS];
+            for k in (0..whole).step_by(P::STEP_BYTES) {
+                for (sum, col) in excess.iter_mut().zip(b) {
+                    *sum = product.mul_add(simd.splat(0.0), load(product, col.add(k)), *sum);
                 }
-                for (sums, col) in sums.iter_mut().zip(b) {
-                    let b_pairs = simd.widen_i8_pairs(simd.load_bytes(col.add(k), step_bytes));
-                    for (sum, a_pairs) in sums.iter_mut().zip(a_pairs) {
-                        *sum = simd.add_ints(*sum, simd.mul_pairs(a_pairs, b_pairs));
+            }
+            let excess = sum_lanes(simd, &excess);
+            for a in SideBySide::<ROWS>::all(group.a) {
+                let mut sums = [[simd.splat(0.0); ROWS]; COLS];
+                for line in (0..whole).step_by(CACHE_LINE_BYTES) {
+                    a.prefetch(line);
+                    for step in 0..CACHE_LINE_BYTES / P::STEP_BYTES {
+                        let k = line + step * P::STEP_BYTES;
+                        let mut factors = [simd.splat(0.0); ROWS];
+                        for (factor, row) in factors.iter_mut().zip(a.starts) {
+                            *factor = load(product, row.add(k));
+                        }
+                        for (sums, col) in sums.iter_mut().zip(b) {
+                            let b_factor = load(product, col.add(k));
+                            for (sum, factor) in sums.iter_mut().zip(factors) {
+                                *sum = product.mul_add(factor, b_factor, *sum);
+                            }
+                        }
+                    }
+                }
+                for (c, sums) in sums.into_iter().enumerate() {
+                    let mut dots = [0; ROWS];
+                    for (dots, sums) in
+                        dots.as_chunks_mut().0.iter_mut().zip(sums.chunks(QUAD_LANES))
+                    {
+                        *dots = sum_lanes(simd, sums);
+                    }
+                    let dots = a.indices.into_iter().zip(a.starts).zip(dots);
+                    for ((i, row), dot) in dots.filter(|&((i, _), _)| i < rows) {
+                        let dot = dot - excess[c] + last_products(row, b[c], whole..depth);
+                        let sum = &mut group.sums[i * group.stride_words + j + c];
+                        let earlier = if group.first { 0 } else { sum.to_bits() };
+                        *sum = f32::from_bits(earlier.wrapping_add_signed(dot));
                     }
                 }
             }
-        }
-        for (c, sums) in sums.into_iter().enumerate() {
-            let halves = [add_pairs(simd, sums[0], sums[1]), add_pairs(simd, sums[2], sums[3])];
-            let mut dots = add_pairs(simd, halves[0], halves[1]);
-            for _ in 0..(S::LANES / QUAD_LANES).ilog2() {
-                dots = add_pairs(simd, dots, dots);
-            }
-            let dots = (&raw const dots).cast::<[i32; TILE_ROWS]>().read();
-            for (r, dot) in dots.into_iter().enumerate().take(rows - i) {
-                let rest = last_products(a[r], b[c], whole..depth);
-                let sum = &mut group.sums[(i + r) * group.stride_words + j + c];
-                let earlier = if group.first { 0 } else { sum.to_bits() };
-                *sum = f32::from_bits(earlier.wrapping_add_signed(dot + rest));
-            }
-        }
-    }
+        },
+    );
     COLS
+}
+
+/// # Safety
+/// A step's bytes at `src` are readable.
+#[inline(always)]
+unsafe fn load<P: ByteProduct>(product: P, src: *const u8) -> Vector<P> {
+    // SAFETY: the caller vouches for them.
+    product.widen(unsafe { product.simd().load_bytes(src, P::STEP_BYTES) })
+}
+
+/// The sum of each of up to four vectors of integers.
+#[inline(always)]
+fn sum_lanes<S: Simd>(simd: S, vectors: &[S::Vector]) -> [i32; QUAD_LANES] {
+    let mut all = [simd.splat(0.0); QUAD_LANES];
+    all[..vectors.len()].copy_from_slice(vectors);
+    let mut sums =
+        add_pairs(simd, add_pairs(simd, all[0], all[1]), add_pairs(simd, all[2], all[3]));
+    for _ in 0..(S::LANES / QUAD_LANES).ilog2() {
+        sums = add_pairs(simd, sums, sums);
+    }
+    // SAFETY: a vector starts with a quad of 32-bit lanes.
+    unsafe { std::mem::transmute_copy(&sums) }
 }
 
 /// [`Simd::add_pairs`] for integers.

@@ -10,6 +10,7 @@ mod vnni;
 
 use std::ops::Range;
 
+use dots::{Dots, Widened};
 use kernel::{Int8Rows, Kernel, copy_rows};
 
 use crate::mat::pieces;
@@ -54,14 +55,18 @@ pub(crate) fn multiply<S: Simd>(simd: S, tile: Tile<'_>, scales: Scales<'_>) {
     let job = Job { tile, scales: [scales.rows, scales.cols.map(Mat::transposed)], flipped: false };
     let job = if job.flip().cost() < job.cost() { job.flip() } else { job };
     with_scratch(|scratch| {
-        // Its vectors run across the columns, so it would leave them nearly empty with so few.
         #[cfg(target_arch = "x86_64")]
         if const { S::LANES == vnni::LANES }
-            && let Some(vnni) = vnni::Vnni::detect().filter(|_| job.tile.b.cols().len() > 2)
+            && let Some(vnni) = vnni::Vnni::detect()
         {
-            return job.run(simd, vnni, scratch);
+            // Its own kernel's vectors run across the columns, and few would leave them empty.
+            let cols = job.tile.b.cols().len();
+            return match cols < vnni::LANES && k >= cols * vnni::REPAYING_DEPTH {
+                true => job.run(simd, Dots(vnni), scratch),
+                false => job.run(simd, vnni, scratch),
+            };
         }
-        job.run(simd, dots::Dots(simd), scratch);
+        job.run(simd, Dots(Widened(simd)), scratch);
     });
 }
 

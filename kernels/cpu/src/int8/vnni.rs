@@ -4,12 +4,15 @@
 
 use std::arch::x86_64::*;
 
+use super::dots::ByteProduct;
 use super::kernel::{Int8Rows, Kernel};
 use crate::Mat;
 use crate::scratch::{LINE_WORDS, WORD_BYTES, padded_words};
 use crate::simd::{Avx512, CACHE_LINE_BYTES, Simd, prefetch};
 
 pub(super) const LANES: usize = 16;
+/// Dot products end in sums over lanes, which it takes this depth for each column to repay.
+pub(super) const REPAYING_DEPTH: usize = 96;
 const TILE_ROWS: usize = 6;
 const TILE_PANELS: usize = 4;
 
@@ -20,6 +23,43 @@ pub(super) struct Vnni(Avx512);
 impl Vnni {
     pub(super) fn detect() -> Option<Self> {
         Avx512::detect().filter(|_| is_x86_feature_detected!("avx512vnni")).map(Self)
+    }
+}
+
+/// In dot products it is `a` that is made unsigned.
+impl ByteProduct for Vnni {
+    type Simd = Avx512;
+    const STEP_BYTES: usize = WORD_BYTES * LANES;
+
+    #[inline(always)]
+    fn simd(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter(self, body: impl FnOnce()) {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn with_vnni(body: impl FnOnce()) {
+            body();
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { with_vnni(body) }
+    }
+
+    #[inline(always)]
+    fn widen(self, bytes: __m512) -> __m512 {
+        bytes
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m512, b: __m512, sums: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let unsigned = _mm512_xor_si512(_mm512_castps_si512(a), _mm512_set1_epi8(i8::MIN));
+            let (b, sums) = (_mm512_castps_si512(b), _mm512_castps_si512(sums));
+            _mm512_castsi512_ps(_mm512_dpbusd_epi32(sums, unsigned, b))
+        }
     }
 }
 

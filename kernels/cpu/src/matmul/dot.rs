@@ -6,16 +6,15 @@ use super::pack::pack_rows;
 use super::product::{Product, Vector};
 use super::quads::{self, Quads};
 use crate::mat::{even_step, pieces};
-use crate::scratch::{Scratch, WORD_BYTES};
-use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, prefetch};
+use crate::scratch::Scratch;
+use crate::side_by_side::SideBySide;
+use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd};
 use crate::{Mat, Tile};
 
 const BLOCK_COLS: usize = 256 * quads::TILE_COLS;
 const BLOCK_WORDS: usize = 4096;
-/// The independent sums of each dot product, which hide the multiply's latency.
-const CHAINS: usize = 4;
-/// About what memory delivers in the time that it takes to answer.
-const LEAD_BYTES: usize = 4096;
+/// Each sum ends in a sum over lanes, which it takes this many vectors along K for each row to repay.
+const REPAYING_VECTORS: usize = 4;
 
 /// Whether this kernel can take the tile, and beats outer products.
 pub(super) fn suits<P: Product>(tile: &Tile<'_>) -> bool {
@@ -32,15 +31,8 @@ pub(super) fn suits<P: Product>(tile: &Tile<'_>) -> bool {
 pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<'_>) {
     assert!(tile.b.rows().is_contiguous());
     let (m, k, n) = tile.shape();
-    let stream_rows = match quads::reads_side_by_side::<P>(k) {
-        false => P::TILE_VECTORS,
-        true if P::WORD_ELEMS * P::ELEM_BYTES == WORD_BYTES => 0,
-        // Quads would spend longer on widening `b` than on reading it.
-        true => 2,
-    };
-    let streams = m <= stream_rows && k >= 2 * CHAINS * P::VECTOR_ELEMS;
-    // A stream reloads all of `a` for each row of `b`, so `a` must stay in the level 1 cache.
-    let shares = if streams { m } else { m.div_ceil(quads::tile_rows::<P>()) };
+    let has_whole_vectors = takes_whole_vectors::<P>(m, k);
+    let shares = m.div_ceil(quads::tile_rows::<P>());
     let depth_elems =
         even_step(k, BLOCK_WORDS / shares.next_power_of_two() * P::WORD_ELEMS, P::VECTOR_ELEMS);
     // Sums are added a whole vector at a time, starting from any row of `a`.
@@ -56,7 +48,7 @@ pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<
         for depth in pieces(0..k, depth_elems) {
             let (a, b) =
                 (block.a.block(0..m, depth.clone()), block.b.transposed().block(0..n, depth));
-            if !streams {
+            if !has_whole_vectors {
                 let a = Quads::pack(product, a, scratch.rows, scratch.panels);
                 // SAFETY: `b` is checked above, and is as deep as `a`.
                 unsafe { quads::add_dots(product, a, b, sums, stride_words) };
@@ -66,11 +58,16 @@ pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<
             // SAFETY: `a` is packed, `b` is checked above, and they have the same depth.
             unsafe {
                 match m {
-                    1 => add_dots::<P, 1>(product, a, b, sums),
-                    2 => add_dots::<P, 2>(product, a, b, sums),
-                    3 if const { P::TILE_VECTORS >= 3 } => add_dots::<P, 3>(product, a, b, sums),
-                    4 if const { P::TILE_VECTORS >= 4 } => add_dots::<P, 4>(product, a, b, sums),
-                    _ => unreachable!(),
+                    1 => add_dots::<P, 1, 8>(product, a, b, sums),
+                    2 if const { P::Simd::REGISTERS < 32 } => {
+                        add_dots::<P, 2, 4>(product, a, b, sums)
+                    }
+                    _ if const { P::Simd::REGISTERS < 32 } => {
+                        add_dots::<P, 4, 3>(product, a, b, sums)
+                    }
+                    2 => add_dots::<P, 2, 8>(product, a, b, sums),
+                    5.. if const { P::LANES >= 8 } => add_dots::<P, 8, 3>(product, a, b, sums),
+                    _ => add_dots::<P, 4, 6>(product, a, b, sums),
                 }
             }
         }
@@ -78,75 +75,89 @@ pub(super) fn multiply<P: Product>(product: P, tile: Tile<'_>, scratch: Scratch<
     }
 }
 
-/// Adds the dot product of row `j` of `b` and row `i` of `a` to `out[j * LANES + i]`.
-/// It reads one row of `b` at a time, as a single stream.
+/// Whether a vector should hold one row of `a`, so that `b` is loaded and widened in whole vectors.
+fn takes_whole_vectors<P: Product>(m: usize, k: usize) -> bool {
+    let most_rows = match P::WORD_ELEMS {
+        1 => (P::Simd::REGISTERS / 4).min(P::LANES),
+        // Pairs need no widening, so quads do as well if they can read side by side.
+        _ if quads::reads_side_by_side::<P>(k) => 0,
+        _ => P::TILE_VECTORS,
+    };
+    m <= most_rows && k >= REPAYING_VECTORS * m.max(2) * P::VECTOR_ELEMS
+}
+
+/// Adds the dot product of row `j` of `b` and row `i` of `a` to `out[j * LANES + i]`, in register
+/// tiles of `ROWS` by `COLS`.
 ///
 /// # Safety
-/// `a` is `ROWS` rows from [`pack_rows`]. `b` has contiguous rows of `P::ELEM`, of the same depth.
-unsafe fn add_dots<P: Product, const ROWS: usize>(
+/// `a` is from [`pack_rows`]. `b` has contiguous rows of `P::ELEM`, of the same depth.
+unsafe fn add_dots<P: Product, const ROWS: usize, const COLS: usize>(
     product: P,
     a: Mat<'_>,
     b: Mat<'_>,
     out: &mut [f32],
 ) {
+    let (simd, m, (n, depth)) = (product.simd(), a.rows().len(), b.shape());
+    assert!(m <= ROWS);
     product.enter(
         #[inline(always)]
         move || {
-            let (simd, (n, depth)) = (product.simd(), b.shape());
-            let a_rows: [*const f32; ROWS] = std::array::from_fn(|i| a.at(i, 0).cast());
-            let (step_elems, lead_rows) =
-                (CHAINS * P::VECTOR_ELEMS, LEAD_BYTES.div_ceil(depth * P::ELEM_BYTES));
-            for (j, out) in (0..n).zip(out.chunks_exact_mut(P::LANES)) {
-                let (b_row, ahead) = (b.at(j, 0), b.at((j + lead_rows).min(n - 1), 0));
-                let mut sums = [[simd.splat(0.0); ROWS]; CHAINS];
-                for k in (0..depth / step_elems).map(|step| step * step_elems) {
-                    for offset_bytes in (0..step_elems * P::ELEM_BYTES).step_by(CACHE_LINE_BYTES) {
-                        prefetch(ahead.wrapping_add(k * P::ELEM_BYTES + offset_bytes));
-                    }
-                    for (chain, sums) in sums.iter_mut().enumerate() {
-                        let k = k + chain * P::VECTOR_ELEMS;
-                        // SAFETY: the step ends inside the rows.
-                        unsafe { step(product, a_rows, b_row, k, P::VECTOR_ELEMS, sums) };
+            // Rows past the end repeat the last one, and their sums go unused.
+            let a_rows: [*const f32; ROWS] = std::array::from_fn(|i| a.at(i.min(m - 1), 0).cast());
+            let line_elems = CACHE_LINE_BYTES / P::ELEM_BYTES;
+            for b_rows in SideBySide::<COLS>::all(b) {
+                let mut sums = [[simd.splat(0.0); ROWS]; COLS];
+                for line in 0..depth / line_elems {
+                    b_rows.prefetch(line * CACHE_LINE_BYTES);
+                    for vector in 0..line_elems / P::VECTOR_ELEMS {
+                        let k = line * line_elems + vector * P::VECTOR_ELEMS;
+                        // SAFETY: the line ends inside the rows.
+                        unsafe {
+                            step(product, a_rows, b_rows.starts, k, P::VECTOR_ELEMS, &mut sums)
+                        };
                     }
                 }
-                for rest in pieces(depth - depth % step_elems..depth, P::VECTOR_ELEMS) {
+                for rest in pieces(depth - depth % line_elems..depth, P::VECTOR_ELEMS) {
                     // SAFETY: the piece ends inside `b`, and `a` is padded to whole vectors.
-                    unsafe { step(product, a_rows, b_row, rest.start, rest.len(), &mut sums[0]) };
+                    unsafe {
+                        step(product, a_rows, b_rows.starts, rest.start, rest.len(), &mut sums)
+                    };
                 }
-
-                let mut rows = [simd.splat(0.0); ROWS];
-                for (i, row) in rows.iter_mut().enumerate() {
-                    *row = simd
-                        .add(simd.add(sums[0][i], sums[1][i]), simd.add(sums[2][i], sums[3][i]));
+                for (j, sums) in b_rows.indices.into_iter().zip(sums).filter(|&(j, _)| j < n) {
+                    let out = out[j * P::LANES..][..ROWS].chunks_mut(QUAD_LANES);
+                    for (out, sums) in out.zip(sums.chunks(QUAD_LANES)) {
+                        out.iter_mut()
+                            .zip(quads::sum_lanes(simd, sums))
+                            .for_each(|(out, dot)| *out += dot);
+                    }
                 }
-                let mut dots = quads::sum_quads(simd, rows);
-                for _ in 0..(P::LANES / QUAD_LANES).ilog2() {
-                    dots = simd.add_pairs(dots, simd.splat(0.0));
-                }
-                // SAFETY: `out` is one vector long.
-                unsafe { simd.write(out.as_mut_ptr(), simd.add(simd.read(out.as_ptr()), dots)) };
             }
         },
     );
 }
 
 /// # Safety
-/// From element `k` on, `b_row` has `count` elements and each of `a_rows` has a whole vector.
+/// From element `k` on, each of `b_rows` has `count` elements and each of `a_rows` a whole vector.
 #[inline(always)]
-unsafe fn step<P: Product, const ROWS: usize>(
+unsafe fn step<P: Product, const ROWS: usize, const COLS: usize>(
     product: P,
     a_rows: [*const f32; ROWS],
-    b_row: *const u8,
+    b_rows: [*const u8; COLS],
     k: usize,
     count: usize,
-    sums: &mut [Vector<P>; ROWS],
+    sums: &mut [[Vector<P>; ROWS]; COLS],
 ) {
+    let mut b_words = [product.simd().splat(0.0); COLS];
     // SAFETY: the caller vouches for the elements.
     unsafe {
-        let b_words = product.load_along(b_row.add(k * P::ELEM_BYTES), count);
-        for (sum, a_row) in sums.iter_mut().zip(a_rows) {
-            *sum =
-                product.mul_add(b_words, product.simd().read(a_row.add(k / P::WORD_ELEMS)), *sum);
+        for (words, row) in b_words.iter_mut().zip(b_rows) {
+            *words = product.load_along(row.add(k * P::ELEM_BYTES), count);
+        }
+        for (i, row) in a_rows.into_iter().enumerate() {
+            let a_words = product.simd().read(row.add(k / P::WORD_ELEMS));
+            for (sums, b_words) in sums.iter_mut().zip(b_words) {
+                sums[i] = product.mul_add(b_words, a_words, sums[i]);
+            }
         }
     }
 }

@@ -4,6 +4,7 @@ mod axpy;
 #[cfg(target_arch = "x86_64")]
 mod bf16_pairs;
 mod columns;
+mod dequantised_dot;
 mod dot;
 mod group;
 #[cfg(target_arch = "x86_64")]
@@ -103,9 +104,11 @@ pub(crate) fn multiply<P: Product>(product: P, factors: Factors<'_>) {
                 return int4_dot::multiply(factors, scratch);
             }
             outer::multiply(product, factors, scratch);
-        } else if const { P::Simd::IS_TUNED } && any_order && quantised_dot::suits::<P::Simd>(&wide)
+        } else if const { P::Simd::IS_TUNED }
+            && any_order
+            && dequantised_dot::suits::<P::Simd>(&wide)
         {
-            quantised_dot::multiply(product.simd(), wide, scratch);
+            dequantised_dot::multiply(product.simd(), wide, scratch);
         } else if const { P::Simd::IS_TUNED } && prefers_dots && dot::suits::<P>(&wide.tile) {
             dot::multiply(product, wide.tile, scratch);
         } else if !prefers_dots && columns::suits::<P::Simd>(&wide) {

@@ -103,6 +103,7 @@ pub(super) fn widen_scales<S: Simd>(simd: S, b: Quantised<'_>, panels: usize, ds
         #[inline(always)]
         move || unsafe {
             let is_whole = src.cols().is_contiguous() && cols == panels * S::LANES * b.scale_cols();
+            let lead_bytes = (cols * elem.size_bytes()).max(4 * LINE_BYTES);
             for group in 0..groups {
                 let row = src.at(group, 0);
                 for panel in 0..panels {
@@ -112,7 +113,7 @@ pub(super) fn widen_scales<S: Simd>(simd: S, b: Quantised<'_>, panels: usize, ds
                         if index == 1 && !has_zeros {
                             break;
                         } else if is_whole {
-                            prefetch(row.wrapping_add(j * elem.size_bytes() + 4 * LINE_BYTES));
+                            prefetch(row.wrapping_add(j * elem.size_bytes() + lead_bytes));
                             *v = match elem {
                                 Elem::F16 => simd.load(Elem::F16, row.add(2 * j), S::LANES),
                                 Elem::BF16 => simd.load(Elem::BF16, row.add(2 * j), S::LANES),

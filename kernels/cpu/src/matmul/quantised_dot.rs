@@ -1,201 +1,157 @@
-//! Up to eight rows of `a` against a quantised `b` that is contiguous along K: dot products, with `b`
-//! dequantised in registers.
+//! Few rows of `a` against a quantised `b` that is contiguous along K: dot products.
 //!
-//! All lanes of a vector share one scale, so nothing is transposed.
+//! All lanes of a vector share one scale, so nothing is transposed. This is the walk over the tile,
+//! and a [`Kernel`] does the arithmetic.
+
+use std::ops::Range;
 
 use super::Factors;
-use super::quads::sum_quads;
+use super::quads::sum_lanes;
 use super::quantised::{Quantised, widen_scales};
-use super::transpose::LINE_BYTES;
+use crate::Mat;
 use crate::mat::{even_step, pieces};
 use crate::scratch::{Scratch, padded_words};
-use crate::simd::{QUAD_LANES, Simd, prefetch};
-use crate::sums::Sums;
+use crate::side_by_side::SideBySide;
+use crate::simd::{QUAD_LANES, Simd};
 
 /// The columns of `b` in a register tile.
-const TILE_COLS: usize = QUAD_LANES;
+pub(super) const TILE_COLS: usize = QUAD_LANES;
 const BLOCK_COLS: usize = 4096;
 const BLOCK_DEPTH: usize = 8192;
 
-const fn tile_rows<S: Simd>() -> usize {
+/// The rows of `a` in a register tile.
+pub(super) const fn tile_rows<S: Simd>() -> usize {
     S::REGISTERS / 8
 }
 
-/// Whether this kernel can take the tile. It takes two vectors along K at a time.
-pub(super) fn suits<S: Simd>(factors: &Factors<'_>) -> bool {
-    let is_few = factors.tile.a.rows().len() <= 2 * tile_rows::<S>();
-    let fits = |b: Quantised<'_>| b.values.rows().is_contiguous() && b.is_in_runs_of(2 * S::LANES);
-    is_few && factors.quantised().is_some_and(fits)
+pub(super) type TileSums<S, const ROWS: usize> = [[<S as Simd>::Vector; TILE_COLS]; ROWS];
+
+pub(super) trait Kernel: Copy {
+    type Simd: Simd;
+    /// The elements along K that it takes at a time.
+    const STEP_ELEMS: usize;
+
+    fn simd(self) -> Self::Simd;
+    /// Like [`Simd::enter`], with all the instructions that it needs.
+    fn enter(self, body: impl FnOnce());
+
+    /// Packs `a`, which consists of whole steps, by way of `spare`. Returns the words of a row.
+    fn pack(self, a: Mat<'_>, spare: &mut [f32], dst: &mut [f32]) -> usize;
+
+    /// Vectors whose lanes add up to the products of each row with each column.
+    ///
+    /// # Safety
+    /// `a` has `ROWS` packed rows as deep as the columns, which have this kernel's integers.
+    unsafe fn dots<const ROWS: usize>(
+        self,
+        a: &[f32],
+        row_words: usize,
+        cols: &Columns<'_>,
+    ) -> TileSums<Self::Simd, ROWS>;
 }
 
-pub(super) fn multiply<S: Simd>(simd: S, factors: Factors<'_>, scratch: Scratch<'_>) {
-    assert!(suits::<S>(&factors));
-    let (m, k, n) = factors.tile.shape();
+/// The columns of a register tile: the same lane of that many panels.
+pub(super) struct Columns<'a> {
+    pub values: SideBySide<TILE_COLS>,
+    /// From [`widen_scales`].
+    scales: &'a [f32],
+    /// The kernel's steps in the first group, in each other one, and in all.
+    steps: [usize; 3],
+}
+
+impl Columns<'_> {
+    /// Gives `visit` the steps of each group, and each column's scale and zero in it.
+    #[inline(always)]
+    pub(super) fn for_each_group<S: Simd>(
+        &self,
+        simd: S,
+        mut visit: impl FnMut(Range<usize>, [[S::Vector; 2]; TILE_COLS]),
+    ) {
+        let [mut end, group_steps, steps] = self.steps;
+        let (mut start, lane) = (0, self.values.indices[0] % S::LANES);
+        for group in self.scales.chunks_exact(TILE_COLS * 2 * S::LANES) {
+            let mut scales = [[simd.splat(0.0); 2]; TILE_COLS];
+            for (index, v) in scales.as_flattened_mut().iter_mut().enumerate() {
+                *v = simd.splat(group[index * S::LANES + lane]);
+            }
+            visit(start..end.min(steps), scales);
+            (start, end) = (end, end + group_steps);
+        }
+    }
+}
+
+/// Whether `K` can walk along the tile's `b`.
+pub(super) fn fits<K: Kernel>(factors: &Factors<'_>) -> bool {
+    let fits = |b: Quantised<'_>| b.values.rows().is_contiguous() && b.is_in_runs_of(K::STEP_ELEMS);
+    factors.quantised().is_some_and(fits)
+}
+
+/// # Safety
+/// The tile's `b` has the kernel's integers.
+pub(super) unsafe fn multiply<K: Kernel>(kernel: K, factors: Factors<'_>, scratch: Scratch<'_>) {
+    assert!(fits::<K>(&factors));
+    let (simd, (m, k, n)) = (kernel.simd(), factors.tile.shape());
     for block in pieces(0..n, BLOCK_COLS).map(|cols| factors.block(0..m, cols)) {
-        let (b, n) = (block.quantised().expect("it suits"), block.tile.b.cols().len());
-        let stride_words = padded_words(n + 2 * S::LANES);
+        let (b, n) = (block.quantised().expect("it fits"), block.tile.b.cols().len());
+        let stride_words = padded_words(n.next_multiple_of(TILE_COLS * K::Simd::LANES));
         let sums = &mut scratch.sums[..m * stride_words];
         sums.fill(0.0);
-        for depth in pieces(0..k, even_step(k, BLOCK_DEPTH, 2 * S::LANES)) {
-            let a_stride_words = padded_words(depth.len());
-            let a = &mut scratch.panels[..m * a_stride_words];
-            let rows = block.tile.a.block(0..m, depth.clone());
-            Sums::new(simd, a, rows.shape(), a_stride_words).assign(rows);
-            let (b, scales) = (b.block(depth, 0..n), &mut *scratch.rows);
-            let block = Block { a, a_stride_words, b, scales, sums, stride_words };
-            match b.bits() {
-                4 => block.multiply::<S, 4>(simd, m),
-                _ => block.multiply::<S, 8>(simd, m),
+        for depth in pieces(0..k, even_step(k, BLOCK_DEPTH, K::STEP_ELEMS)) {
+            let a = block.tile.a.block(0..m, depth.clone());
+            let row_words = kernel.pack(a, scratch.rows, scratch.panels);
+            let a = &scratch.panels[..m * row_words];
+            for cols in pieces(0..n, TILE_COLS * K::Simd::LANES) {
+                let (sums, b) = (&mut sums[cols.start..], b.block(depth.clone(), cols));
+                widen_scales(simd, b, TILE_COLS, scratch.rows);
+                for rows in pieces(0..m, even_step(m, tile_rows::<K::Simd>(), 1)) {
+                    let add = match rows.len() {
+                        1 => add::<K, 1>,
+                        3 if const { tile_rows::<K::Simd>() >= 3 } => add::<K, 3>,
+                        4 if const { tile_rows::<K::Simd>() >= 4 } => add::<K, 4>,
+                        _ => add::<K, 2>,
+                    };
+                    let a = &a[rows.start * row_words..rows.end * row_words];
+                    let sums = &mut sums[rows.start * stride_words..];
+                    // SAFETY: these rows were just packed, and the caller vouches for `b`.
+                    unsafe { add(kernel, a, b, scratch.rows, sums, stride_words) };
+                }
             }
         }
         block.tile.finish(simd, sums, stride_words, scratch.spare);
     }
 }
 
-/// A block of the product whose `a` is widened.
-struct Block<'a> {
-    a: &'a mut [f32],
-    a_stride_words: usize,
-    b: Quantised<'a>,
-    scales: &'a mut [f32],
-    sums: &'a mut [f32],
-    stride_words: usize,
-}
-
-impl Block<'_> {
-    fn multiply<S: Simd, const BITS: usize>(mut self, simd: S, rows: usize) {
-        simd.enter(
-            #[inline(always)]
-            move || {
-                if BITS == 4 {
-                    self.separate_even_and_odd(simd);
-                }
-                let (whole, n) = (self.b, self.b.values.cols().len());
-                for cols in pieces(0..n, S::LANES) {
-                    widen_scales(simd, whole.block(0..whole.depth, cols.clone()), 1, self.scales);
-                    for j in cols.step_by(TILE_COLS) {
-                        for rows in pieces(0..rows, even_step(rows, tile_rows::<S>(), 1)) {
-                            let i = rows.start;
-                            // SAFETY: `a` and the sums have those rows, and the scales are in place.
-                            unsafe {
-                                match rows.len() {
-                                    1 => self.add::<S, BITS, 1>(simd, i, j),
-                                    3 if const { S::REGISTERS >= 32 } => {
-                                        self.add::<S, BITS, 3>(simd, i, j)
-                                    }
-                                    4 if const { S::REGISTERS >= 32 } => {
-                                        self.add::<S, BITS, 4>(simd, i, j)
-                                    }
-                                    _ => self.add::<S, BITS, 2>(simd, i, j),
-                                }
-                            }
-                        }
-                    }
-                }
-            },
-        );
-    }
-
-    /// Orders each two vectors of `a` as the low and the high halves of a run of bytes are.
-    #[inline(always)]
-    fn separate_even_and_odd<S: Simd>(&mut self, simd: S) {
-        for row in self.a.chunks_exact_mut(self.a_stride_words) {
-            for pair in row[..self.b.depth].chunks_exact_mut(2 * S::LANES) {
-                let (first, second) = pair.split_at_mut(S::LANES);
-                // SAFETY: each half is one vector long.
-                unsafe {
-                    let [even, odd] =
-                        simd.unzip(simd.read(first.as_ptr()), simd.read(second.as_ptr()));
-                    simd.write(first.as_mut_ptr(), even);
-                    simd.write(second.as_mut_ptr(), odd);
-                }
-            }
-        }
-    }
-
-    /// Adds the products with the columns from `j` on.
-    ///
-    /// # Safety
-    /// There are `ROWS` rows from `i` on, and `scales` holds those of the `LANES` columns that `j` is among.
-    #[inline(always)]
-    unsafe fn add<S: Simd, const BITS: usize, const ROWS: usize>(
-        &mut self,
-        simd: S,
-        i: usize,
-        j: usize,
-    ) {
-        let (b, step_bytes) = (self.b.values, 2 * S::LANES * BITS / 8);
-        let ((len_bytes, n), steps) = (b.shape(), self.b.depth / (2 * S::LANES));
-        // Columns past the end repeat the last one, and their sums go unused.
-        let cols: [_; TILE_COLS] = std::array::from_fn(|c| b.at(0, (j + c).min(n - 1)));
-        let mut ahead =
-            b.at(0, (j + TILE_COLS * 4096_usize.div_ceil(len_bytes * TILE_COLS)).min(n - 1));
-        let mut scales = self.scales[j % S::LANES..].as_ptr();
-        let mut sums = [[simd.splat(0.0); TILE_COLS]; ROWS];
-        let group_steps = self.b.scales.group_rows / (2 * S::LANES);
-        let (mut start, mut end) = (0, self.b.first_group_rows() / (2 * S::LANES));
-        // SAFETY: `suits` checked that the columns are contiguous, and consist of whole steps.
-        unsafe {
-            while start < steps {
-                let mut pairs = [[simd.splat(0.0); 2]; TILE_COLS];
-                for (c, pair) in pairs.iter_mut().enumerate() {
-                    *pair = [simd.splat(*scales.add(c)), simd.splat(*scales.add(S::LANES + c))];
-                }
-                for step in start..end.min(steps) {
-                    for line in 0..(TILE_COLS * step_bytes).div_ceil(LINE_BYTES) {
-                        prefetch(ahead.wrapping_add(line * LINE_BYTES));
-                    }
-                    ahead = ahead.wrapping_add(TILE_COLS * step_bytes);
-                    for (c, col) in cols.into_iter().enumerate() {
-                        let weights = load::<S, BITS>(simd, col.add(step * step_bytes), pairs[c]);
-                        for (half, weights) in weights.into_iter().enumerate() {
-                            for (r, row) in sums.iter_mut().enumerate() {
-                                let at =
-                                    (i + r) * self.a_stride_words + (2 * step + half) * S::LANES;
-                                let a = simd.read(self.a.as_ptr().add(at));
-                                row[c] = simd.mul_add(weights, a, row[c]);
-                            }
-                        }
-                    }
-                }
-                (start, end, scales) = (end, end + group_steps, scales.add(2 * S::LANES));
-            }
-            for (r, row) in sums.into_iter().enumerate() {
-                let mut dots = sum_quads(simd, row);
-                for _ in 0..(S::LANES / QUAD_LANES).ilog2() {
-                    dots = simd.add_pairs(dots, simd.splat(0.0));
-                }
-                let out = self.sums[(i + r) * self.stride_words + j..][..S::LANES].as_mut_ptr();
-                simd.write(out, simd.add(simd.read(out), dots));
-            }
-        }
-    }
-}
-
-/// Two vectors of weights: for 4 bits the even and the odd ones, and else the first and the next.
+/// Adds the products to the rows of `sums`, which have room for the columns past the end. `scales`
+/// starts with those of `b`.
 ///
 /// # Safety
-/// That many integers at `src` are readable.
-#[inline(always)]
-unsafe fn load<S: Simd, const BITS: usize>(
-    simd: S,
-    src: *const u8,
-    [scale, zero]: [S::Vector; 2],
-) -> [S::Vector; 2] {
-    // SAFETY: the caller vouches for the bytes.
-    unsafe {
-        let first = simd.widen_i8(simd.load_repeated(src, S::LANES));
-        if BITS == 4 {
-            let second = simd.shift_right(first, 4);
-            return [
-                simd.scaled_nibble(first, scale, zero),
-                simd.scaled_nibble(second, scale, zero),
-            ];
-        }
-        let second = simd.widen_i8(simd.load_repeated(src.add(S::LANES), S::LANES));
-        [
-            simd.mul_add(simd.int_to_float(first), scale, zero),
-            simd.mul_add(simd.int_to_float(second), scale, zero),
-        ]
-    }
+/// As for [`Kernel::dots`], and `a` has nothing else.
+unsafe fn add<K: Kernel, const ROWS: usize>(
+    kernel: K,
+    a: &[f32],
+    b: Quantised<'_>,
+    scales: &[f32],
+    sums: &mut [f32],
+    stride_words: usize,
+) {
+    let scales = &scales[..b.scales.values.rows().len() * TILE_COLS * 2 * K::Simd::LANES];
+    let steps =
+        [b.first_group_rows(), b.scales.group_rows, b.depth].map(|rows| rows / K::STEP_ELEMS);
+    kernel.enter(
+        #[inline(always)]
+        move || {
+            for values in SideBySide::in_parts(b.values.transposed(), K::Simd::LANES) {
+                let cols = Columns { values, scales, steps };
+                // SAFETY: the caller vouches for both.
+                let dots = unsafe { kernel.dots::<ROWS>(a, a.len() / ROWS, &cols) };
+                for (i, dots) in dots.into_iter().enumerate() {
+                    let sums = &mut sums[i * stride_words..][..TILE_COLS * K::Simd::LANES];
+                    for (j, dot) in values.indices.into_iter().zip(sum_lanes(kernel.simd(), &dots))
+                    {
+                        sums[j] += dot;
+                    }
+                }
+            }
+        },
+    );
 }

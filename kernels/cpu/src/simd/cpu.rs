@@ -1,7 +1,7 @@
 //! The CPU's caches and matrix units.
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch, CpuidResult};
+use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch, CpuidResult};
 use std::sync::LazyLock;
 
 use crate::Elem;
@@ -11,16 +11,31 @@ pub(crate) const CACHE_LINE_BYTES: usize = 64;
 /// Asks for a cache line that will be needed in a while. Any address will do.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
+    prefetch_into::<2>(address);
+}
+
+/// The same for one that will be needed within a few hundred cycles.
+#[inline(always)]
+pub(crate) fn prefetch_soon(address: *const u8) {
+    prefetch_into::<1>(address);
+}
+
+#[inline(always)]
+fn prefetch_into<const LEVEL: usize>(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has the instruction, and it never faults.
     unsafe {
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        match LEVEL {
+            1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            _ => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: every AArch64 CPU has the instruction, and it never faults.
     unsafe {
         std::arch::asm!(
-            "prfm pldl2keep, [{address}]",
+            "prfm pldl{level}keep, [{address}]",
+            level = const LEVEL,
             address = in(reg) address,
             options(nostack, readonly, preserves_flags),
         );

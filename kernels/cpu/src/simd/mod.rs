@@ -15,6 +15,7 @@ mod vector;
 
 pub(crate) use cpu::{
     CACHE_LINE_BYTES, has_fast_string_moves, is_intel, l2_bytes, matrix_unit_elems, prefetch,
+    prefetch_soon,
 };
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;

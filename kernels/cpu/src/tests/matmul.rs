@@ -81,7 +81,8 @@ impl Case {
 const DENSE: &[Layout] = &[RowMajor, ColMajor];
 
 /// One shape for each kernel, with ragged edges.
-const KINDS: [(usize, usize, usize); 8] = [
+const KINDS: [(usize, usize, usize); 9] = [
+    (7, 467, 11),
     (2, 291, 70),
     (70, 67, 3),
     (15, 131, 81),
@@ -123,6 +124,8 @@ fn problems_larger_than_a_block() {
         (20, 40, 4200),
         (3, 4201, 9),
         (5, 8203, 7),
+        (8, 530, 1550),
+        (1, 2071, 19),
         (43, 2100, 45),
         (32, 2100, 33),
         (48, 1100, 49),

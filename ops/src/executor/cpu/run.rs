@@ -147,7 +147,7 @@ impl Run<'_> {
                 Some(trace) => trace.time(lane, index, || self.execute(lane, step)),
             }
             state.next_step.store(index + 1, Ordering::Relaxed);
-            if step.writes().is_some() && self.fail_on(self.check_peers()) {
+            if step.writes().is_some() && self.fail_on(self.peers.check()) {
                 break;
             }
         }
@@ -200,7 +200,7 @@ impl Run<'_> {
                 }
             }
             Step::Table(ref step) => {
-                let has_failed = || self.fail_on(self.check_peers());
+                let has_failed = || self.fail_on(self.peers.check());
                 // SAFETY: as below. Tables are in operands, where no peer can change them.
                 let verdict =
                     unsafe { table_steps::compute(step, &self.memory, self.engine, &has_failed) };
@@ -216,14 +216,6 @@ impl Run<'_> {
 
     fn team(&self) -> &ActiveCall<'_> {
         self.memory.heaps.expect("the plan has peers")
-    }
-
-    fn check_peers(&self) -> Result<()> {
-        match self.peers {
-            Peers::Team(call) => call.check_peers(),
-            Peers::None { interrupted } if interrupted() => Err(Error::Interrupted),
-            Peers::None { .. } => Ok(()),
-        }
     }
 
     fn wake_workers(&self) {
