@@ -57,8 +57,8 @@ def obstacle(x: Tensor, weight: Any, bias: Tensor | None) -> str | None:
 
 
 def operands(weight: Any) -> QuantisedWeight:
-    """For a weight that has met no obstacle."""
-    found = _convert(weight)
+    """For a weight that has just met no obstacle, and so is converted."""
+    found: _Converted = _converted[weight.qdata]
     assert found.scale is not None
     values = _own(weight.qdata) if found.packed is None else found.packed
     return QuantisedWeight(values.t(), found.scale)
@@ -69,7 +69,8 @@ def _convert(weight: Any) -> _Converted:
     values = weight.qdata
     names = ["scale", "zero_point", "scale_and_zero"]
     sources = [x for name in names if (x := getattr(weight, name, None)) is not None]
-    versions = [modules.version(y) for x in (weight, values, *sources) for y in (x, _own(x))]
+    parts = [weight, values, *sources]
+    versions = modules.versions(parts + [_own(x) for x in parts if isinstance(x, DTensor)])
     known: _Converted | None = _converted.get(values)
     if not known or known.versions != versions or [*map(id, known.sources)] != [*map(id, sources)]:
         with torch.inference_mode(False), torch.no_grad():

@@ -84,6 +84,12 @@ def version(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    """The same for each, without the cost of a subclass's `__torch_function__`."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return [version(x) for x in tensors]
+
+
 def has_gradient_hooks(x: Tensor) -> bool:
     return bool(x._backward_hooks) or x.retains_grad
 
