@@ -23,8 +23,7 @@ import torch.distributed as dist
 import shmem_ops
 from shmem_ops._cli import launch, rivals, timing
 from shmem_ops._cli.bench import mpich
-from shmem_ops._ops import OPERATORS, _cases, _top_k_cases, local
-from shmem_ops._ops import _expert_cases
+from shmem_ops._ops import OPERATORS, _cases, _expert_cases, _top_k_cases, local
 
 
 def cells(options):

@@ -36,6 +36,20 @@ fn plans_of_several_phases_pass_on_hosts_and_on_npus() {
 }
 
 #[test]
+fn between_hosts_many_rows_start_and_end_with_phases_of_a_rank_s_own() {
+    let profile = Profile::cpu(2, 1 << 20, 2, 0).across(Hosts::new([0, 1]), 1e6);
+    for (tokens, has_own_ends) in [(60, false), (64, true), (150, true)] {
+        let plans = plans(&moe_ffn::OPERATOR, [2 * tokens, 4096, 8], 4, &profile);
+        let tables = steps(&plans[0]).find_map(|step| match step {
+            Step::Table(TableStep::Sort { tables, .. }) => Some(*tables),
+            _ => None,
+        });
+        assert_eq!(tables.unwrap().has_own_ends, has_own_ends, "{tokens} tokens");
+        assert_eq!(verify(&[plans.clone(), plans], &profile), Ok(()));
+    }
+}
+
+#[test]
 fn a_plan_that_only_some_tables_would_make_race_is_rejected() {
     let profile = Profile::cpu(2, 1 << 19, 1, 0);
     let good = plans(&moe_ffn::OPERATOR, [8, 4, 4], 2, &profile);

@@ -97,3 +97,25 @@ def test_calls_leak_nothing():
         ranks.assert_all_fused()
 
     ranks.run(1, body)
+
+
+def test_experts_keep_their_temporaries_up_to_a_limit():
+    def body(_rank):
+        def call(tokens, inner):
+            ids = torch.zeros(tokens, 1, dtype=torch.int64)
+            experts = torch.ones(1, 1, 2 * inner), torch.ones(1, inner, 1)
+            out = shmem_ops.moe_ffn(
+                torch.ones(tokens, 1), ids, 1.0 + ids, *experts, activation="relu"
+            )
+            assert out.eq(inner).all()
+
+        call(1, 1)
+        before_bytes = status_bytes("RssAnon")
+        # The hidden rows are 48 MiB, and then 300 MiB.
+        call(192, 1 << 16)
+        assert status_bytes("RssAnon") - before_bytes >= 48 * MIB
+        call(1200, 1 << 16)
+        assert status_bytes("RssAnon") - before_bytes < FIXED_BYTES
+        ranks.assert_all_fused()
+
+    ranks.run(1, body)

@@ -38,6 +38,9 @@ def check_many_messages(_rank):
         Layer(tokens=(700, 300), experts=4, k=3, width=256, routing="holes"),
         Layer(tokens=(600, 20), experts=5, k=2, width=300, routing="one", max_tokens=600),
         Layer(tokens=(9, 40), experts=8, k=4, width=512, inner=600, max_tokens=500),
+        # Between hosts, these start and end with a phase of each rank's own rows.
+        Layer(tokens=(400, 330), experts=4, width=1024, inner=8),
+        Layer(tokens=(0, 500), experts=6, width=1024, inner=8, routing="one"),
         # A row is longer than a stage.
         Layer(tokens=(3, 2), experts=1, width=70_000, inner=1),
     ]:

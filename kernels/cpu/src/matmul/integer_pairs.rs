@@ -34,12 +34,10 @@ pub(super) fn pack_panels<'a, S: Simd>(
     dst: &'a mut [f32],
 ) -> Panels<'a> {
     assert!(fits(b));
-    let ((byte_rows, n), depth_words) = (b.values.shape(), b.depth / 2);
+    let (n, depth_words) = (b.values.cols().len(), b.depth / 2);
     let stride_words = padded_words((depth_words + 2 * b.scales.values.rows().len()) * S::LANES);
-    for (index, cols) in pieces(0..n, S::LANES).enumerate() {
-        let next = b.values.block(0..byte_rows, cols.end..n.min(cols.end + S::LANES));
-        let (own, place) = (b.block(0..b.depth, cols), &mut dst[index * stride_words..]);
-        let (panel, scales) = place.split_at_mut(depth_words * S::LANES);
+    for (index, (own, next)) in b.panels(S::LANES).enumerate() {
+        let (panel, scales) = dst[index * stride_words..].split_at_mut(depth_words * S::LANES);
         widen_scales(simd, own, 1, scales);
         match b.bits() {
             4 => pack_panel::<S, 4>(simd, own.values, next, spare, panel),

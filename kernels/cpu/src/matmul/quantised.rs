@@ -33,7 +33,7 @@ pub(super) struct Quantised<'a> {
     pub depth: usize,
 }
 
-impl Quantised<'_> {
+impl<'a> Quantised<'a> {
     pub(super) fn assert_fits(self) {
         assert!(matches!(self.values.elem(), Elem::I8 | Elem::Bytes(1)), "b needs to hold bytes");
         let (GroupScales { values, group_rows, .. }, n) = (self.scales, self.values.cols().len());
@@ -61,6 +61,15 @@ impl Quantised<'_> {
             },
             depth: depth.len(),
         }
+    }
+
+    /// Each run of `lanes` columns, with the integers of the next run, which are worth prefetching.
+    pub(super) fn panels(self, lanes: usize) -> impl Iterator<Item = (Self, Mat<'a>)> {
+        let (byte_rows, n) = self.values.shape();
+        pieces(0..n, lanes).map(move |cols| {
+            let next = self.values.block(0..byte_rows, cols.end..n.min(cols.end + lanes));
+            (self.block(0..self.depth, cols), next)
+        })
     }
 
     /// How many of its rows belong to its first group, were it deep enough.
@@ -167,12 +176,11 @@ pub(super) fn pack_panels<'a, S: Simd>(
     dst: &'a mut [f32],
 ) -> Panels<'a> {
     let (n, stride_words) = (b.values.cols().len(), padded_words(b.depth * S::LANES));
-    for (index, cols) in pieces(0..n, S::LANES).enumerate() {
-        let next = b.values.block(0..b.values.rows().len(), cols.end..n.min(cols.end + S::LANES));
+    for (index, (own, next)) in b.panels(S::LANES).enumerate() {
         let panel = &mut dst[index * stride_words..][..b.depth * S::LANES];
         match b.bits() {
-            4 => pack_panel::<S, 4>(simd, b.block(0..b.depth, cols), next, spare, panel),
-            _ => pack_panel::<S, 8>(simd, b.block(0..b.depth, cols), next, spare, panel),
+            4 => pack_panel::<S, 4>(simd, own, next, spare, panel),
+            _ => pack_panel::<S, 8>(simd, own, next, spare, panel),
         }
     }
     Panels { words: dst, count: n.div_ceil(S::LANES), depth_words: b.depth, stride_words }
