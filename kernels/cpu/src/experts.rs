@@ -106,7 +106,7 @@ fn exp_of_negative(x: f32) -> f32 {
 /// but for the slots `t * k + j` whose id is negative.
 ///
 /// # Panics
-/// If the shapes do not fit together, a type is not a float, or a row of `src` or `dst` has gaps.
+/// If the shapes do not fit together, or `src` and `dst` are not contiguous rows of one float type.
 pub fn weighted_sum(src: Mat<'_>, ids: &[i32], weights: Mat<'_>, dst: MatMut<'_>) {
     let (tokens, k) = weights.shape();
     let mut factors = vec![0.0; tokens * k];

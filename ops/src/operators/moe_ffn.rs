@@ -13,7 +13,7 @@ use crate::ir::{
     Access, Activation, GroupScales, GroupedMatmul, LEAST_ENDED_SHARES, MAX_PHASES, Operand,
     Profile, Quantised, QuantisedWeights, Region, Role, Span, Stacked, Tables, TopK,
 };
-use crate::tensor::{Tensor, View};
+use crate::tensor::{Device, Tensor, View};
 
 const GATE_UP: Operand = Operand::input("gate_up", Role::Weight);
 const DOWN: Operand = Operand::input("down", Role::Weight);
@@ -97,17 +97,19 @@ fn prepare(context: &mut Context) -> Result<Call, Refusal> {
     call.bind(GATE_UP, stacked_view(gate_up));
     call.bind(DOWN, stacked_view(down));
     scales.for_each(|(operand, scale, weight)| call.bind(operand, quantised::view(scale, weight)));
-    let rows = Tables::most(top_k, MAX_PHASES, |tables| tables.phases * tables.phase_rows());
+    let phases = if x.device == Device::CPU { MAX_PHASES } else { NPU_PHASES };
+    top_k::bind_tables(context, &mut call, top_k, phases)?;
+    let rows = Tables::most(top_k, phases, |tables| tables.phases * tables.phase_rows());
     for (operand, shape) in [
         (ARRIVALS, [ranks * top_k.tokens, width]),
         (ROWS, [rows, width]),
-        (PRODUCTS, [rows, 2 * inner]),
         (HIDDEN, [rows, inner]),
         (RETURNED, [x.shape[0] * k, width]),
+        // Last, as only the first are kept between calls, and a CPU never touches these.
+        (PRODUCTS, [rows, 2 * inner]),
     ] {
         top_k::bind_new(context, &mut call, operand, shape, dtype)?;
     }
-    top_k::bind_tables(context, &mut call, top_k, MAX_PHASES)?;
     Ok(call)
 }
 

@@ -14,8 +14,8 @@ use super::link::Link;
 use super::message::{Body, Envelope};
 use super::moderation::Moderator;
 use super::session::Session;
-use super::sockets::{self, Sockets};
-use super::ucx::{Context, Result, Worker};
+use super::sockets::Sockets;
+use super::ucx::{Context, Result, Worker, check_for_a_port};
 use super::{Command, Contact, Network, Setup, Shared};
 use crate::Retries;
 
@@ -45,7 +45,7 @@ impl Driver {
         let Setup { rank, heaps, hosts, retries, network } = setup;
         let (context, mut sockets) = (Context::new(&network)?, Sockets::new());
         let mut start = || {
-            sockets::check_for_a_port()?;
+            check_for_a_port()?;
             sockets.adopt_listeners(|| Worker::new(&context), |worker| &worker.address)
         };
         let workers = start().and_then(|sender| Ok((sender, start()?)));

@@ -4,12 +4,12 @@
 //! to the address of one of our listeners, or connected to that of a peer's.
 
 use std::cell::Cell;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, Once, Weak};
 
-use rustix::io::{Errno, FdFlags, fcntl_getfd, fcntl_setfd};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
+use rustix::net::{self, SocketType, sockopt};
 
 use super::ucx::FIRST_USER;
 use crate::lock;
@@ -89,22 +89,6 @@ impl Listeners {
         let peer = || SocketAddr::try_from(net::getpeername(borrow(fd)).ok()??).ok();
         let is_ours = is_bound || peer().is_some_and(|address| self.peers.contains(&address));
         is_ours && sockopt::socket_type(borrow(fd)) == Ok(SocketType::STREAM)
-    }
-}
-
-/// Fails if UCX is held to a range of ports that are all taken, as it would try them for ever.
-pub fn check_for_a_port() -> Result<(), String> {
-    let Ok(range) = std::env::var("UCX_TCP_PORT_RANGE") else { return Ok(()) };
-    let (first, last) = range.split_once('-').unwrap_or((&range, &range));
-    let (Ok(first), Ok(last)) = (first.parse::<u16>(), last.parse()) else { return Ok(()) };
-    let bind = |port| {
-        let socket =
-            net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        net::bind(socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port))
-    };
-    match (first..=last).all(|port| bind(port) == Err(Errno::ADDRINUSE)) {
-        true => Err(format!("every port of UCX_TCP_PORT_RANGE, {range}, is in use")),
-        false => Ok(()),
     }
 }
 

@@ -87,7 +87,7 @@ impl Allocator for TorchAllocator<'_> {
     fn allocate_on_host(&mut self, shape: &[usize], dtype: DType) -> Result<*mut u8, Refusal> {
         let form = Tensor::meta(dtype, shape);
         let data = self.temporaries.next(form.reach_bytes(0), ask_for_huge_pages);
-        data.ok_or_else(|| Refusal(format!("there is not enough memory for its result, {form}")))
+        data.ok_or_else(|| Refusal(format!("there is not enough memory for a temporary, {form}")))
     }
 }
 

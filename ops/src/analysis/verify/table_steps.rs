@@ -44,6 +44,7 @@ pub fn shapes_fit(step: &TableStep) -> bool {
         TableStep::Sum { src, ids, weights, dst } => {
             let slots = weights.block.elems();
             size(src) == (slots, dst.width())
+                && src.elem == dst.elem
                 && weights.height() == dst.height()
                 && is_table(ids, slots)
         }

@@ -6,6 +6,7 @@
 mod endpoint;
 mod library;
 mod log;
+mod ports;
 mod worker;
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, missing_docs)]
@@ -21,6 +22,7 @@ use std::sync::OnceLock;
 pub use endpoint::Endpoint;
 pub use library::version;
 use library::{check, ucx};
+pub use ports::check_for_a_port;
 pub use worker::Worker;
 
 use super::Network;
