@@ -3,7 +3,7 @@
 use super::kernel::{Int8Rows, Kernel, copy_rows, packed_axes};
 use crate::Mat;
 use crate::side_by_side::SideBySide;
-use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd};
+use crate::simd::{CACHE_LINE_BYTES, Simd, sum_lanes};
 
 type Vector<P> = <<P as ByteProduct>::Simd as Simd>::Vector;
 
@@ -64,14 +64,14 @@ impl<P: ByteProduct> Kernel for Dots<P> {
         assert!(starts.offset(group.cols) <= size_of_val(group.packed));
         let mut j = 0;
         while j < group.cols {
-            // SAFETY: that many columns are left, and the assertion checks their room.
+            // SAFETY: the column exists, and the assertion checks the columns' room.
             j += unsafe {
                 match group.cols - j {
                     1 => add::<P, 8, 1>(self.0, &mut group, j),
-                    3 if const { P::Simd::REGISTERS >= 32 } => {
-                        add::<P, 4, 3>(self.0, &mut group, j)
+                    5.. if const { P::STEP_BYTES == CACHE_LINE_BYTES } => {
+                        add::<P, 3, 8>(self.0, &mut group, j)
                     }
-                    4.. if const { P::Simd::REGISTERS >= 32 } => {
+                    3.. if const { P::Simd::REGISTERS >= 32 } => {
                         add::<P, 4, 4>(self.0, &mut group, j)
                     }
                     _ => add::<P, 4, 2>(self.0, &mut group, j),
@@ -81,19 +81,20 @@ impl<P: ByteProduct> Kernel for Dots<P> {
     }
 }
 
-/// Adds the products with `COLS` columns to the sums, whole quads of `ROWS` at a time.
-/// Returns that number of columns.
+/// Adds the products with up to `COLS` columns to the sums, `ROWS` at a time, and returns `COLS`.
 ///
 /// # Safety
-/// The group has that many packed columns from `j` on.
+/// The group has column `j`, and all its columns are packed.
 unsafe fn add<P: ByteProduct, const ROWS: usize, const COLS: usize>(
     product: P,
     group: &mut Int8Rows<'_>,
     j: usize,
 ) -> usize {
     let (simd, (rows, depth)) = (product.simd(), group.a.shape());
+    // Columns past the end repeat the last, and their sums go unused.
     let b: [_; COLS] = std::array::from_fn(|c| {
-        group.packed.as_ptr().cast::<u8>().wrapping_add(packed_axes(0, depth).0.offset(j + c))
+        let offset_bytes = packed_axes(0, depth).0.offset((j + c).min(group.cols - 1));
+        group.packed.as_ptr().cast::<u8>().wrapping_add(offset_bytes)
     });
     // SAFETY: every row and column has `depth` bytes.
     product.enter(
@@ -107,7 +108,7 @@ unsafe fn add<P: ByteProduct, const ROWS: usize, const COLS: usize>(
                     *sum = product.mul_add(simd.splat(0.0), load(product, col.add(k)), *sum);
                 }
             }
-            let excess = sum_lanes(simd, &excess);
+            let excess = sum_lanes::<i32, _, _>(simd, excess);
             for a in SideBySide::<ROWS>::all(group.a) {
                 let mut sums = [[simd.splat(0.0); ROWS]; COLS];
                 for line in (0..whole).step_by(CACHE_LINE_BYTES) {
@@ -126,13 +127,8 @@ unsafe fn add<P: ByteProduct, const ROWS: usize, const COLS: usize>(
                         }
                     }
                 }
-                for (c, sums) in sums.into_iter().enumerate() {
-                    let mut dots = [0; ROWS];
-                    for (dots, sums) in
-                        dots.as_chunks_mut().0.iter_mut().zip(sums.chunks(QUAD_LANES))
-                    {
-                        *dots = sum_lanes(simd, sums);
-                    }
+                for (c, sums) in sums.into_iter().enumerate().take(group.cols - j) {
+                    let dots = sum_lanes::<i32, _, _>(simd, sums);
                     let dots = a.indices.into_iter().zip(a.starts).zip(dots);
                     for ((i, row), dot) in dots.filter(|&((i, _), _)| i < rows) {
                         let dot = dot - excess[c] + last_products(row, b[c], whole..depth);
@@ -153,27 +149,6 @@ unsafe fn add<P: ByteProduct, const ROWS: usize, const COLS: usize>(
 unsafe fn load<P: ByteProduct>(product: P, src: *const u8) -> Vector<P> {
     // SAFETY: the caller vouches for them.
     product.widen(unsafe { product.simd().load_bytes(src, P::STEP_BYTES) })
-}
-
-/// The sum of each of up to four vectors of integers.
-#[inline(always)]
-fn sum_lanes<S: Simd>(simd: S, vectors: &[S::Vector]) -> [i32; QUAD_LANES] {
-    let mut all = [simd.splat(0.0); QUAD_LANES];
-    all[..vectors.len()].copy_from_slice(vectors);
-    let mut sums =
-        add_pairs(simd, add_pairs(simd, all[0], all[1]), add_pairs(simd, all[2], all[3]));
-    for _ in 0..(S::LANES / QUAD_LANES).ilog2() {
-        sums = add_pairs(simd, sums, sums);
-    }
-    // SAFETY: a vector starts with a quad of 32-bit lanes.
-    unsafe { std::mem::transmute_copy(&sums) }
-}
-
-/// [`Simd::add_pairs`] for integers.
-#[inline(always)]
-fn add_pairs<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
-    let [even, odd] = simd.unzip(a, b);
-    simd.add_ints(even, odd)
 }
 
 /// # Safety

@@ -8,7 +8,7 @@ use super::quads::{self, Quads};
 use crate::mat::{even_step, pieces};
 use crate::scratch::Scratch;
 use crate::side_by_side::SideBySide;
-use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd};
+use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, sum_lanes};
 use crate::{Mat, Tile};
 
 const BLOCK_COLS: usize = 256 * quads::TILE_COLS;
@@ -124,12 +124,8 @@ unsafe fn add_dots<P: Product, const ROWS: usize, const COLS: usize>(
                     };
                 }
                 for (j, sums) in b_rows.indices.into_iter().zip(sums).filter(|&(j, _)| j < n) {
-                    let out = out[j * P::LANES..][..ROWS].chunks_mut(QUAD_LANES);
-                    for (out, sums) in out.zip(sums.chunks(QUAD_LANES)) {
-                        out.iter_mut()
-                            .zip(quads::sum_lanes(simd, sums))
-                            .for_each(|(out, dot)| *out += dot);
-                    }
+                    let dots = sum_lanes::<f32, _, _>(simd, sums);
+                    out[j * P::LANES..].iter_mut().zip(dots).for_each(|(out, dot)| *out += dot);
                 }
             }
         },

@@ -10,7 +10,7 @@ use super::pack::pack_rows;
 use super::product::{Product, Vector};
 use crate::Mat;
 use crate::mat::{even_step, pieces};
-use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, gather, prefetch};
+use crate::simd::{CACHE_LINE_BYTES, QUAD_LANES, Simd, gather, prefetch, sum_quads};
 
 /// The rows of `b` in a register tile.
 pub(super) const TILE_COLS: usize = 6;
@@ -166,7 +166,7 @@ impl<P: Product> RegisterTile<'_, P> {
         for (c, sums) in sums.into_iter().enumerate() {
             let out = out[c * stride_words..][..P::LANES].as_mut_ptr();
             // SAFETY: `out` was sliced to one vector.
-            unsafe { simd.write(out, simd.add(simd.read(out), sum_quads(simd, &sums))) };
+            unsafe { simd.write(out, simd.add(simd.read(out), sum_quads::<f32, _>(simd, &sums))) };
         }
     }
 }
@@ -194,23 +194,4 @@ unsafe fn step<P: Product, const VECTORS: usize>(
             *sum = product.mul_add(a_quads, b_quad, *sum);
         }
     }
-}
-
-/// The sum of each quad in up to four vectors, in order.
-#[inline(always)]
-fn sum_quads<S: Simd>(simd: S, vectors: &[S::Vector]) -> S::Vector {
-    let mut all = [simd.splat(0.0); QUAD_LANES];
-    all[..vectors.len()].copy_from_slice(vectors);
-    simd.add_pairs(simd.add_pairs(all[0], all[1]), simd.add_pairs(all[2], all[3]))
-}
-
-/// The sum of each of up to four vectors.
-#[inline(always)]
-pub(super) fn sum_lanes<S: Simd>(simd: S, vectors: &[S::Vector]) -> [f32; QUAD_LANES] {
-    let mut sums = sum_quads(simd, vectors);
-    for _ in 0..(S::LANES / QUAD_LANES).ilog2() {
-        sums = simd.add_pairs(sums, sums);
-    }
-    // SAFETY: a vector starts with a quad of f32.
-    unsafe { std::mem::transmute_copy(&sums) }
 }

@@ -6,13 +6,12 @@
 use std::ops::Range;
 
 use super::Factors;
-use super::quads::sum_lanes;
 use super::quantised::{Quantised, widen_scales};
 use crate::Mat;
 use crate::mat::{even_step, pieces};
 use crate::scratch::{Scratch, padded_words};
 use crate::side_by_side::SideBySide;
-use crate::simd::{QUAD_LANES, Simd};
+use crate::simd::{QUAD_LANES, Simd, sum_lanes};
 
 /// The columns of `b` in a register tile.
 pub(super) const TILE_COLS: usize = QUAD_LANES;
@@ -146,7 +145,8 @@ unsafe fn add<K: Kernel, const ROWS: usize>(
                 let dots = unsafe { kernel.dots::<ROWS>(a, a.len() / ROWS, &cols) };
                 for (i, dots) in dots.into_iter().enumerate() {
                     let sums = &mut sums[i * stride_words..][..TILE_COLS * K::Simd::LANES];
-                    for (j, dot) in values.indices.into_iter().zip(sum_lanes(kernel.simd(), &dots))
+                    for (j, dot) in
+                        values.indices.into_iter().zip(sum_lanes::<f32, _, _>(kernel.simd(), dots))
                     {
                         sums[j] += dot;
                     }

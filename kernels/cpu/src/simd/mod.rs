@@ -8,6 +8,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod cpu;
+mod lane_sums;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -17,6 +18,7 @@ pub(crate) use cpu::{
     CACHE_LINE_BYTES, has_fast_string_moves, is_intel, l2_bytes, matrix_unit_elems, prefetch,
     prefetch_soon,
 };
+pub(crate) use lane_sums::{sum_lanes, sum_quads};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;

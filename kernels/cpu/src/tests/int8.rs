@@ -47,7 +47,7 @@ fn any_shape_and_layout_is_exact() {
 fn several_blocks_are_exact() {
     let random = &mut Random(9);
     for shape in
-        [(50, 4099, 17), (3, 8200, 150), (15, 1450, 53), (7, 5, 2100), (2100, 4, 7)].repeat(3)
+        [(50, 4099, 17), (3, 8200, 150), (14, 1450, 53), (7, 5, 2100), (2100, 4, 7)].repeat(3)
     {
         check(random, shape);
     }
