@@ -21,7 +21,7 @@ wheel: export UCX_INCLUDE_DIR ?= $(UCX)/include
 twin lint test-rust test-python test-npu soak: export UCX_HOME_PATH = $(UCX)
 export PATH := $(BIN):$(PATH)
 # Cargo and CMake count their own jobs.
-unexport MAKEFLAGS
+unexport MAKEFLAGS MFLAGS
 # Python compiles the few modules that are used, once, and pip none.
 unexport PYTHONDONTWRITEBYTECODE
 
