@@ -94,9 +94,10 @@ def test_a_weight_that_changes_is_converted_again_and_its_copy_is_freed_with_it(
 def test_torchs_packed_int4_is_read_as_its_kernel_reads_it(rows):
     def body(_rank):
         ao.quantize_(layer := nn.Linear(96, rows, False), PACKED)
+        x = torch.eye(96)
+        assert quantised.obstacle(x, layer.weight, None) is None
         values, scale = quantised.operands(layer.weight)
         assert values.dtype == torch.uint8
-        x = torch.eye(96)
         assert_close(shmem_ops.matmul_allreduce(x, values, b_scale=scale), layer(x))
 
     ranks.run(1, body)

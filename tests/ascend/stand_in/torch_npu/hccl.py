@@ -30,6 +30,8 @@ class _Backend(dist.ProcessGroupGloo):
 class _Work(dist.Work):
     def __init__(self, on_host, copies):
         super().__init__()
+        # Gloo's work is kept for good. Its thread would free it under a lock and wait for the GIL,
+        # which `call_boxed` holds while it waits for that lock.
         self._on_host, self._copies = on_host, copies
         _works.append(self)
 
@@ -39,7 +41,7 @@ class _Work(dist.Work):
         with torch.inference_mode():
             for result, copy in self._copies:
                 result.copy_(copy)
-        self._on_host, self._copies = None, []
+        self._copies = []
         return True
 
 
