@@ -1,6 +1,7 @@
 """Expert-parallel models of transformers and Megatron-core, before and after their patches."""
 
 import os
+import types
 import warnings
 
 import pytest
@@ -91,7 +92,7 @@ def test_megatron_trains_to_the_stock_losses():
         (gated | {"moe_expert_capacity_factor": 1, "moe_pad_expert_input_to_capacity": True}, None),
     ]
 
-    def run(hooked_rank=None, **options):
+    def run(hooked_rank=None, is_grouped=False, **options):
         torch.manual_seed(0)
         config = TransformerConfig(
             **{
@@ -105,12 +106,18 @@ def test_megatron_trains_to_the_stock_losses():
             moe_token_dispatcher_type="alltoall",
             **options,
         )
-        model = GPTModel(config, get_gpt_layer_local_spec(num_experts=4), 32, 6)
+        grouped = {"moe_grouped_gemm": True, "moe_use_legacy_grouped_gemm": True}
+        spec = get_gpt_layer_local_spec(num_experts=4, **grouped if is_grouped else {})
+        model = GPTModel(config, spec, 32, 6)
+        if is_grouped:
+            assert type(model.decoder.layers[0].mlp.experts).__name__ == "GroupedMLP"
+            # It asserts this for its CUDA kernel's sake. The weights stay in float32.
+            config.bf16 = True
         if dist.get_rank() == hooked_rank:
             model.decoder.layers[0].mlp.experts.register_forward_hook(lambda *_: None)
         torch.manual_seed(dist.get_rank())
         for name, own in model.named_parameters():
-            if "local_experts" in name:
+            if ".experts." in name:
                 torch.nn.init.normal_(own, std=0.2)
         tokens, future = torch.randint(32, (2, 6)), torch.ones(1, 1, 6, 6).triu(1).bool()
         positions = torch.arange(6).expand(2, -1)
@@ -122,6 +129,8 @@ def test_megatron_trains_to_the_stock_losses():
     def body(_rank):
         megatron_gpt.allow_cpus()
         allow_experts_on_cpus()
+        if allow_grouped_experts_on_cpus():
+            variants.append((gated | {"is_grouped": True}, "moe_ffn"))
         parallel_state.initialize_model_parallel(expert_model_parallel_size=2)
         expected = [run(**options) for options, _ in variants]
         shmem_ops.megatron.patch()
@@ -135,6 +144,21 @@ def test_megatron_trains_to_the_stock_losses():
         assert ranks.used("serial") == {"moe_ffn": 3}
 
     ranks.run(2, body)
+
+
+def allow_grouped_experts_on_cpus():
+    """Gives `GroupedMLP` a grouped matmul in torch, if this release has the class."""
+    from megatron.core.transformer.moe import experts
+
+    def gmm(rows, weights, counts, trans_b):
+        assert not trans_b
+        return torch.cat([*map(torch.matmul, rows.split(counts.tolist()), weights)])
+
+    if not hasattr(experts, "GroupedMLP"):
+        return False
+    experts.gg.grouped_gemm, experts.gg.ops = True, types.SimpleNamespace(gmm=gmm)
+    experts.jit_fuser = lambda function: function
+    return True
 
 
 def allow_experts_on_cpus():
