@@ -17,6 +17,7 @@ pub struct Int8Rows<'a> {
     /// Contiguous along K, and readable up to a whole number of words.
     pub a: Mat<'a>,
     /// The rows of `a` that come next.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only VNNI asks for them"))]
     pub next_a: Mat<'a>,
     pub packed: &'a [f32],
     pub cols: usize,
