@@ -24,9 +24,9 @@ pub(super) trait ByteProduct: Copy {
 
 /// Widens the bytes to 16 bits, which every instruction set can multiply.
 #[derive(Copy, Clone)]
-pub(super) struct Widened<S>(pub S);
+pub(super) struct WidenedBytes<S>(pub S);
 
-impl<S: Simd> ByteProduct for Widened<S> {
+impl<S: Simd> ByteProduct for WidenedBytes<S> {
     type Simd = S;
     const STEP_BYTES: usize = 2 * S::LANES;
 

@@ -10,7 +10,7 @@ mod vnni;
 
 use std::ops::Range;
 
-use dots::{Dots, Widened};
+use dots::{Dots, WidenedBytes};
 use kernel::{Int8Rows, Kernel, copy_rows};
 
 use crate::mat::pieces;
@@ -66,7 +66,7 @@ pub(crate) fn multiply<S: Simd>(simd: S, tile: Tile<'_>, scales: Scales<'_>) {
                 false => job.run(simd, vnni, scratch),
             };
         }
-        job.run(simd, Dots(Widened(simd)), scratch);
+        job.run(simd, Dots(WidenedBytes(simd)), scratch);
     });
 }
 

@@ -1,7 +1,7 @@
 //! The arithmetic of `quantised_dot.rs` for up to eight rows in f32: `b` is dequantised in registers.
 
 use super::Factors;
-use super::quantised_dot::{self, Columns, Kernel, TILE_COLS, TileSums, tile_rows};
+use super::quantised_dot::{self, Columns, DotKernel, TILE_COLS, TileSums, fits, tile_rows};
 use super::transpose::LINE_BYTES;
 use crate::Mat;
 use crate::scratch::{Scratch, padded_words};
@@ -13,21 +13,19 @@ struct Dequantised<S, const BITS: usize>(S);
 
 pub(super) fn suits<S: Simd>(factors: &Factors<'_>) -> bool {
     factors.tile.a.rows().len() <= 2 * tile_rows::<S>()
-        && quantised_dot::fits::<Dequantised<S, 8>>(factors)
+        && (fits::<Dequantised<S, 4>>(factors) || fits::<Dequantised<S, 8>>(factors))
 }
 
 pub(super) fn multiply<S: Simd>(simd: S, factors: Factors<'_>, scratch: Scratch<'_>) {
-    // SAFETY: each kernel gets its own integers.
-    unsafe {
-        match factors.quantised().expect("it suits").bits() {
-            4 => quantised_dot::multiply(Dequantised::<S, 4>(simd), factors, scratch),
-            _ => quantised_dot::multiply(Dequantised::<S, 8>(simd), factors, scratch),
-        }
+    match factors.quantised().expect("it suits").bits() {
+        4 => quantised_dot::multiply(Dequantised::<S, 4>(simd), factors, scratch),
+        _ => quantised_dot::multiply(Dequantised::<S, 8>(simd), factors, scratch),
     }
 }
 
-impl<S: Simd, const BITS: usize> Kernel for Dequantised<S, BITS> {
+impl<S: Simd, const BITS: usize> DotKernel for Dequantised<S, BITS> {
     type Simd = S;
+    const BITS: usize = BITS;
     const STEP_ELEMS: usize = 2 * S::LANES;
 
     #[inline(always)]

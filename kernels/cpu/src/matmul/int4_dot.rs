@@ -10,7 +10,7 @@ use half::bf16;
 
 use super::pack::pack_rows;
 use super::product::Product;
-use super::quantised_dot::{self, Columns, Kernel, TILE_COLS, TileSums};
+use super::quantised_dot::{self, Columns, DotKernel, TILE_COLS, TileSums};
 use super::transpose::LINE_BYTES;
 use super::{Bf16Pairs, Factors, Order};
 use crate::scratch::Scratch;
@@ -39,19 +39,18 @@ struct Int4Pairs(Bf16Pairs);
 pub(super) fn suits(factors: &Factors<'_>) -> bool {
     let a = factors.tile.a;
     let is_few = a.elem() == Elem::BF16 && a.rows().len() <= MAX_ROWS;
-    let is_int4 = factors.quantised().is_some_and(|b| b.bits() == 4);
-    is_few && is_int4 && factors.order == Order::Any && quantised_dot::fits::<Int4Pairs>(factors)
+    is_few && factors.order == Order::Any && quantised_dot::fits::<Int4Pairs>(factors)
 }
 
 pub(super) fn multiply(factors: Factors<'_>, scratch: Scratch<'_>) {
     assert!(suits(&factors));
     let product = Bf16Pairs::detect().expect("only its engine multiplies pairs");
-    // SAFETY: `suits` checked that `b` is int4.
-    unsafe { quantised_dot::multiply(Int4Pairs(product), factors, scratch) };
+    quantised_dot::multiply(Int4Pairs(product), factors, scratch);
 }
 
-impl Kernel for Int4Pairs {
+impl DotKernel for Int4Pairs {
     type Simd = Avx512;
+    const BITS: usize = 4;
     const STEP_ELEMS: usize = LINE_ELEMS;
 
     #[inline(always)]

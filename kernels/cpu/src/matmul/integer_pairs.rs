@@ -9,15 +9,15 @@ use super::pack::Panels;
 use super::product::{Product, Vector};
 use super::quantised::{Quantised, integer, widen_scales};
 use super::transpose::{LINE_BYTES, transpose_words};
+use crate::Mat;
 use crate::mat::pieces;
 use crate::scratch::{LINE_WORDS, WORD_BYTES, padded_words};
-use crate::simd::{Simd, prefetch};
-use crate::{Elem, Mat};
+use crate::simd::{Simd, prefetch, sum_lanes};
 
 #[cfg(target_arch = "x86_64")]
 pub(super) fn suits(factors: &super::Factors<'_>) -> bool {
     // With fewer rows, unpacking to f32 in registers is faster than packing.
-    let repays = factors.tile.a.elem() == Elem::BF16 && factors.tile.a.rows().len() > 8;
+    let repays = factors.tile.a.elem() == crate::Elem::BF16 && factors.tile.a.rows().len() > 8;
     repays && factors.order == super::Order::Any && factors.quantised().is_some_and(fits)
 }
 
@@ -125,11 +125,7 @@ impl<'a> Groups<'a> {
                             // SAFETY: the row is deep enough, and a group has whole vectors.
                             sums = product.mul_add(unsafe { simd.read(row.add(word)) }, ones, sums);
                         }
-                        for _ in 0..P::LANES.ilog2() {
-                            sums = simd.add_pairs(sums, sums);
-                        }
-                        // SAFETY: it writes one f32.
-                        unsafe { simd.store(Elem::F32, (&raw mut *out).cast(), 1, sums) };
+                        [*out] = sum_lanes(simd, [sums]);
                     }
                 }
             },

@@ -1,7 +1,7 @@
 //! Few rows of `a` against a quantised `b` that is contiguous along K: dot products.
 //!
 //! All lanes of a vector share one scale, so nothing is transposed. This is the walk over the tile,
-//! and a [`Kernel`] does the arithmetic.
+//! and a [`DotKernel`] does the arithmetic.
 
 use std::ops::Range;
 
@@ -25,8 +25,10 @@ pub(super) const fn tile_rows<S: Simd>() -> usize {
 
 pub(super) type TileSums<S, const ROWS: usize> = [[<S as Simd>::Vector; TILE_COLS]; ROWS];
 
-pub(super) trait Kernel: Copy {
+pub(super) trait DotKernel: Copy {
     type Simd: Simd;
+    /// The bits of the integers that it reads.
+    const BITS: usize;
     /// The elements along K that it takes at a time.
     const STEP_ELEMS: usize;
 
@@ -79,15 +81,15 @@ impl Columns<'_> {
     }
 }
 
-/// Whether `K` can walk along the tile's `b`.
-pub(super) fn fits<K: Kernel>(factors: &Factors<'_>) -> bool {
-    let fits = |b: Quantised<'_>| b.values.rows().is_contiguous() && b.is_in_runs_of(K::STEP_ELEMS);
+/// Whether `K` can read the tile's `b`.
+pub(super) fn fits<K: DotKernel>(factors: &Factors<'_>) -> bool {
+    let fits = |b: Quantised<'_>| {
+        b.bits() == K::BITS && b.values.rows().is_contiguous() && b.is_in_runs_of(K::STEP_ELEMS)
+    };
     factors.quantised().is_some_and(fits)
 }
 
-/// # Safety
-/// The tile's `b` has the kernel's integers.
-pub(super) unsafe fn multiply<K: Kernel>(kernel: K, factors: Factors<'_>, scratch: Scratch<'_>) {
+pub(super) fn multiply<K: DotKernel>(kernel: K, factors: Factors<'_>, scratch: Scratch<'_>) {
     assert!(fits::<K>(&factors));
     let (simd, (m, k, n)) = (kernel.simd(), factors.tile.shape());
     for block in pieces(0..n, BLOCK_COLS).map(|cols| factors.block(0..m, cols)) {
@@ -111,7 +113,7 @@ pub(super) unsafe fn multiply<K: Kernel>(kernel: K, factors: Factors<'_>, scratc
                     };
                     let a = &a[rows.start * row_words..rows.end * row_words];
                     let sums = &mut sums[rows.start * stride_words..];
-                    // SAFETY: these rows were just packed, and the caller vouches for `b`.
+                    // SAFETY: these rows were just packed, and `fits` checked `b`.
                     unsafe { add(kernel, a, b, scratch.rows, sums, stride_words) };
                 }
             }
@@ -124,8 +126,8 @@ pub(super) unsafe fn multiply<K: Kernel>(kernel: K, factors: Factors<'_>, scratc
 /// starts with those of `b`.
 ///
 /// # Safety
-/// As for [`Kernel::dots`], and `a` has nothing else.
-unsafe fn add<K: Kernel, const ROWS: usize>(
+/// As for [`DotKernel::dots`], and `a` has nothing else.
+unsafe fn add<K: DotKernel, const ROWS: usize>(
     kernel: K,
     a: &[f32],
     b: Quantised<'_>,

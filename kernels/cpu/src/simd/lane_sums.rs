@@ -3,13 +3,13 @@
 use super::{QUAD_LANES, Simd};
 
 /// What a 32-bit lane holds.
-pub(crate) trait Lane: Copy + Default {
+pub(crate) trait Summand: Copy + Default {
     /// [`Simd::add_pairs`] for this type.
     fn add_pairs<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector;
     fn from_word(word: f32) -> Self;
 }
 
-impl Lane for f32 {
+impl Summand for f32 {
     #[inline(always)]
     fn add_pairs<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
         simd.add_pairs(a, b)
@@ -21,7 +21,7 @@ impl Lane for f32 {
     }
 }
 
-impl Lane for i32 {
+impl Summand for i32 {
     #[inline(always)]
     fn add_pairs<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
         let [even, odd] = simd.unzip(a, b);
@@ -36,7 +36,7 @@ impl Lane for i32 {
 
 /// The sum of each vector.
 #[inline(always)]
-pub(crate) fn sum_lanes<T: Lane, S: Simd, const COUNT: usize>(
+pub(crate) fn sum_lanes<T: Summand, S: Simd, const COUNT: usize>(
     simd: S,
     vectors: [S::Vector; COUNT],
 ) -> [T; COUNT] {
@@ -57,7 +57,7 @@ pub(crate) fn sum_lanes<T: Lane, S: Simd, const COUNT: usize>(
 
 /// The sum of each quad in up to four vectors, in order.
 #[inline(always)]
-pub(crate) fn sum_quads<T: Lane, S: Simd>(simd: S, vectors: &[S::Vector]) -> S::Vector {
+pub(crate) fn sum_quads<T: Summand, S: Simd>(simd: S, vectors: &[S::Vector]) -> S::Vector {
     let mut all = [simd.splat(0.0); QUAD_LANES];
     all[..vectors.len()].copy_from_slice(vectors);
     let [first, second] = [T::add_pairs(simd, all[0], all[1]), T::add_pairs(simd, all[2], all[3])];
